@@ -1,0 +1,19 @@
+"""Errors that are the caller's to fix. They are never findings."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A wrong argument, an unreadable file or a missing requirement. The message names cause and remedy."""
+
+
+def require_known(what: str, name: str, known: Iterable[str]) -> str:
+    """`name`, if it is one of `known`; otherwise an error that offers the nearest names."""
+    names = list(known)
+    if name in names:
+        return name
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.5)
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    valid = ", ".join(names) if len(names) <= 12 or not nearest else "see `diffcheck list`"
+    raise UsageError(f"Unknown {what} {name!r}.{hint} Valid names: {valid or 'none'}.")

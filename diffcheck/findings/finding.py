@@ -1,0 +1,76 @@
+"""A failure, with all that it takes to understand and reproduce it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from diffcheck.case import Case
+from diffcheck.frameworks.backends import version
+from diffcheck.frameworks.subject import Subject
+from diffcheck.native.precision import Precision
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.verdict import Mismatch
+
+from . import fixture, store
+from .repro import repro_script
+from .wording import describe_case, describe_mismatch, number, title
+
+SHARED = "shared with the framework"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """Public: `case`, `diagnosis`, `repro()`, `save()` and `str()`."""
+
+    op: Op
+    subject: Subject
+    case: Case
+    mismatches: tuple[Mismatch, ...]  # the first is the one that was shrunk
+    precision: Precision
+    excuse: str | None = None  # a known deviation's name, or SHARED
+    peers: Mapping[str, float] = field(default_factory=dict)
+    diagnosis: tuple[str, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        subject, case = self.subject, self.case
+        who = f"{subject.callee.origin} as {case.op}" if subject.callee.origin not in (None, case.op) else case.op
+        device = "" if subject.device == "cpu" else f" ({subject.device})"
+        return f"{who} on {subject.backend}{device}, {case.dtype}: {title(self.mismatches[0])}"
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.headline}>"
+
+    def __str__(self) -> str:
+        first, *others = map(describe_mismatch, self.mismatches)
+        lines = [*describe_case(self.case, self.subject.options(self.case)), first]
+        if self.peers:
+            own = "'s own" if self.subject.callee.origin else ""
+            lines.append("beside it: " + ", ".join(f"{name}{own} {number(value)}" for name, value in self.peers.items()))
+        lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
+        if self.excuse is not None:
+            lines.append(self.excuse if self.excuse == SHARED else f"known deviation: {self.excuse}")
+        return "\n  ".join([self.headline, *lines])
+
+    def repro(self) -> str:
+        """A script that needs no diffcheck, prints got and expected, and exits non-zero while the fault exists."""
+        return repro_script(self.op, self.subject, self.case, self.mismatches[0], self.headline)
+
+    def files(self) -> store.Files:
+        subject = self.subject
+        saved = fixture.Fixture(
+            self.case,
+            subject.backend,
+            subject.device,
+            subject.callee.origin,
+            self.precision.names,
+            tuple(sorted(subject.callee.in_place)),
+        )
+        about = {"finding": self.headline, "failure": describe_mismatch(self.mismatches[0])}
+        contents = fixture.encode(saved, about | {"seen with": f"{subject.backend} {version(subject.backend)}"})
+        return store.Files(saved.name, contents | {".py": self.repro().encode()})
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the fixture and, beside it, the repro. Returns the fixture's path."""
+        return store.save(Path(folder), self.files())

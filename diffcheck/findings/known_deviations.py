@@ -1,0 +1,2 @@
+DEVIATIONS = ()
+def deviations_for(op, backend): return []

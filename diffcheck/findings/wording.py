@@ -1,0 +1,84 @@
+"""How cases and mismatches are put into words."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diffcheck.case import Case
+from diffcheck.oracle.verdict import Kind, Mismatch
+from diffcheck.strategies.formats import Array, is_float
+from diffcheck.strategies.layouts import CONTIGUOUS
+
+_SHOWN_ELEMENTS = 24
+
+
+def number(value: float) -> str:
+    return f"{value:.7g}"
+
+
+def shortest(value: Any) -> float:
+    """The number with the fewest digits that rounds to `value` in its own dtype. Whole numbers stay whole."""
+    exact = float(value)
+    if not math.isfinite(exact) or (exact.is_integer() and abs(exact) < 1e6):
+        return exact
+    with np.errstate(all="ignore"):
+        candidates = (float(f"{exact:.{digits}g}") for digits in range(1, 18))
+        return next(each for each in candidates if np.asarray(each).astype(value.dtype) == value)
+
+
+def _elements(array: Array) -> str:
+    if array.ndim:
+        return "[" + ", ".join(_elements(np.asarray(row)) for row in array) + "]"
+    return repr(shortest(array[()])).removesuffix(".0") if is_float(array) else str(array)
+
+
+def describe_array(array: Array) -> str:
+    if 0 < array.size <= _SHOWN_ELEMENTS:
+        return _elements(array)
+    shape, flat = f"shape {list(array.shape)}", array.reshape(-1)
+    if not array.size:
+        return f"empty, {shape}"
+    if (flat == flat[0]).all():
+        return f"{shape}, all {_elements(np.asarray(flat[0]))}"
+    nonzero = np.argwhere(array != 0)
+    if len(nonzero) <= 4:
+        listed = ", ".join(f"{_elements(np.asarray(array[tuple(index)]))} at {index.tolist()}" for index in nonzero)
+        return f"{shape}, all 0 but {listed}"
+    wide = flat.astype(np.float64)
+    return f"{shape}, from {wide.min():.4g} to {wide.max():.4g}"
+
+
+def describe_case(case: Case, options: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for name, array in case.arrays.items():
+        layout = "" if case.layout(name) == CONTIGUOUS else f"  ({case.layout(name)})"
+        lines.append(f"{name} = {describe_array(array)}{layout}")
+    return lines + ([", ".join(f"{name}={value!r}" for name, value in options.items())] if options else [])
+
+
+def title(mismatch: Mismatch) -> str:
+    slot = mismatch.slot
+    return {
+        Kind.VALUE: f"wrong {slot}",
+        Kind.SLOPE: f"the {slot} disagrees with finite differences",
+        Kind.INVARIANT: f'breaks "{slot}"',
+        Kind.SHAPE: "wrong number of outputs" if slot == "outputs" else f"wrong shape of {slot}",
+        Kind.DTYPE: f"wrong dtype of {slot}",
+        Kind.MISSING: f"no {slot}",
+        Kind.CRASH: f"crashes with {slot}",
+        Kind.SIDE_EFFECT: f"{slot} {mismatch.detail}",
+        Kind.UNREPEATABLE: f"a second run gives another result ({slot})",
+    }[mismatch.kind]
+
+
+def describe_mismatch(mismatch: Mismatch) -> str:
+    if mismatch.detail:
+        return mismatch.detail if mismatch.detail.startswith(mismatch.slot) else f"{mismatch.slot}: {mismatch.detail}"
+    where = "sum" if mismatch.kind is Kind.INVARIANT else mismatch.slot
+    where += f" at {list(mismatch.index)}" if mismatch.index else ""
+    got, expected = number(mismatch.got), number(mismatch.expected)
+    if got == expected:
+        got, expected = repr(mismatch.got), repr(mismatch.expected)
+    return f"{where}: got {got}, expected {expected}, allowed error {mismatch.allowed:.2g}"

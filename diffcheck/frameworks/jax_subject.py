@@ -1,0 +1,90 @@
+"""Runs a case on jax: forward and backward under one outermost jit."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffcheck.case import Case, Outcome
+from diffcheck.ops.declaration import as_tuple
+from diffcheck.strategies.formats import Array
+
+from .subject import Subject, by_slot, fits_upstream
+
+_KEPT_PROGRAMS = 64  # jax's own caches are too large to help: each program holds about 2 MB and 28 memory maps
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_EAGER = "The function needs concrete values, so it ran without jit."
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+def _cotangent(output: jax.Array, upstream: jax.Array) -> Any:
+    if jnp.issubdtype(output.dtype, jnp.floating):
+        return upstream.astype(output.dtype)
+    return np.zeros(output.shape, jax.dtypes.float0)
+
+
+@dataclass(eq=False)
+class JaxSubject(Subject):
+    _programs: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    backend = "jax"
+    compiles = True
+    has_layouts = False
+    refusals = ("is not supported by dot_general",)
+
+    def _run(self, case: Case, interleaved: bool) -> Outcome:
+        # jax's own float32 matmul is TF32 on a GPU unless asked otherwise.
+        own_op_on_gpu = self.device != "cpu" and self.callee.origin is None
+        with (
+            jax.enable_x64(case.dtype == "float64"),
+            jax.default_device(jax.devices(self.device)[0]),
+            jax.default_matmul_precision("highest") if own_op_on_gpu else nullcontext(),
+        ):
+            outputs, gradients = self._program(case)(case.args, case.upstream)
+            return Outcome(by_slot(case, map(np.array, outputs), gradients and map(np.array, gradients)))
+
+    def _program(self, case: Case) -> Callable[..., Any]:
+        key = repr((case.dtype, [array.shape for array in case.arrays.values()], case.options))
+        if key not in self._programs:
+            if len(self._programs) >= _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = self._compile(case)
+        return self._programs[key]
+
+    def _compile(self, case: Case) -> Callable[..., Any]:
+        def both_passes(args: tuple[Array, ...], upstream: tuple[Array, ...]) -> tuple[Any, Any]:
+            inputs = dict(zip(case.inputs, map(jnp.asarray, args), strict=True))
+
+            def forward(*floats: jax.Array) -> tuple[jax.Array, ...]:
+                arrays = inputs | dict(zip(case.floats, floats, strict=True))
+                return tuple(map(jnp.asarray, as_tuple(self.callee.function(*arrays.values(), **self.options(case)))))
+
+            floats = [inputs[name] for name in case.floats]
+            if not upstream:
+                return forward(*floats), None
+            outputs, vjp = jax.vjp(forward, *floats)
+            if not fits_upstream(case, (output.shape for output in outputs)):
+                return outputs, None
+            return outputs, vjp(tuple(map(_cotangent, outputs, map(jnp.asarray, upstream))))
+
+        if _EAGER not in self.notes:
+            try:
+                return jax.jit(both_passes).lower(case.args, case.upstream).compile()
+            except _NEEDS_VALUES:
+                self.notes.append(_EAGER)
+        return both_passes

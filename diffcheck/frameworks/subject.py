@@ -1,0 +1,102 @@
+"""A function under test, and what all backends share in running one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from diffcheck.case import Case, Outcome, Unsupported, gradient_slot, output_slot
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
+
+CHANGED = "was changed"
+OUT_OF_BOUNDS = "had memory round it overwritten"
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A function, and how it wants to be called: arrays by position, then the options that it takes by keyword."""
+
+    function: Callable[..., Any]
+    origin: str | None = None  # "module:name" or a description for a user's function; None for the backend's own op
+    options: frozenset[str] | None = None  # None means all
+    in_place: frozenset[str] = frozenset()  # arrays that it may overwrite
+    backward: Callable[..., Any] | None = None  # for NumPy and CuPy: (upstream..., arrays..., **options) -> gradients
+
+
+class Buffers:
+    """A case's arrays in their layouts, with what it takes to notice writes to them."""
+
+    def __init__(self, case: Case, in_place: frozenset[str]) -> None:
+        self._arrays = case.arrays
+        self._in_place = in_place
+        self.placed: dict[str, Placed] = {}
+        for name, array in self._arrays.items():
+            layout = case.layout(name)
+            self.placed[name] = place(array, CONTIGUOUS if layout == BROADCAST and name in in_place else layout)
+        self._before = {name: placed.buffer.tobytes() for name, placed in self.placed.items()}
+
+    def side_effects(self) -> dict[str, str]:
+        effects = {}
+        for name, placed in self.placed.items():
+            if placed.buffer.tobytes() == self._before[name]:
+                continue
+            placed.view[...] = self._arrays[name]
+            if placed.buffer.tobytes() != self._before[name]:
+                effects[name] = OUT_OF_BOUNDS
+            elif name not in self._in_place:
+                effects[name] = CHANGED
+        return effects
+
+
+@dataclass(eq=False)
+class Subject(ABC):
+    callee: Callee
+    device: str = "cpu"
+    notes: list[str] = field(default_factory=list)  # what had to be done differently, for the report
+
+    backend: ClassVar[str]
+    compiles: ClassVar[bool] = False  # a new shape is expensive
+    has_layouts: ClassVar[bool] = True
+    refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
+
+    def run(self, case: Case, *, interleaved: bool = False) -> Outcome:
+        """With `interleaved`, another forward call comes between this one and its backward, as in a deeper model."""
+        try:
+            return self._run(case, interleaved)
+        except Exception as error:
+            if self.callee.origin is None and any(refusal in str(error) for refusal in self.refusals):
+                raise Unsupported(str(error).splitlines()[0]) from error
+            raise
+
+    @abstractmethod
+    def _run(self, case: Case, interleaved: bool) -> Outcome: ...
+
+    def options(self, case: Case) -> dict[str, Any]:
+        taken = self.callee.options
+        return {name: value for name, value in case.options.items() if taken is None or name in taken}
+
+    def returned(self, result: Any, args: Mapping[str, Any]) -> Any:
+        """A function that works in place and returns nothing has the array that it wrote as its output."""
+        written = [array for name, array in args.items() if name in self.callee.in_place]
+        return tuple(written) if result is None and written else result
+
+
+def decoy(case: Case) -> dict[str, Array]:
+    """Other valid inputs of the same shapes."""
+    return {name: np.array(np.flip(array), order="C") for name, array in case.inputs.items()}
+
+
+def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:
+    """Whether the backward pass can run. If not, the outputs' shapes are the finding."""
+    return bool(case.upstream) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
+
+
+def by_slot(case: Case, outputs: Iterable[Array], gradients: Iterable[Array | None] | None) -> dict[str, Array | None]:
+    listed = list(outputs)
+    results: dict[str, Array | None] = {output_slot(index, len(listed)): each for index, each in enumerate(listed)}
+    if gradients is not None:
+        results |= zip(map(gradient_slot, case.floats), gradients, strict=True)
+    return results

@@ -1,0 +1,1 @@
+"""The array namespaces that references run on: NumPy, CuPy and the rounding simulator."""

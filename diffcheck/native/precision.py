@@ -1,0 +1,33 @@
+"""Precision models: what the rounding simulator lets an implementation get away with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from diffcheck.errors import require_known
+
+MODELS = ("strict", "tf32", "fast-math")
+TF32_ROUNDOFF = 2.0**-11
+FAST_MATH_RELATIVE = 2.0**-18
+FAST_MATH_ABSOLUTE = 2.0**-23
+
+
+@dataclass(frozen=True)
+class Precision:
+    tf32: bool = False  # matmul operands keep 10 bits
+    fast_math: bool = False  # transcendentals have the errors above
+    # These describe faults. Known deviations and diagnoses use them; users can't select them.
+    narrow_range: bool = False  # intermediates overflow where the dtype does, not its accumulator
+    narrow_sums: bool = False  # sums accumulate in the dtype itself
+    computed_in: str | None = None  # arithmetic is no wider than this format
+
+    @classmethod
+    def named(cls, names: Iterable[str]) -> "Precision":
+        chosen = {require_known("precision", name, MODELS) for name in names}
+        return cls(tf32="tf32" in chosen, fast_math="fast-math" in chosen)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("tf32",) * self.tf32 + ("fast-math",) * self.fast_math
+
+
+STRICT = Precision()

@@ -1,0 +1,132 @@
+"""How an op is declared: its domain, reference, bindings and invariants in one place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from diffcheck.case import gradient_slot, output_slot
+from diffcheck.errors import UsageError, require_known
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import Axis, Domain, FromShape, Option, SizeOf
+from diffcheck.strategies.spec import BATCH, SpecError, dimension_names, parse_spec
+
+Rule: TypeAlias = tuple[Tensor, Callable[..., Any]]  # the outputs, and their vector-Jacobian product
+Reference: TypeAlias = Callable[..., Rule]
+Binding: TypeAlias = Callable[..., Any]  # leading parameters named torch, F, jax, jnp or optax receive that module
+
+
+@dataclass(frozen=True)
+class Invariant:
+    """A sum of results that stays well conditioned when the results themselves are not."""
+
+    says: str
+    slots: tuple[str, ...]
+    axis: int | str | None = "axis"  # an axis, the option that holds one, or None for all elements
+
+    def total(self, results: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        axis = options[self.axis] if isinstance(self.axis, str) else self.axis
+        return sum(results[slot].sum(axis=axis) for slot in self.slots)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    domain: Domain
+    reference: Reference
+    bindings: Mapping[str, Binding] = field(default_factory=dict)
+    invariants: tuple[Invariant, ...] = ()
+
+    def evaluate(
+        self, xp: Namespace, inputs: Mapping[str, Tensor], options: Mapping[str, Any], upstream: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """The reference's outputs and, given upstream gradients, its gradients, by slot."""
+        outputs, vjp = self.reference(xp, *inputs.values(), **options)
+        outputs = as_tuple(outputs)
+        results = {output_slot(index, len(outputs)): output for index, output in enumerate(outputs)}
+        if upstream:
+            for name, gradient in zip(self.domain.floats, as_tuple(vjp(*upstream)), strict=True):
+                results[gradient_slot(name)] = unbroadcast(xp, gradient, inputs[name].shape)
+        return results
+
+    def totals(self, results: Mapping[str, Tensor], options: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The sum of each invariant whose slots are all among `results`, by what it says."""
+        present = (each for each in self.invariants if all(slot in results for slot in each.slots))
+        return {each.says: each.total(results, options) for each in present}
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def unbroadcast(xp: Namespace, gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Sums a gradient over the axes along which its input was broadcast."""
+    if gradient.shape == shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1 and gradient.shape[axis : axis + 1] != (1,))
+    if axes and len(padded) == gradient.ndim:
+        gradient = xp.sum(gradient, axis=axes, keepdims=True)
+    return xp.broadcast_to(gradient, padded).reshape(shape)
+
+
+CATALOGUE: dict[str, Op] = {}
+
+
+def find_op(name: str) -> Op:
+    return CATALOGUE[require_known("op", name, CATALOGUE)]
+
+
+def make_domain(
+    spec: str,
+    options: Mapping[str, Option],
+    sizes: Mapping[str, Sequence[int]] | None = None,
+    batch_ranks: Sequence[int] = range(5),
+    reduces: str | None = None,
+) -> Domain:
+    try:
+        inputs = parse_spec(spec)
+    except SpecError as error:
+        raise UsageError(str(error)) from None
+    dims = dimension_names(inputs)
+    for name, option in options.items():
+        if isinstance(option, SizeOf):
+            require_known("dimension", option.dim, dims)
+        elif not isinstance(option, Axis | FromShape) and not (isinstance(option, list | tuple) and option):
+            raise UsageError(f"Option {name} must list its values, the default first, such as {name}=[{option!r}].")
+    for each in inputs:
+        if each.ignored:
+            require_known("option", each.ignored, options)
+    reduced = tuple(dim for dim in dims if dim != BATCH) if reduces is None else tuple(reduces.split())
+    return Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced)
+
+
+def op(
+    spec: str,
+    *,
+    torch: Binding | None = None,
+    jax: Binding | None = None,
+    invariants: Sequence[Invariant] = (),
+    name: str | None = None,
+    sizes: Mapping[str, Sequence[int]] | None = None,
+    batch_ranks: Sequence[int] = range(5),
+    reduces: str | None = None,
+    **options: Option,
+) -> Callable[[Reference], Reference]:
+    """Adds the decorated reference to the catalogue.
+
+    The reference takes `xp`, the arrays of `spec` and the options, and returns its outputs with a function from
+    their upstream gradients to the gradient of each floating-point input. Broadcast axes are summed for it.
+    `reduces` names the dimensions that are summed over, by default all named ones.
+    """
+    domain = make_domain(spec, options, sizes, batch_ranks, reduces)
+    bindings = {backend: binding for backend, binding in (("torch", torch), ("jax", jax)) if binding is not None}
+
+    def register(reference: Reference) -> Reference:
+        key = name or reference.__name__
+        if key in CATALOGUE and CATALOGUE[key].reference.__module__ != reference.__module__:
+            owner = CATALOGUE[key].reference.__module__
+            raise UsageError(f"An op named {key} is already declared in {owner}. Pass another name=.")
+        CATALOGUE[key] = Op(key, domain, reference, bindings, tuple(invariants))
+        return reference
+
+    return register

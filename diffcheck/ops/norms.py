@@ -1,0 +1,96 @@
+"""Normalisation layers."""
+
+import math
+from typing import Any
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import SizeOf
+from diffcheck.strategies.formats import Format
+
+from .declaration import Rule, op
+
+_EPS = (1e-5, 1e-6, 1e-3, 1e-5, 1e-8, 0.1)
+
+
+def _machine_eps(fmt: Format) -> float:
+    """What torch's rms_norm takes when it is given no eps."""
+    return 2 * fmt.accumulator.roundoff
+
+
+def normalized(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    """x over its root mean square along the last axis. Scaling first keeps the squares in range."""
+
+    def mean(values: Tensor) -> Tensor:
+        return xp.mean(values, -1, keepdims=True)
+
+    spread = x - mean(x) if centre else x
+    scale = xp.maximum(xp.max(xp.abs(spread), -1, keepdims=True), math.sqrt(eps))
+    scaled = spread / scale
+    root = xp.sqrt(mean(scaled * scaled) + xp.square(math.sqrt(eps) / scale))
+    unit = scaled / root
+    return unit, lambda g: ((g - mean(g) if centre else g) - unit * mean(g * unit)) / root / scale
+
+
+def _affine(rule: Rule, weight: Tensor, bias: Tensor) -> Rule:
+    unit, vjp = rule
+    return unit * weight + bias, lambda g: (vjp(g * weight), g * unit, g)
+
+
+def _jax_layer_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    wide = x.astype(jnp.promote_types(x.dtype, "float32"))
+    unit = (wide - wide.mean(-1, keepdims=True)) * jax.lax.rsqrt(wide.var(-1, keepdims=True) + eps)
+    return (unit * weight + bias).astype(x.dtype)
+
+
+@op(
+    "x[..., N], weight[N], bias[N]",
+    eps=_EPS,
+    torch=lambda F, x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
+    jax=_jax_layer_norm,
+)
+def layer_norm(xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Rule:
+    return _affine(normalized(xp, x, eps, centre=True), weight, bias)
+
+
+def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.astype(jnp.promote_types(x.dtype, "float32"))
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * weight).astype(x.dtype)
+
+
+@op(
+    "x[..., N], weight[N]",
+    eps=(_machine_eps, *_EPS),
+    torch=lambda F, x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
+    jax=_jax_rms_norm,
+)
+def rms_norm(xp: Namespace, x: Tensor, weight: Tensor, eps: float) -> Rule:
+    unit, vjp = normalized(xp, x, eps, centre=False)
+    return unit * weight, lambda g: (vjp(g * weight), g * unit)
+
+
+def _jax_group_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float) -> Tensor:
+    wide = x.astype(jnp.promote_types(x.dtype, "float32")).reshape(len(x), num_groups, -1)
+    unit = (wide - wide.mean(-1, keepdims=True)) * jax.lax.rsqrt(wide.var(-1, keepdims=True) + eps)
+    return (unit.reshape(*x.shape[:2], -1) * weight[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
+
+
+@op(
+    "x[N, G*C, ...], weight[G*C], bias[G*C]",
+    num_groups=SizeOf("G"),
+    eps=_EPS,
+    sizes={"...": range(1, 2**31)},
+    reduces="...",
+    torch=lambda F, x, weight, bias, num_groups, eps: F.group_norm(x, num_groups, weight, bias, eps),
+    jax=_jax_group_norm,
+)
+def group_norm(xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float) -> Rule:
+    groups, channels = (len(x), num_groups, -1), (*x.shape[:2], -1)
+    unit, unit_vjp = normalized(xp, x.reshape(groups), eps, centre=True)
+    by_channel = (unit.reshape(channels), lambda g: unit_vjp(g.reshape(groups)))
+    y, affine_vjp = _affine(by_channel, weight[:, None], bias[:, None])
+
+    def vjp(g: Tensor) -> tuple[Tensor, ...]:
+        by_x, by_weight, by_bias = affine_vjp(g.reshape(channels))
+        return by_x.reshape(x.shape), xp.sum(by_weight, (0, 2)), xp.sum(by_bias, (0, 2))
+
+    return y.reshape(x.shape), vjp

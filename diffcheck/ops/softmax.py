@@ -1,0 +1,92 @@
+"""Ops that normalise exponentials."""
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import Axis
+
+from .declaration import Invariant, Rule, op
+from .reductions import KEEPDIMS, reduced
+
+_SUMS_TO_ZERO = Invariant("the gradient sums to 0", ("gradient of x",))
+_SUMS_TO_UPSTREAM = Invariant("the gradient sums to the upstream gradient", ("gradient of x",))
+
+
+def shifted_exponentials(xp: Namespace, x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The maximum, the probabilities, and the sum of exp(x - maximum)."""
+    top = xp.max(x, axis, keepdims=True)
+    weights = xp.exp(x - top)
+    total = xp.sum(weights, axis, keepdims=True)
+    return top, weights / total, total
+
+
+@op(
+    "x[..., N]: logits",
+    axis=Axis(),
+    torch=lambda torch, x, axis: torch.softmax(x, axis),
+    jax=lambda jax, x, axis: jax.nn.softmax(x, axis),
+    invariants=[Invariant("the output sums to 1", ("output",)), _SUMS_TO_ZERO],
+)
+def softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    _, p, _ = shifted_exponentials(xp, x, axis)
+    return p, lambda g: p * g - p * xp.sum(p * g, axis, keepdims=True)
+
+
+@op(
+    "x[..., N]: logits",
+    axis=Axis(),
+    torch=lambda torch, x, axis: torch.log_softmax(x, axis),
+    jax=lambda jax, x, axis: jax.nn.log_softmax(x, axis),
+    invariants=[_SUMS_TO_ZERO],
+)
+def log_softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    top, p, total = shifted_exponentials(xp, x, axis)
+    return x - top - xp.log(total), lambda g: g - p * xp.sum(g, axis, keepdims=True)
+
+
+@op(
+    "x[..., N]: logits",
+    axis=Axis(),
+    keepdims=KEEPDIMS,
+    torch=lambda torch, x, axis, keepdims: torch.logsumexp(x, axis, keepdim=keepdims),
+    jax=lambda jax, x, axis, keepdims: jax.nn.logsumexp(x, axis, keepdims=keepdims),
+    invariants=[_SUMS_TO_UPSTREAM],
+)
+def logsumexp(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
+    top, p, total = shifted_exponentials(xp, x, axis)
+    return reduced(xp, xp.where(xp.isinf(top), top, top + xp.log(total)), axis, keepdims, p)
+
+
+def _scan_steps(length: int) -> list[int]:
+    return [2**power for power in range((length - 1).bit_length())]
+
+
+def _decayed(xp: Namespace, values: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    return xp.where(xp.isinf(lower), 0, values * xp.exp(lower - upper))
+
+
+@op(
+    "x[..., N]: logits",
+    axis=Axis(),
+    reduces="",
+    torch=lambda torch, x, axis: torch.logcumsumexp(x, axis),
+    jax=lambda jax, x, axis: jax.lax.cumlogsumexp(x, axis % x.ndim),
+    invariants=[_SUMS_TO_UPSTREAM],
+)
+def logcumsumexp(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    # Doubling scans over the running maximum and the sum below it: CuPy has no logaddexp.accumulate.
+    row = xp.moveaxis(x, axis, 0)
+    top = row
+    for step in _scan_steps(len(row)):
+        top = xp.concatenate([top[:step], xp.maximum(top[step:], top[:-step])])
+    own = total = xp.exp(row - top)
+    for step in _scan_steps(len(row)):
+        total = xp.concatenate([total[:step], total[step:] + _decayed(xp, total[:-step], top[:-step], top[step:])])
+
+    def vjp(g: Tensor) -> Tensor:
+        later = xp.moveaxis(g, axis, 0) / total
+        for step in _scan_steps(len(row)):
+            carried = later[:-step] + _decayed(xp, later[step:], top[:-step], top[step:])
+            later = xp.concatenate([carried, later[-step:]])
+        return xp.moveaxis(own * later, 0, axis)
+
+    y = xp.where(xp.isinf(top), top, top + xp.log(total))
+    return xp.moveaxis(y, 0, axis), vjp

@@ -1,0 +1,1 @@
+"""Decides whether a difference is a fault or rounding."""

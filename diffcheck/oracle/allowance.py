@@ -1,0 +1,97 @@
+"""The truth for a case, and how far a sound implementation may stray from it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from diffcheck.case import Case
+from diffcheck.native.namespace import Namespace
+from diffcheck.native.precision import Precision
+from diffcheck.native.rounding import JITTER, Rounder
+from diffcheck.native.simulator import rounding_with, simulated
+from diffcheck.ops.declaration import Op
+from diffcheck.strategies.formats import Array, Format, is_float
+
+CONSTANT = 4.0  # times the largest simulated deviation; the same for every op and dtype
+FAILS_AT = 4.0  # times the allowance; in between is undecided, so that no verdict flickers between machines
+FULL_SAMPLES = 48
+QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
+_STAGES = (2, 4, QUICK_SAMPLES, FULL_SAMPLES)
+
+Results = dict[str, Array]
+
+
+def widen(array: Any) -> Array:
+    array = np.asarray(array)
+    return array.astype(np.float64) if is_float(array) else array
+
+
+def evaluate(op: Op, case: Case, xp: Namespace) -> Results:
+    """The reference in float64."""
+    inputs = {name: widen(array) for name, array in case.inputs.items()}
+    results = op.evaluate(xp, inputs, case.options, [widen(array) for array in case.upstream])
+    return {slot: widen(result) for slot, result in results.items()}
+
+
+def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool) -> Results:
+    """The reference with one sample of rounding errors."""
+    originals: dict[int, Array] = {}
+
+    def rounded(array: Array) -> Any:
+        if not is_float(array):
+            return array
+        wide = widen(array)
+        jittered = simulated(rounder.input(wide) if jitter_inputs else rounder.flushed_input(wide))
+        originals[id(jittered)] = wide
+        return jittered
+
+    inputs = {name: rounded(array) for name, array in case.inputs.items()}
+    upstream = [rounded(array) for array in case.upstream]
+    with rounding_with(rounder):
+        xp = Namespace(exact=lambda array: originals.get(id(array), array))
+        return {slot: np.asarray(result) for slot, result in op.evaluate(xp, inputs, case.options, upstream).items()}
+
+
+def own_roundoff(values: Array, fmt: Format) -> Array:
+    """The least allowance: what storing a value costs, or flushing it."""
+    underflow = max(fmt.subnormal, fmt.accumulator.tiny)
+    return np.asarray(np.where(np.isfinite(values), np.abs(values), 0) * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow)
+
+
+class Allowance:
+    """Starts from each element's own roundoff, and grows as samples are drawn: most cases need none."""
+
+    def __init__(
+        self,
+        truth: Mapping[str, Array],
+        least: Mapping[str, Array],
+        sample: Callable[[Rounder], Mapping[str, Array]],
+        fmt: Format,
+        precision: Precision,
+    ) -> None:
+        self.truth = truth
+        self.bounds = dict(least)
+        self.overflowed = False
+        self.samples = 0
+        self._sample, self._fmt, self._precision = sample, fmt, precision
+
+    def refine(self, limit: int) -> bool:
+        """Draws the next batch of samples; False if there is none left."""
+        if self.samples >= limit:
+            return False
+        target = min(next(stage for stage in _STAGES if stage > self.samples), limit)
+        for index in range(self.samples, target):
+            rounder = Rounder(self._fmt, self._precision, index)
+            for slot, values in self._sample(rounder).items():
+                truth = self.truth[slot]
+                deviation = np.where(values == truth, 0, np.abs(np.subtract(values, truth, dtype=np.float64)))
+                self.bounds[slot] = np.maximum(self.bounds[slot], CONSTANT * deviation)
+            self.overflowed |= rounder.overflowed
+        self.bounds = {slot: np.where(np.isnan(bound), np.inf, bound) for slot, bound in self.bounds.items()}
+        self.samples = target
+        return True
+
+    def complete(self) -> None:
+        while self.refine(FULL_SAMPLES):
+            pass

@@ -1,0 +1,174 @@
+"""Compares a subject's results with the reference: dtype, shape, values, then invariants."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from diffcheck.case import Case, is_gradient
+from diffcheck.native.namespace import Namespace
+from diffcheck.native.precision import STRICT, Precision
+from diffcheck.native.rounding import Rounder
+from diffcheck.ops.declaration import Op
+from diffcheck.strategies.formats import Array, is_float
+
+from .allowance import FAILS_AT, FULL_SAMPLES, Allowance, Results, evaluate, own_roundoff, simulate, widen
+from .verdict import Kind, Mismatch, Status, Verdict
+
+
+@dataclass(frozen=True)
+class _Error:
+    """How one slot's elements stand to their allowance."""
+
+    got: Array
+    expected: Array
+    ratios: Array  # 0 where the reference says nothing
+    bounds: Array
+    excused: Array  # elements that differ where the allowance is unbounded
+
+
+class Expectation:
+    def __init__(self, op: Op, case: Case, precision: Precision = STRICT, samples: int = FULL_SAMPLES) -> None:
+        self.op, self.case, self._precision = op, case, precision
+        self.samples = samples  # the most that may be drawn; it can be raised later
+        xp = Namespace()
+        self.truth = evaluate(op, case, xp)
+        self._has_kinks = xp.met_kink
+        self._least = {slot: own_roundoff(values, case.format) for slot, values in self.truth.items()}
+        self.allowance = Allowance(
+            self.truth,
+            self._least,
+            lambda rounder: simulate(op, case, rounder, jitter_inputs=True),
+            case.format,
+            precision,
+        )
+
+    def _totals(self, results: Mapping[str, Array]) -> Results:
+        return {says: np.asarray(total) for says, total in self.op.totals(results, self.case.options).items()}
+
+    @cached_property
+    def _invariants(self) -> Allowance:
+        def sample(rounder: Rounder) -> Results:
+            # Without the input jitter, which would excuse anything where the case is ill conditioned.
+            return self._totals(simulate(self.op, self.case, rounder, jitter_inputs=False))
+
+        truth, least = self._totals(self.truth), self._totals(self._least)
+        return Allowance(truth, least, sample, self.case.format, self._precision)
+
+    @cached_property
+    def subgradients(self) -> dict[str, tuple[Array, Array, Array]]:
+        """For each gradient: its value with the lowest and the highest slopes, and how far from their middle is valid."""
+        if not self._has_kinks:
+            return {}
+        positive = replace(self.case, upstream=tuple(np.abs(array) for array in self.case.upstream))
+        low, high, least, most = (
+            evaluate(self.op, case, Namespace(side=side)) for case in (self.case, positive) for side in ("low", "high")
+        )
+        return {slot: (low[slot], high[slot], np.abs(most[slot] - least[slot]) / 2) for slot in low if is_gradient(slot)}
+
+    def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
+        """`only` restricts the comparison to some slots and invariants."""
+        verdict = Verdict(Status.PASSED, self._wrong_forms(results), compared=set(self.truth))
+        if verdict.mismatches:
+            verdict.status = Status.FAILED
+            return verdict
+        got = {slot: self._filled(slot, results[slot]) for slot in self.truth}
+        beyond = {slot: self._beyond_range(slot, values) for slot, values in got.items()}
+        if any(mask.any() for slot, mask in beyond.items() if not is_gradient(slot)):
+            # Backward rules start from the output, so they are out of range with it.
+            got = {slot: values for slot, values in got.items() if not is_gradient(slot)}
+        for slot, values in got.items():
+            if only is None or slot in only:
+                self._record(verdict, Kind.VALUE, slot, self._error(self.allowance, slot, values, beyond[slot]))
+        wrong = {mismatch.slot for mismatch in verdict.mismatches}
+        sound = {slot: values for slot, values in got.items() if slot not in wrong and not beyond[slot].any()}
+        for says, total in self._totals(sound).items():
+            if only is None or says in only:
+                self._record(verdict, Kind.INVARIANT, says, self._error(self._invariants, says, total, np.False_))
+
+        outputs = [values for slot, values in self.truth.items() if not is_gradient(slot) and values.size]
+        if verdict.mismatches:
+            verdict.status = Status.FAILED
+        elif any(mask.any() for mask in beyond.values()):
+            verdict.status = Status.OUT_OF_RANGE
+        elif outputs and all(np.isnan(values).all() for values in outputs):
+            verdict.status = Status.UNDECIDED
+        return verdict
+
+    def closeness(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> float:
+        """How far another subject's results are from the truth, in allowances, where this one failed."""
+        if self._wrong_forms(results):
+            return 0.0
+        got = {slot: self._filled(slot, results[slot]) for slot in self.truth}
+        if mismatch.kind is Kind.INVARIANT:
+            error = self._error(self._invariants, mismatch.slot, self._totals(got)[mismatch.slot], np.False_)
+        else:
+            values = got[mismatch.slot]
+            error = self._error(self.allowance, mismatch.slot, values, self._beyond_range(mismatch.slot, values))
+        return float(error.ratios.max(initial=0))
+
+    def _filled(self, slot: str, values: Array | None) -> Array:
+        return np.zeros(self.truth[slot].shape) if values is None else np.asarray(widen(values), np.float64)
+
+    def _wrong_forms(self, results: Mapping[str, Array | None]) -> list[Mismatch]:
+        counts = [sum(not is_gradient(slot) for slot in each) for each in (results, self.truth)]
+        if counts[0] != counts[1]:
+            return [Mismatch(Kind.SHAPE, "outputs", f"got {counts[0]}, expected {counts[1]}")]
+        wrong = []
+        for slot, truth in self.truth.items():
+            if (got := results.get(slot)) is None:
+                # Autograd rightly gives no gradient to an input that the output doesn't depend on.
+                if slot in results and (np.abs(truth) > FAILS_AT * self._least[slot]).any():
+                    self.allowance.complete()
+                    if (np.abs(truth) > FAILS_AT * self.allowance.bounds[slot]).any():
+                        wrong.append(Mismatch(Kind.MISSING, slot, "there is none, but the output depends on it"))
+            elif got.dtype != self.case.format.dtype if is_float(truth) else is_float(got):
+                expected = self.case.dtype if is_float(truth) else truth.dtype.name
+                wrong.append(Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}"))
+            elif got.shape != truth.shape:
+                wrong.append(Mismatch(Kind.SHAPE, slot, f"got {list(got.shape)}, expected {list(truth.shape)}"))
+        return wrong
+
+    def _beyond_range(self, slot: str, got: Array) -> Array:
+        truth, largest = self.truth[slot], self.case.format.max
+        size = np.abs(np.asarray(truth, np.float64))
+        if not is_float(truth) or size.max(initial=0) <= largest / 2:
+            return np.asarray(False)
+        return np.asarray(np.isfinite(truth) & ((size > largest) | ((size > largest / 2) & np.isinf(got))))
+
+    def _error(self, allowance: Allowance, slot: str, got: Array, ignored: Array | np.bool_) -> _Error:
+        expected, largest = allowance.truth[slot], self.case.format.max
+        error = np.abs(got - expected)
+        if not np.isfinite(error).all() or ignored.any():
+            error = np.abs(np.where(np.isinf(got) & np.isfinite(expected), np.sign(got) * largest, got) - expected)
+            error = np.where((got == expected) | np.isnan(expected) | ignored, 0, np.where(np.isnan(error), np.inf, error))
+        if slot in self.subgradients:
+            low, high, radius = self.subgradients[slot]
+            error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
+        while True:
+            bounds = allowance.bounds[slot]
+            unbounded = bounds > largest
+            ratios = np.where(unbounded, 0, error / bounds)
+            if ratios.max(initial=0) <= 1 or not allowance.refine(self.samples):
+                excused = unbounded & (error > own_roundoff(expected, self.case.format)) if unbounded.any() else unbounded
+                return _Error(got, expected, ratios, bounds, excused)
+
+    def _record(self, verdict: Verdict, kind: Kind, slot: str, error: _Error) -> None:
+        worst = float(error.ratios.max(initial=0))
+        verdict.closeness = max(verdict.closeness, worst)
+        if worst > FAILS_AT:
+            index = tuple(map(int, np.unravel_index(np.argmax(error.ratios), error.ratios.shape)))
+            numbers = (float(error.got[index]), float(error.expected[index]), FAILS_AT * float(error.bounds[index]))
+            verdict.mismatches.append(Mismatch(kind, slot, "", index, *numbers, np.asarray(error.ratios > FAILS_AT)))
+        elif worst > 1:
+            verdict.status = Status.UNDECIDED
+        elif error.excused.any() and verdict.status is Status.PASSED:
+            verdict.status = Status.OUT_OF_RANGE if self.allowance.overflowed else Status.UNDECIDED
+        if kind is Kind.VALUE and (np.abs(error.expected) > FAILS_AT * error.bounds).any():
+            verdict.exercised.add(slot)
+        if worst <= 1 and slot in self.subgradients:
+            low, high, radius = self.subgradients[slot]
+            alone = (radius > 0) & (np.abs(high - low) == 2 * radius) & (radius > 2 * error.bounds)
+            for position in np.unique(np.round((error.got - low)[alone] / (high - low)[alone] * 2)):
+                verdict.conventions.add(f"{slot} at a kink: the {('lowest', 'middle', 'highest')[int(np.clip(position, 0, 2))]} subgradient")

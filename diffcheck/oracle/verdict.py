@@ -1,0 +1,64 @@
+"""What the oracle says of one case."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from diffcheck.strategies.formats import Array
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN = "known"  # it failed, but only as a known deviation or the framework's own op does
+    UNDECIDED = "undecided"
+    OUT_OF_RANGE = "out of range"
+    UNSUPPORTED = "unsupported"
+
+
+JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
+
+
+class Kind(StrEnum):
+    VALUE = "value"
+    INVARIANT = "invariant"
+    SLOPE = "slope"  # a gradient that finite differences contradict
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    MISSING = "missing"
+    CRASH = "crash"
+    SIDE_EFFECT = "side effect"
+    UNREPEATABLE = "unrepeatable"
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    kind: Kind
+    slot: str  # the output, gradient or array concerned; for an invariant, what it says
+    detail: str = ""  # for the kinds that have no worst element
+    index: tuple[int, ...] = ()
+    got: float = math.nan
+    expected: float = math.nan
+    allowed: float = math.nan  # the error beyond which it is a failure
+    failing: Array | None = None  # every element that is beyond it
+
+    @property
+    def key(self) -> tuple[Kind, str]:
+        return self.kind, self.slot
+
+    @property
+    def excess(self) -> float:
+        """The error over what is allowed."""
+        error = abs(self.got - self.expected)
+        return error / self.allowed if math.isfinite(error) and self.allowed > 0 else math.inf
+
+
+@dataclass
+class Verdict:
+    status: Status
+    mismatches: list[Mismatch] = field(default_factory=list)
+    closeness: float = 0.0  # the largest error over its allowance
+    compared: set[str] = field(default_factory=set)  # the outputs and gradients
+    exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed
+    conventions: set[str] = field(default_factory=set)  # which subgradient was chosen at a kink
+    reason: str = ""  # why it is unsupported

@@ -1,0 +1,1 @@
+"""Explores an op's domain, and shrinks what fails."""

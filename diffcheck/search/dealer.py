@@ -1,0 +1,141 @@
+"""A Hypothesis backend that deals choices from shuffled decks. All use of Hypothesis's internal modules is here.
+
+Hypothesis's own generator repeats and mutates earlier examples, and mixes in constants from whichever modules are
+loaded. Dealing reaches every option at its stated rate, and a seed gives the same cases in every process.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky
+from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
+
+T = TypeVar("T")
+
+_LARGEST_DECK = 256
+_DRAWS_PER_EXAMPLE = 20  # an example has a fixed cost, and a limit on its choices
+
+
+class Dealer:
+    def __init__(self, seed: str, script: Iterable[int] = ()) -> None:
+        self._random = random.Random(seed)
+        self._script = iter(script)
+        self._decks: dict[tuple[int, int], list[int]] = {}
+        self._asked: Counter[int] = Counter()
+        self.choices: list[int] = []
+        self.is_dealing = False  # Hypothesis runs its simplest example, and all shrinking, on its own backend
+
+    def start_over(self) -> None:
+        self._asked.clear()
+        self.choices = []
+
+    def choose(self, count: int) -> int:
+        choice = next(self._script, None)
+        if choice is None and count > _LARGEST_DECK:
+            choice = self._random.randrange(count)
+        elif choice is None:
+            # The nth choice among this many options is, near enough, the same question in every case.
+            self._asked[count] += 1
+            deck = self._decks.setdefault((count, self._asked[count]), [])
+            deck += [] if deck else self._random.sample(range(count), count)
+            choice = deck.pop()
+        self.choices.append(choice)
+        return choice
+
+
+_dealer: ContextVar[Dealer] = ContextVar("dealer")
+
+
+class _Backend(PrimitiveProvider):
+    def draw_integer(self, min_value: int | None = None, max_value: int | None = None, **_: Any) -> int:
+        if min_value is None or max_value is None:
+            self._refuse()
+        return min_value + _dealer.get().choose(max_value - min_value + 1)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("diffcheck's recipes draw bounded integers only")
+
+    draw_boolean = draw_float = draw_string = draw_bytes = _refuse
+
+    @contextmanager
+    def per_test_case_context_manager(self) -> Iterator[None]:
+        _dealer.get().is_dealing = True
+        try:
+            yield
+        finally:
+            _dealer.get().is_dealing = False
+
+
+AVAILABLE_PROVIDERS["diffcheck"] = _Backend
+
+
+class _Finished(BaseException):
+    """Leaves Hypothesis at once; it lets through what is not an `Exception`."""
+
+
+class _StillFails(Exception):
+    pass
+
+
+def _run(dealer: Dealer, body: Callable[[st.DrawFn], Any], test: Callable[[Any], None], examples: int) -> None:
+    # Every setting is given, so that neither a user's profile nor the automatic CI one applies.
+    @settings(
+        backend="diffcheck",
+        database=None,
+        deadline=None,
+        derandomize=True,
+        max_examples=examples,
+        phases=(Phase.generate, Phase.shrink),
+        print_blob=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    @given(st.composite(lambda draw: body(draw))())
+    def run(value: Any) -> None:
+        test(value)
+
+    token = _dealer.set(dealer)
+    try:
+        with suppress(_Finished, _StillFails, Flaky):
+            run()
+    finally:
+        _dealer.reset(token)
+
+
+def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T]:
+    """One value from each builder. While a builder runs, `dealer.choices` holds the choices that it has made."""
+    values: list[T] = []
+
+    def body(draw: st.DrawFn) -> None:
+        if not dealer.is_dealing:
+            draw(st.integers(0, 1))
+            return
+        for build in builders[len(values) : len(values) + _DRAWS_PER_EXAMPLE]:
+            dealer.start_over()
+            values.append(build(draw))
+
+    def stop_when_done(_: None) -> None:
+        if len(values) == len(builders):
+            raise _Finished
+
+    _run(dealer, body, stop_when_done, len(builders) + 2)
+    return values
+
+
+def shrink(build: Callable[[st.DrawFn], T], choices: Sequence[int], fails: Callable[[T], bool | None]) -> None:
+    """Lets Hypothesis shrink the value that `choices` build. `fails` sees each attempt, and returns None to stop."""
+
+    def test(value: T) -> None:
+        if (failed := fails(value)) is None:
+            raise _Finished
+        if failed:
+            raise _StillFails
+
+    _run(Dealer("", choices), build, test, 2)

@@ -1,0 +1,91 @@
+"""Turns a plan of triggers into cases."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hypothesis import strategies as st
+
+from diffcheck.case import Case, upstream_slot
+from diffcheck.frameworks.subject import Subject
+from diffcheck.native.namespace import Namespace
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.allowance import widen
+from diffcheck.strategies.domain import Domain
+from diffcheck.strategies.formats import Array, Format, Shape
+from diffcheck.strategies.layouts import CONTIGUOUS
+from diffcheck.strategies.recipes import Recipe, draw_recipe
+from diffcheck.strategies.signatures import Signature, draw_signature
+from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, plan
+
+from .dealer import Dealer, deal
+
+_BATCH = 40
+
+
+@dataclass(frozen=True)
+class Dealt:
+    recipe: Recipe
+    choices: tuple[int, ...]  # what makes Hypothesis build the recipe again
+
+
+def output_shapes(op: Op, inputs: Mapping[str, Array], options: Mapping[str, Any]) -> list[Shape]:
+    wide = {name: widen(array) for name, array in inputs.items()}
+    return [output.shape for output in op.evaluate(Namespace(), wide, options, ()).values()]
+
+
+def option_value(value: Any, fmt: Format) -> Any:
+    """A declared value may depend on the dtype."""
+    return value(fmt) if callable(value) else value
+
+
+def build_case(op: Op, recipe: Recipe, subject: Subject, *, gradients: bool = True) -> Case:
+    inputs = recipe.inputs()
+    options = {name: option_value(value, recipe.fmt) for name, value in recipe.signature.options.items()}
+    upstream = recipe.upstream(output_shapes(op, inputs, options)) if gradients else ()
+    layouts = recipe.layouts | {upstream_slot(i, len(upstream)): recipe.upstream_layout for i in range(len(upstream))}
+    unusual = {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS and subject.has_layouts}
+    return Case(op.name, recipe.fmt.name, inputs, options, upstream, unusual)
+
+
+def _affordable_extents(domain: Domain, fmt: Format, seed: str, count: int) -> list[Extent]:
+    extents = list(dict.fromkeys(trigger.extent for trigger in essential_triggers(domain, fmt)))[1:]
+    return random.Random(seed).sample(extents, min(count, len(extents)))
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How cases share signatures, for a subject that compiles each one."""
+
+    small: int  # signatures that the cases of small extent take in turn; every other extent has one
+    others: int | None  # how many other extents to try at all; None means every one
+    renewed_after: int  # cases; then new signatures are drawn, in case these decide too little
+
+
+def recipes(domain: Domain, fmt: Format, seed: str, sharing: Sharing | None = None) -> Iterator[Dealt]:
+    """Recipes without end."""
+    dealer, triggers = Dealer(seed), plan(domain, fmt, seed)
+    if sharing is not None and sharing.others is not None:
+        affordable = [Extent(), *_affordable_extents(domain, fmt, seed, sharing.others)]
+        triggers = (trigger for trigger in triggers if trigger.extent in affordable)
+    shared: dict[object, tuple[Signature, list[int]]] = {}
+    uses: Counter[Extent] = Counter()
+
+    def build(trigger: Trigger, draw: st.DrawFn) -> Dealt:
+        key: object = trigger.extent
+        if sharing is not None and trigger.extent == Extent():
+            key = (uses[trigger.extent] % sharing.small, uses.total() // sharing.renewed_after)
+        uses[trigger.extent] += 1
+        if sharing is None or key not in shared:
+            shared[key] = draw_signature(draw, domain, trigger.extent), dealer.choices
+        signature, signature_choices = shared[key]
+        dealer.start_over()
+        recipe = draw_recipe(draw, domain, fmt, signature, trigger)
+        return Dealt(recipe, (*signature_choices, *dealer.choices))
+
+    while True:
+        yield from deal(dealer, [partial(build, trigger) for trigger in itertools.islice(triggers, _BATCH)])

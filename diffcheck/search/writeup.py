@@ -1,0 +1,36 @@
+"""Turns an assessment into a finding, with the other backends' values beside the wrong one."""
+
+from diffcheck.case import Case, Outcome
+from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.backends import installed_backends, native_backend, own_subject
+from diffcheck.oracle.allowance import widen
+from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.verdict import Kind, Mismatch
+
+from .triage import Assessment, Triage
+
+
+def _peer_values(triage: Triage, case: Case, mismatch: Mismatch) -> dict[str, float]:
+    subject = triage.subject
+    if subject.callee.origin is None:
+        backends = [backend for backend in installed_backends(subject.device) if backend != subject.backend]
+    else:  # importing a second framework would cost a user more than the whole check
+        backends = list(dict.fromkeys([subject.backend, native_backend("cpu")]))
+    values = {}
+    for backend in backends:
+        peer = own_subject(triage.op, backend, "cpu" if backend == "numpy" else subject.device)
+        if peer is None or not isinstance(outcome := Trial(peer, case).first, Outcome):
+            continue
+        results = {slot: widen(result) for slot, result in outcome.results.items() if result is not None}
+        results |= triage.op.totals(results, case.options)
+        if mismatch.slot in results:
+            values[backend] = float(results[mismatch.slot][mismatch.index])
+    return values
+
+
+def write_up(triage: Triage, assessment: Assessment, excuse: str | None = None) -> Finding:
+    """The finding for an assessment's errors or, given an excuse, for what that excuses."""
+    mismatches = [each for name, each in assessment.excused if name == excuse] if excuse else assessment.errors
+    compared = excuse is None and mismatches[0].kind in (Kind.VALUE, Kind.INVARIANT)
+    peers = _peer_values(triage, assessment.case, mismatches[0]) if compared else {}
+    return Finding(triage.op, triage.subject, assessment.case, tuple(mismatches), triage.precision, excuse, peers)

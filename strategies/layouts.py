@@ -1,0 +1,70 @@
+"""Memory layouts. An array is placed in a padded buffer, so that stray reads and writes show."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .formats import Array, Shape, is_float
+
+CONTIGUOUS = "contiguous"
+BROADCAST = "broadcast"
+LAYOUTS = (CONTIGUOUS, "transposed", "step 2", "offset", BROADCAST, "channels last", "padded rows", "reversed axes")
+GUARD = 64  # elements on either side of the buffer; a whole number of cache lines in every dtype
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A view of `buffer` that starts `GUARD + offset` elements in. Strides count elements."""
+
+    buffer: Array
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    @property
+    def view(self) -> Array:
+        size = self.buffer.itemsize
+        strides = tuple(stride * size for stride in self.strides)
+        return np.ndarray(self.shape, self.buffer.dtype, self.buffer.view(np.uint8), (GUARD + self.offset) * size, strides)
+
+
+def _fastest_first(layout: str, rank: int) -> list[int]:
+    order = list(reversed(range(rank)))
+    if layout == "transposed" and rank > 1:
+        order[:2] = order[1::-1]
+    elif layout == "channels last" and rank > 1:
+        order.remove(1)
+        order.insert(0, 1)
+    elif layout == "reversed axes":
+        order.reverse()
+    return order
+
+
+def _repeats_along(array: Array, axis: int) -> bool:
+    bits = array.view(f"u{array.itemsize}")
+    return array.shape[axis] > 1 and bool((bits == bits.take([0], axis)).all())
+
+
+def place(array: Array, layout: str = CONTIGUOUS) -> Placed:
+    """A copy of `array` in `layout`. "broadcast" gives stride 0 to each axis along which the array repeats."""
+    strides = [0] * array.ndim
+    extent = 2 if layout == "step 2" else 1
+    for position, axis in enumerate(_fastest_first(layout, array.ndim)):
+        if layout != BROADCAST or not _repeats_along(array, axis):
+            strides[axis] = extent
+            extent *= max(array.shape[axis], 1) + (3 if layout == "padded rows" and position == 0 else 0)
+    offset = 1 if layout == "offset" else 0
+    buffer = np.full(GUARD + offset + extent + GUARD, np.nan if is_float(array) else 0, array.dtype)
+    placed = Placed(buffer, array.shape, tuple(strides), offset)
+    placed.view[...] = array
+    return placed
+
+
+def repeat_along_some_axes(array: Array, rng: np.random.Generator) -> Array:
+    """`array` with its first slice copied along one axis, or all, so that "broadcast" has something to share."""
+    axes = [axis for axis, size in enumerate(array.shape) if size > 1]
+    if not axes or not array.size:
+        return array
+    shared = axes if rng.random() < 0.25 else [axes[rng.integers(len(axes))]]
+    first = tuple(slice(1) if axis in shared else slice(None) for axis in range(array.ndim))
+    return np.broadcast_to(array[first], array.shape).copy()

@@ -1,0 +1,172 @@
+"""A recipe is a few choices and a seed. Hypothesis draws and shrinks it; NumPy expands it into arrays."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+from numpy.random import Generator
+
+from .choices import pick, pick_seed
+from .discrete import ID_PATTERNS, MASK_PATTERNS, expand_ids, expand_mask
+from .domain import Domain
+from .formats import Array, Format, Shape
+from .layouts import BROADCAST, CONTIGUOUS, LAYOUTS, repeat_along_some_axes
+from .signatures import Signature
+from .spec import Input
+from .triggers import Trigger
+from .values import COPIED, ORDINARY
+
+# Mostly random and asymmetric: all ones hides swapped indices, and gives softmax a zero gradient.
+_UPSTREAMS = ("random",) * 7 + ("positive", "ones", "sparse")
+_LAYOUTS = (CONTIGUOUS,) * 6 + ("transposed", *LAYOUTS[1:])
+_ID_PATTERNS = ("uniform", "skewed", *ID_PATTERNS)
+
+
+def bounds(each: Input, fmt: Format) -> tuple[float, float]:
+    """The closed interval in which an input's values lie."""
+    natural = {
+        "positive": (fmt.tiny, math.inf),
+        "nonnegative": (0.0, math.inf),
+        "probability": (fmt.tiny, 1 - fmt.roundoff),
+        "distribution": (0.0, 1.0),
+    }
+    low, high = natural.get(each.kind, (-math.inf, math.inf))
+    return max(low, each.low), min(high, each.high)
+
+
+def _into_domain(values: Array, each: Input, fmt: Format, rng: Generator) -> Array:
+    if each.kind in ("positive", "nonnegative"):
+        values = np.abs(values)
+    elif each.kind == "base":  # a negative base has a real power only at whole exponents, which come with whole bases
+        values = np.where(values * 2 == np.round(np.clip(values, -20, 20) * 2), values, np.abs(values))
+    elif each.kind == "probability":
+        values = np.exp(-np.logaddexp(0, -values))
+    elif each.kind == "distribution":
+        values = np.exp(values - values.max(-1, keepdims=True, initial=-fmt.max))
+        values /= values.sum(-1, keepdims=True)
+    low, high = bounds(each, fmt)
+    if math.isfinite(each.low) or math.isfinite(each.high):
+        # Clipping alone would put most hard values on the bounds.
+        start = low if math.isfinite(low) else high - max(abs(high), 4.0)
+        stop = high if math.isfinite(high) else low + max(abs(low), 4.0)
+        redraw = ((values < low) | (values > high)) & (rng.random(values.shape) < 0.8)
+        values = np.where(redraw, rng.uniform(start, stop, values.shape), values)
+    rounded = fmt.round(np.clip(values, low, high))
+    if math.isfinite(each.low) or math.isfinite(each.high):  # rounding may have crossed a bound
+        wide = rounded.astype(np.float64)
+        inward = np.where(wide < low, np.inf, -np.inf).astype(fmt.dtype)
+        rounded = np.where((wide < low) | (wide > high), np.nextafter(rounded, inward), rounded)
+    return rounded
+
+
+@dataclass(frozen=True)
+class Recipe:
+    domain: Domain
+    fmt: Format
+    signature: Signature
+    trigger: Trigger
+    targets: tuple[str, ...]  # the inputs that get the trigger's values; the others get ordinary ones
+    opposed: bool  # every second target is negated
+    patterns: dict[str, str]  # for ids and masks
+    ignored_share: float
+    layouts: dict[str, str]
+    upstream_kind: str
+    upstream_layout: str
+    seed: int
+
+    def inputs(self) -> dict[str, Array]:
+        rng = np.random.default_rng(self.seed)
+        arrays: dict[str, Array] = {}
+        with np.errstate(all="ignore"):
+            for each in self.domain.inputs:
+                shape = self.signature.shapes[each.name]
+                axis = self.signature.options[self.domain.axis_option or ""] if self.domain.moves_axis(each) else None
+                if axis is not None:  # rows run along the op's axis
+                    shape = (*(size for place, size in enumerate(shape) if place != axis % len(shape)), shape[axis])
+                array = self._floats(each, shape, rng, arrays) if each.is_float else self._discrete(each, shape, rng)
+                if axis is not None:
+                    array = np.moveaxis(array, -1, axis).copy()
+                if self.layouts[each.name] == BROADCAST and each.kind != "distribution":
+                    array = repeat_along_some_axes(array, rng)
+                arrays[each.name] = array
+        return arrays
+
+    def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
+        recipe = self.trigger.values if each.name in self.targets else ORDINARY
+        values = np.clip(recipe.expand(rng, shape), -self.fmt.max, self.fmt.max)
+        if self.opposed and each.name in self.targets[1::2]:
+            values = -values
+        if each.kind == "weight" and shape:  # as an initialiser would, so that ordinary cases don't saturate
+            values = values / math.sqrt(max(shape[-1], 1))
+        if recipe is COPIED and (first := earlier.get(self.domain.floats[0])) is not None and first.size:
+            copied = np.resize(first.astype(np.float64), values.size).reshape(shape)
+            values = np.where(rng.random(shape) < 0.7, copied, values)
+        if each.kind == "logits" and self.trigger.mask is not None:
+            pattern, fill = self.trigger.mask
+            values = np.where(expand_mask(pattern, rng, shape), fill, values)
+        return _into_domain(np.asarray(values), each, self.fmt, rng)
+
+    def _discrete(self, each: Input, shape: Shape, rng: Generator) -> Array:
+        if each.kind == "mask":
+            return np.asarray(~expand_mask(self.patterns[each.name], rng, shape))
+        ids = expand_ids(self.patterns[each.name], rng, shape, self.signature.sizes[each.bound])
+        if each.ignored and self.domain.takes(each.ignored):
+            ids[rng.random(shape) < self.ignored_share] = self.signature.options[each.ignored]
+        return ids
+
+    def upstream(self, shapes: Sequence[Shape]) -> tuple[Array, ...]:
+        """A gradient for each output. The op's reference knows their shapes; a recipe doesn't."""
+        rng = np.random.default_rng([self.seed, 1])
+        gradients = [self.fmt.round(self._upstream(shape, rng)) for shape in shapes]
+        if self.upstream_layout == BROADCAST:
+            gradients = [repeat_along_some_axes(gradient, rng) for gradient in gradients]
+        return tuple(gradients)
+
+    def _upstream(self, shape: Shape, rng: Generator) -> Array:
+        values = np.asarray(rng.standard_normal(shape))
+        loss_scale = self.fmt.max ** (1 / 8) if self.fmt.max < 1e6 else 2.0**20
+        match self.upstream_kind:
+            case "positive":
+                return np.asarray(rng.uniform(0.5, 1.0, shape))
+            case "ones":
+                return np.ones(shape)
+            case "sparse" if values.size > 2:
+                return np.where(rng.random(shape) < 0.5, values, 0.0)
+            case "last" if shape:
+                values[:-1] = 0
+            case "large":
+                values *= loss_scale
+            case "small":
+                values /= loss_scale
+        return values
+
+
+def draw_recipe(draw: st.DrawFn, domain: Domain, fmt: Format, signature: Signature, trigger: Trigger, seed: int | None = None) -> Recipe:
+    floats = domain.floats
+    # Hard values go to all operands at once, or to one; an accumulator shows only if all terms have one sign.
+    together = len(floats) == 1 or trigger.upstream == "positive" or trigger.values.trigger in ("ordinary", COPIED.trigger)
+    alone = [(name,) for name in floats]
+    targets = floats if together else pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
+    opposed = len(targets) > 1 and not together and pick(draw, (False, True, False))
+    patterns = {
+        each.name: pick(draw, MASK_PATTERNS) if each.kind == "mask" else trigger.ids or pick(draw, _ID_PATTERNS)
+        for each in domain.inputs
+        if not each.is_float
+    }
+    ignores = any(each.ignored for each in domain.inputs)
+    ignored_share = pick(draw, (0.0, 0.3, 0.0, 0.3, 0.5, 0.3, 0.5, 1.0)) if ignores else 0.0
+
+    def layout() -> str:
+        return CONTIGUOUS if domain.contiguous else pick(draw, _LAYOUTS)
+
+    layouts = {each.name: layout() for each in domain.inputs}
+    scaled = ("large", "small") if trigger.values.trigger == "ordinary" else ()
+    upstream = trigger.upstream or pick(draw, _UPSTREAMS + scaled)
+    upstream_layout = layout()
+    if trigger.upstream == "last" and upstream_layout == BROADCAST:
+        upstream_layout = CONTIGUOUS
+    seed = pick_seed(draw) if seed is None else seed
+    choices = (targets, opposed, patterns, ignored_share, layouts, upstream, upstream_layout, seed)
+    return Recipe(domain, fmt, signature, trigger, *choices)

@@ -1,0 +1,103 @@
+"""Draws the shapes and options of a call: all that a compiler specialises on."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+from hypothesis import strategies as st
+
+from .choices import pick
+from .domain import Axis, Domain, FromShape, SizeOf, batch_label, is_batch, product
+from .formats import Shape
+from .spec import BATCH, BROADCAST_BATCH
+from .triggers import Extent
+
+_SMALL = (2, 3, 4, 5, 3, 6, 1)
+_BESIDE_LARGE = (2, 3, 2)
+
+
+@dataclass(frozen=True)
+class Signature:
+    shapes: dict[str, Shape]
+    options: dict[str, Any]
+    sizes: dict[str, int]
+
+
+def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> int:
+    if extent.name == "ones" and not extent.sizes:
+        wanted = pick(draw, (1, 2, 1, 3))
+    elif extent.name == "square":
+        wanted = 3
+    elif extent.largest > 10_000:
+        wanted = 1
+    else:
+        wanted = pick(draw, _BESIDE_LARGE if extent.largest > 8 else _SMALL)
+    allowed = domain.allowed(label)
+    if wanted in allowed:
+        return wanted
+    start = min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)
+    return pick(draw, [size for size in allowed[start : start + 3] if size <= 32] or allowed[start : start + 1])
+
+
+def _batch_rank(draw: st.DrawFn, domain: Domain, extent: Extent) -> int:
+    if BATCH not in domain.dims:
+        return 0
+    named = domain.inputs[0].fixed_rank
+    if extent.name == "rank 0":
+        wanted = [0]
+    elif extent.largest > 8:
+        wanted = [1] if extent.largest > 10_000 or named > 1 else [1, 2]
+    else:
+        wanted = [[1, 2, 2, 3, 4], [1, 1, 2, 3], [1, 0, 2]][min(named, 2)]
+    needs_batch = extent.name == "broadcast" or BATCH in dict(extent.sizes)
+    usable = [rank for rank in domain.batch_ranks if rank or not needs_batch] or list(domain.batch_ranks)
+    return pick(draw, [rank for rank in wanted if rank in usable] or usable)
+
+
+def _broadcast(draw: st.DrawFn, domain: Domain, rank: int, extent: Extent) -> dict[str, tuple[int, set[str]]]:
+    """For each input that broadcasts: how many batch axes it keeps, and which of those have size 1."""
+    names = [each.name for each in domain.inputs if each.batch == BROADCAST_BATCH]
+    if not names or not rank or (extent.name != "broadcast" and pick(draw, (True, False, False))):
+        return {}
+    labels = [batch_label(position) for position in range(rank)]
+    thinned: dict[str, tuple[int, set[str]]] = {name: (rank, set()) for name in names}
+    for label in labels:  # one input at a time gives way, so each axis keeps its size in some other
+        name = pick(draw, names if label == labels[-1] else [None, *names])
+        if name is not None and (len(names) > 1 or any(each.batch == BATCH for each in domain.inputs)):
+            thinned[name][1].add(label)
+    for name, (kept, ones) in thinned.items():
+        while kept and labels[kept - 1] in ones and pick(draw, (False, True, True)):
+            kept -= 1
+        thinned[name] = (kept, ones)
+    return thinned
+
+
+def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature:
+    rank = _batch_rank(draw, domain, extent)
+    batch = [batch_label(position) for position in range(rank)]
+    sizes = {pick(draw, batch) if dim == BATCH else dim: size for dim, size in extent.sizes}
+    for label in [*batch, *(dim for dim in domain.dims if not is_batch(dim))]:
+        if label not in sizes:
+            sizes[label] = _small_size(draw, domain, label, extent)
+
+    options: dict[str, Any] = {}
+    for name, option in domain.options.items():
+        if isinstance(option, Axis):
+            count = rank + domain.inputs[0].fixed_rank
+            options[name] = pick(draw, [-1, *range(count), *range(-count, 0)]) if option.fixed is None else option.fixed
+        elif isinstance(option, SizeOf):
+            options[name] = sizes[option.dim]
+        elif not isinstance(option, FromShape):
+            options[name] = pick(draw, option)
+
+    thinned = _broadcast(draw, domain, rank, extent)
+    shapes = {}
+    for each in domain.inputs:
+        kept, ones = thinned.get(each.name, (rank if each.batch else 0, set()))
+        axes = domain.axes(each, each.fixed_rank + kept, options)
+        shapes[each.name] = tuple(1 if dim[0] in ones else product(dim, sizes) for dim in axes)
+
+    for name, option in domain.options.items():
+        if isinstance(option, FromShape):
+            options[name] = pick(draw, option.choices(shapes[domain.inputs[0].name]))
+    return Signature(shapes, {name: options[name] for name in domain.options}, sizes)

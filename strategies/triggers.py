@@ -1,0 +1,144 @@
+"""What a search must reach, and the order in which to spend examples on it."""
+
+import bisect
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .discrete import MASK_PATTERNS, mask_fills
+from .domain import Domain
+from .formats import Format
+from .spec import BATCH, BROADCAST_BATCH
+from .values import CONSTANT, ONE_SIGNED, ORDINARY, Values, hard_values
+
+BLOCKS = (8, 16, 32, 64, 128, 256)
+BLOCK_EDGES = tuple(block + step for block in BLOCKS for step in (-1, 0, 1))
+LONG = 4099  # past 256 and 2,048, where bfloat16 and float16 stop counting
+VERY_LONG = 70_001  # past 65,504, the largest float16
+MAX_ELEMENTS = 300_000  # in one input, unless a limit asks for more
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What a trigger asks of the shapes. Dimensions that it doesn't name stay small."""
+
+    name: str = "small"  # "ones", "rank 0", "broadcast" and "square" change how those are drawn
+    sizes: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def largest(self) -> int:
+        return max((size for _, size in self.sizes), default=0)
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """A class of cases. Whatever is None is left for Hypothesis to draw."""
+
+    extent: Extent = Extent()
+    values: Values = ORDINARY
+    mask: tuple[str, float] | None = None  # pattern and fill, for logits
+    ids: str | None = None
+    upstream: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        extent = " ".join([self.extent.name, *(f"({dim})" for dim, _ in self.extent.sizes[:1])])
+        mask = (f"mask: {self.mask[0]}",) if self.mask else ()
+        return (extent, self.values.trigger, *mask, *(("last step only",) if self.upstream == "last" else ()))
+
+
+def _nearest(domain: Domain, dim: str, wanted: int) -> int:
+    allowed = domain.allowed(dim)
+    return allowed[min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)]
+
+
+def _affordable(domain: Domain, sizes: dict[str, int]) -> bool:
+    def elements(chosen: dict[str, int]) -> int:
+        size = {dim: chosen.get(dim) or _nearest(domain, dim, 1) for dim in domain.dims}
+        size[BROADCAST_BATCH] = size.get(BATCH, 1)
+        return max(math.prod(size.get(str(f), f) for dim in each.dims for f in dim) for each in domain.inputs)  # type: ignore[misc]
+
+    return elements(sizes) <= max(MAX_ELEMENTS, 4 * elements({}))
+
+
+def _sized(domain: Domain, name: str, wanted: dict[str, int]) -> list[Extent]:
+    """The extent closest to `wanted` that the domain allows, or none if that would not serve its purpose."""
+    sizes = {dim: _nearest(domain, dim, size) for dim, size in wanted.items()}
+    exact = all(sizes[dim] == size for dim, size in wanted.items() if size < 2)
+    reached = name == "block edge" or all(sizes[dim] >= size for dim, size in wanted.items())
+    return [Extent(name, tuple(sizes.items()))] if exact and reached and _affordable(domain, sizes) else []
+
+
+def _sizable(domain: Domain) -> list[str]:
+    return [dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks) > 0]
+
+
+def _masks(domain: Domain, fmt: Format) -> list[tuple[str, float]]:
+    has_logits = any(each.kind == "logits" for each in domain.inputs)
+    lowest = max(each.low for each in domain.inputs if each.kind == "logits") if has_logits else math.inf
+    return [(pattern, fill) for fill in mask_fills(fmt) if fill >= lowest for pattern in MASK_PATTERNS]
+
+
+def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
+    """One trigger for each kind of fault that applies, on each dimension."""
+    dims, masks = _sizable(domain), _masks(domain, fmt)
+    triggers = [Trigger(), Trigger(Extent("ones")), Trigger(upstream="last")]
+    triggers += [Trigger(values=values) for values in hard_values(fmt) if values.essential]
+    if any(each.batch == BROADCAST_BATCH for each in domain.inputs):
+        triggers.append(Trigger(Extent("broadcast")))
+    if BATCH in domain.dims and 0 in domain.batch_ranks:
+        triggers.append(Trigger(Extent("rank 0")))
+    if BATCH in dims:
+        triggers += map(Trigger, _sized(domain, "empty", {BATCH: 0}))
+    for dim in dims:
+        triggers += [Trigger(extent, upstream="random") for extent in _sized(domain, "block edge", {dim: 257})]
+        for extent in _sized(domain, "long", {dim: LONG}):
+            triggers.append(Trigger(extent, ONE_SIGNED, ids="same", upstream="positive"))
+        if fmt.max < VERY_LONG and dim in domain.reduces:
+            for extent in _sized(domain, "very long", {dim: VERY_LONG}):
+                triggers += [Trigger(extent, replace(CONSTANT, level=0.5), upstream="positive"), Trigger(extent)]
+        if isinstance(domain.sizes.get(dim), tuple):  # sizes that were listed one by one are each meant
+            triggers += [Trigger(Extent("stated size", ((dim, size),))) for size in domain.sizes[dim][-16:]]
+    if masks:
+        triggers += [Trigger(mask=masks[0]), Trigger(mask=masks[-1])]
+        row = next(each for each in domain.inputs if each.kind == "logits").dims[-1:]
+        for dim in (factor for last in row for factor in last[-1:] if factor in dims):
+            triggers += [Trigger(extent, mask=masks[1]) for extent in _sized(domain, "block edge", {str(dim): 257})]
+    return triggers
+
+
+def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[Trigger]:
+    dims = _sizable(domain)
+    triggers = [Trigger(values=values) for values in hard_values(fmt) if not values.essential]
+    triggers += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
+    rng.shuffle(triggers)
+    extents = [Extent("square"), Extent("ones")]
+    for dim in dims:
+        extents += _sized(domain, "ones", {dim: 1})
+        for size in (256, rng.choice(BLOCK_EDGES[:9]), rng.choice(BLOCK_EDGES[9:])):
+            extents += _sized(domain, "block edge", {dim: size})
+    for pair in rng.sample(pairs := list(itertools.combinations(dims, 2)), min(len(pairs), 10)):
+        extents += _sized(domain, "block edge", {dim: rng.choice((33, 65, 70, 129)) for dim in pair})
+    shaped = [Trigger(extent) for extent in extents]
+    for dim in dims[:1]:
+        shaped += [Trigger(extent, upstream="last") for extent in _sized(domain, "block edge", {dim: 65})]
+    rng.shuffle(shaped)
+    # Alternate, so that a small budget gets some of each, and keep a good share of cases ordinary.
+    ordinary = [Trigger(values=replace(ORDINARY, level=scale)) for scale in (1.0, 3.0, 1.0, 0.3) * 3]
+    rows = itertools.zip_longest(triggers[0::3], shaped, triggers[1::3], ordinary, triggers[2::3])
+    return [trigger for row in rows for trigger in row if trigger is not None]
+
+
+def plan(domain: Domain, fmt: Format, seed: str) -> Iterator[Trigger]:
+    """Triggers without end: the essential ones, then every other, then hard values crossed with hard shapes."""
+    rng = random.Random(seed)
+    essential = essential_triggers(domain, fmt)
+    yield from sorted(essential, key=lambda trigger: trigger.extent.largest)  # a fault in a small case is found first
+    while True:
+        further = _further_triggers(domain, fmt, rng)
+        yield from further
+        extents = [trigger.extent for trigger in essential + further if trigger.extent.largest <= LONG]
+        for trigger in rng.sample(essential + further, len(essential)):
+            yield replace(trigger, extent=rng.choice(extents))
