@@ -15,5 +15,5 @@ def require_known(what: str, name: str, known: Iterable[str]) -> str:
         return name
     nearest = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.5)
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
-    valid = ", ".join(names) if len(names) <= 12 or not nearest else "see `diffcheck list`"
-    raise UsageError(f"Unknown {what} {name!r}.{hint} Valid names: {valid or 'none'}.")
+    valid = f" Valid names: {', '.join(sorted(names)) or 'none'}." if len(names) <= 12 or not nearest else ""
+    raise UsageError(f"Unknown {what} {name!r}.{hint}{valid}")

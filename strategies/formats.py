@@ -42,5 +42,10 @@ def _format(scalar: type) -> Format:
 FORMATS = {each.name: each for each in map(_format, (np.float64, np.float32, ml_dtypes.bfloat16, np.float16))}
 
 
+def format_name(dtype: Any) -> str:
+    """The name of a dtype of NumPy, torch or jax."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 def is_float(array: Array) -> bool:
     return array.dtype.kind not in "iub"

@@ -25,7 +25,9 @@ class Placed:
     def view(self) -> Array:
         size = self.buffer.itemsize
         strides = tuple(stride * size for stride in self.strides)
-        return np.ndarray(self.shape, self.buffer.dtype, self.buffer.view(np.uint8), (GUARD + self.offset) * size, strides)
+        return np.ndarray(
+            self.shape, self.buffer.dtype, self.buffer.view(np.uint8), (GUARD + self.offset) * size, strides
+        )
 
 
 def _fastest_first(layout: str, rank: int) -> list[int]:

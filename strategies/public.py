@@ -12,7 +12,7 @@ from hypothesis.errors import InvalidArgument
 from .choices import pick, pick_seed
 from .discrete import ID_PATTERNS, MASK_PATTERNS, expand_ids, expand_mask, mask_fills
 from .domain import Domain
-from .formats import FORMATS, Array, Format, Shape
+from .formats import FORMATS, Array, Format, Shape, format_name
 from .layouts import BROADCAST, LAYOUTS, place, repeat_along_some_axes
 from .recipes import draw_recipe
 from .signatures import draw_signature
@@ -35,8 +35,7 @@ def _shape(draw: st.DrawFn, shape: ShapeLike) -> Shape:
 
 
 def _format(draw: st.DrawFn, dtype: DTypeLike) -> Format:
-    drawn = _resolve(draw, dtype)
-    name = drawn if isinstance(drawn, str) else np.dtype(drawn).name
+    name = format_name(_resolve(draw, dtype))
     if name not in FORMATS:
         raise InvalidArgument(f"dtype={name!r} is not supported. Use one of {', '.join(FORMATS)}.")
     return FORMATS[name]

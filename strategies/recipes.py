@@ -143,10 +143,14 @@ class Recipe:
         return values
 
 
-def draw_recipe(draw: st.DrawFn, domain: Domain, fmt: Format, signature: Signature, trigger: Trigger, seed: int | None = None) -> Recipe:
+def draw_recipe(
+    draw: st.DrawFn, domain: Domain, fmt: Format, signature: Signature, trigger: Trigger, seed: int | None = None
+) -> Recipe:
     floats = domain.floats
     # Hard values go to all operands at once, or to one; an accumulator shows only if all terms have one sign.
-    together = len(floats) == 1 or trigger.upstream == "positive" or trigger.values.trigger in ("ordinary", COPIED.trigger)
+    together = (
+        len(floats) == 1 or trigger.upstream == "positive" or trigger.values.trigger in ("ordinary", COPIED.trigger)
+    )
     alone = [(name,) for name in floats]
     targets = floats if together else pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
     opposed = len(targets) > 1 and not together and pick(draw, (False, True, False))

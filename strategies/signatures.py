@@ -66,7 +66,7 @@ def _broadcast(draw: st.DrawFn, domain: Domain, rank: int, extent: Extent) -> di
         if name is not None and (len(names) > 1 or any(each.batch == BATCH for each in domain.inputs)):
             thinned[name][1].add(label)
     for name, (kept, ones) in thinned.items():
-        while kept and labels[kept - 1] in ones and pick(draw, (False, True, True)):
+        while kept - 1 in domain.batch_ranks and labels[kept - 1] in ones and pick(draw, (False, True, True)):
             kept -= 1
         thinned[name] = (kept, ones)
     return thinned

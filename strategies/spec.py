@@ -34,6 +34,10 @@ class Input:
     low: float = -math.inf
     high: float = math.inf
 
+    def __str__(self) -> str:
+        domain = {"real": "", "ids": f": ids({self.bound})"}.get(self.kind, f": {self.kind}")
+        return f"{self.name}[{', '.join('*'.join(map(str, dim)) for dim in self.dims)}]{domain}"
+
     @property
     def is_float(self) -> bool:
         return self.kind in FLOAT_KINDS

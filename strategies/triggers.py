@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .discrete import MASK_PATTERNS, mask_fills
-from .domain import Domain
+from .domain import Domain, product
 from .formats import Format
 from .spec import BATCH, BROADCAST_BATCH
 from .values import CONSTANT, ONE_SIGNED, ORDINARY, Values, hard_values
@@ -54,13 +54,15 @@ def _nearest(domain: Domain, dim: str, wanted: int) -> int:
     return allowed[min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)]
 
 
-def _affordable(domain: Domain, sizes: dict[str, int]) -> bool:
-    def elements(chosen: dict[str, int]) -> int:
-        size = {dim: chosen.get(dim) or _nearest(domain, dim, 1) for dim in domain.dims}
-        size[BROADCAST_BATCH] = size.get(BATCH, 1)
-        return max(math.prod(size.get(str(f), f) for dim in each.dims for f in dim) for each in domain.inputs)  # type: ignore[misc]
+def elements(domain: Domain, sizes: dict[str, int]) -> int:
+    """How large the largest input is at least, given some dimensions' sizes."""
+    least = {dim: sizes.get(dim) or _nearest(domain, dim, 1) for dim in domain.dims}
+    least[BROADCAST_BATCH] = least.get(BATCH, 1)
+    return max(math.prod(product(dim, least) for dim in each.dims) for each in domain.inputs)
 
-    return elements(sizes) <= max(MAX_ELEMENTS, 4 * elements({}))
+
+def _affordable(domain: Domain, sizes: dict[str, int]) -> bool:
+    return elements(domain, sizes) <= max(MAX_ELEMENTS, 4 * elements(domain, {}))
 
 
 def _sized(domain: Domain, name: str, wanted: dict[str, int]) -> list[Extent]:

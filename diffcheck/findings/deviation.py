@@ -10,7 +10,6 @@ import numpy as np
 from diffcheck.case import Case, is_gradient
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op, Reference
-from diffcheck.oracle.allowance import QUICK_SAMPLES
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import FORMATS, Array
@@ -37,7 +36,9 @@ class Deviation:
 
     def _covers(self, op: Op, mismatch: Mismatch) -> bool:
         slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
-        return any(slot in self.covers or (GRADIENTS if is_gradient(slot) else OUTPUTS) in self.covers for slot in slots)
+        return any(
+            slot in self.covers or (GRADIENTS if is_gradient(slot) else OUTPUTS) in self.covers for slot in slots
+        )
 
     def unexplained(
         self, op: Op, case: Case, mismatch: Mismatch, results: Mapping[str, Array | None], precision: Precision
@@ -46,7 +47,7 @@ class Deviation:
         if case.dtype not in self.dtypes or not self._covers(op, mismatch) or not self.when(case):
             return np.True_
         model = replace(op, reference=self.ops[op.name] or op.reference)
-        expectation = Expectation(model, case, replace(precision, **self.arithmetic), QUICK_SAMPLES)
+        expectation = Expectation(model, case, replace(precision, **self.arithmetic))
         for left in expectation.compare(results, only={mismatch.slot}).mismatches:
             return left.failing if left.kind in (Kind.VALUE, Kind.INVARIANT) and left.failing is not None else np.True_
         return np.False_

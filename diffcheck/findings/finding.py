@@ -37,17 +37,23 @@ class Finding:
         subject, case = self.subject, self.case
         who = f"{subject.callee.origin} as {case.op}" if subject.callee.origin not in (None, case.op) else case.op
         device = "" if subject.device == "cpu" else f" ({subject.device})"
-        return f"{who} on {subject.backend}{device}, {case.dtype}: {title(self.mismatches[0])}"
+        return f"{who} on {subject.backend}{device}, {case.dtype}: {self.title}"
+
+    @property
+    def title(self) -> str:
+        return title(self.mismatches[0])
 
     def __repr__(self) -> str:
         return f"<Finding {self.headline}>"
 
     def __str__(self) -> str:
         first, *others = map(describe_mismatch, self.mismatches)
-        lines = [*describe_case(self.case, self.subject.options(self.case)), first]
+        lines = [*describe_case(self.case, self.subject.callee.taken(self.case.options)), first]
         if self.peers:
             own = "'s own" if self.subject.callee.origin else ""
-            lines.append("beside it: " + ", ".join(f"{name}{own} {number(value)}" for name, value in self.peers.items()))
+            lines.append(
+                "beside it: " + ", ".join(f"{name}{own} {number(value)}" for name, value in self.peers.items())
+            )
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
         if self.excuse is not None:
             lines.append(self.excuse if self.excuse == SHARED else f"known deviation: {self.excuse}")

@@ -132,7 +132,9 @@ def _decode_array(entry: Any, name: str, sidecar: Path) -> Array:
 
 def _decode(document: Any, sidecar: Path) -> Fixture:
     inputs, upstream = _field(document, "inputs", list), _field(document, "upstream", list)
-    names = [_field(entry, "name", str) for entry in inputs] + [upstream_slot(i, len(upstream)) for i in range(len(upstream))]
+    names = [_field(entry, "name", str) for entry in inputs] + [
+        upstream_slot(i, len(upstream)) for i in range(len(upstream))
+    ]
     if len(set(names)) < len(names):
         raise ValueError("two arrays have the same name")
     entries = dict(zip(names, inputs + upstream, strict=True))
@@ -142,7 +144,10 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         _field(document, "op", str),
         require_known("dtype", _field(document, "dtype", str), FORMATS),
         dict(zip(names[: len(inputs)], arrays, strict=False)),
-        {key: tuple(value) if isinstance(value, list) else value for key, value in _field(document, "options", dict).items()},
+        {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in _field(document, "options", dict).items()
+        },
         tuple(arrays[len(inputs) :]),
         {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS},
     )
@@ -157,13 +162,17 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
 
 
 def damaged(path: Path, cause: object) -> UsageError:
-    return UsageError(f"{path}: damaged fixture: {str(cause).rstrip('.')}. Restore it from version control, or delete it.")
+    return UsageError(
+        f"{path}: damaged fixture: {str(cause).rstrip('.')}. Restore it from version control, or delete it."
+    )
 
 
 def load(path: Path) -> Fixture:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
-            raise UsageError(f"{path}: too large: a fixture's JSON is at most {MAX_JSON_BYTES // 2**20} MiB. Is it another kind of file?")
+            raise UsageError(
+                f"{path}: too large: a fixture's JSON is at most {MAX_JSON_BYTES // 2**20} MiB. Is it another kind of file?"
+            )
         content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"{path}: can't be read: {error.strerror}. Check the path.") from None

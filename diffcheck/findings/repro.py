@@ -14,6 +14,7 @@ import numpy as np
 
 from diffcheck.case import Case, is_gradient
 from diffcheck.frameworks.backends import BINDING_MODULES, module_parameters
+from diffcheck.frameworks.output_buffers import OVERRUN, UNWRITTEN
 from diffcheck.frameworks.subject import OUT_OF_BOUNDS, Subject
 from diffcheck.ops.declaration import Binding, Op
 from diffcheck.oracle.verdict import Kind, Mismatch
@@ -113,7 +114,7 @@ def _subject_source(op: Op, subject: Subject) -> list[str]:
 
 def _array_source(subject: Subject, case: Case, name: str, guarded: bool) -> str:
     array, layout = case.arrays[name], case.layout(name)
-    layout = CONTIGUOUS if layout == BROADCAST and name in subject.callee.in_place else layout
+    layout = CONTIGUOUS if layout == BROADCAST and name.split()[0] in subject.callee.in_place else layout
     source = f"array({_values(array)}, {array.dtype.name!r})"
     if layout == CONTIGUOUS and not guarded:
         return source
@@ -131,7 +132,18 @@ def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     result, expected = _result_source(mismatch.slot), mismatch.detail.partition(", expected ")[2]
     run = f"outputs, gradients = run({'interleaved=True' if mismatch.kind is Kind.UNREPEATABLE else ''})"
     lines = ["run()"] * (mismatch.kind is Kind.UNREPEATABLE) + [run]
-    if mismatch.kind is Kind.SIDE_EFFECT:
+    if mismatch.detail in (OVERRUN, UNWRITTEN):  # the user's module takes its buffers from diffcheck already
+        lines = [
+            "from diffcheck.frameworks.output_buffers import watching",
+            "",
+            "with watching() as watch:",
+            f"    {run}",
+        ]
+        lines.append(
+            "got = ', '.join(watch.side_effects(dict(enumerate([*outputs, *gradients.values()]))).values()) or 'intact'"
+        )
+        expected = "intact"
+    elif mismatch.kind is Kind.SIDE_EFFECT:
         memory = f"memory({list(case.arrays).index(mismatch.slot)}, outside={mismatch.detail == OUT_OF_BOUNDS})"
         lines = [f"before = {memory}", run, f"got = 'unchanged' if {memory} == before else 'changed'"]
         expected = "unchanged"
@@ -142,7 +154,8 @@ def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     elif mismatch.kind is Kind.MISSING:
         lines, expected = [*lines, f"got = 'none' if {result} is None else 'a gradient'"], "a gradient"
     elif mismatch.detail:
-        return [*lines, 'print("got no error, expected no error")']
+        alarm = ["faulthandler.dump_traceback_later(10, exit=True)"] * (mismatch.slot == "Hang")
+        return [*alarm, *lines, 'print("got no error, expected no error")']
     else:
         values = f"wide({result})"
         for invariant in (each for each in op.invariants if each.says == mismatch.slot):
@@ -155,17 +168,24 @@ def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
             'print(f"got {got}, expected {expected}, allowed error {allowed}")',
             "sys.exit(0 if got == expected or abs(got - expected) <= allowed else 1)",
         ]
-    return [*lines, f"expected = {expected!r}", 'print(f"got {got}, expected {expected}")', "sys.exit(int(got != expected))"]
+    return [
+        *lines,
+        f"expected = {expected!r}",
+        'print(f"got {got}, expected {expected}")',
+        "sys.exit(int(got != expected))",
+    ]
 
 
 def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headline: str) -> str:
     dialect, guarded = DIALECTS[subject.backend], mismatch.kind is Kind.SIDE_EFFECT
     arrays = {name: _array_source(subject, case, name, guarded) for name in case.arrays}
-    needs_backward = mismatch.kind in (Kind.CRASH, Kind.SIDE_EFFECT, Kind.UNREPEATABLE, Kind.INVARIANT) or is_gradient(mismatch.slot)
+    needs_backward = mismatch.kind in (Kind.CRASH, Kind.SIDE_EFFECT, Kind.UNREPEATABLE, Kind.INVARIANT) or is_gradient(
+        mismatch.slot
+    )
     inputs = "".join(f"    {name!r}: {arrays.pop(name)},\n" for name in case.inputs)
     setup = [
         f"inputs = {{\n{inputs}}}",
-        f"options = {{{', '.join(f'{key!r}: {_literal(value)}' for key, value in subject.options(case).items())}}}",
+        f"options = {{{', '.join(f'{key!r}: {_literal(value)}' for key, value in subject.callee.taken(case.options).items())}}}",
         f"upstream = [{', '.join(arrays.values()) if needs_backward else ''}]",
     ]
     helpers = dialect.helpers(subject, case, mismatch.kind is Kind.UNREPEATABLE)
@@ -173,6 +193,8 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
         helpers += GUARDED_VIEW.format(as_strided=dialect.as_strided, full=dialect.full)
     own = [line for line in _subject_source(op, subject) if line not in dialect.imports]
     body = "\n".join([*dialect.imports, *own, "", helpers, "", *setup, "", *_verdict_source(op, case, mismatch)])
-    standard = [name for name in ("base64", "importlib", "os", "sys", "zlib") if re.search(rf"\b{name}\.", body)]
+    standard = [
+        name for name in ("base64", "faulthandler", "importlib", "os", "sys", "zlib") if re.search(rf"\b{name}\.", body)
+    ]
     docstring = repr(f"{headline}. Exits non-zero while the fault exists.")
     return "\n".join([docstring, "", *(f"import {name}" for name in standard), "", body, ""])

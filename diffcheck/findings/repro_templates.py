@@ -30,10 +30,14 @@ _FILL = "np.nan if 'float' in str(values.dtype) else 0"
 
 def _torch(subject: Subject, case: Case, interleaved: bool) -> str:
     written = sorted(subject.callee.in_place & set(case.inputs))
+    options = "*options.values()" if subject.callee.positional_options else "**options"
     args = f"(x.clone() if name in {written} else x for name, x in inputs.items())" if written else "inputs.values()"
-    call = f"args = dict(zip(inputs, {args}))\n    outputs = subject(*args.values(), **options)"
+    call = f"args = dict(zip(inputs, {args}))\n    outputs = subject(*args.values(), {options})"
     call += f"\n    outputs = [args[name] for name in {written}] if outputs is None else outputs"
-    other = "\n    if interleaved:\n        subject(*(x.flip(list(range(x.ndim))) for x in inputs.values()), **options)"
+    other = (
+        f"\n    if interleaved:\n        subject(*(x.flip(list(range(x.ndim))) for x in inputs.values()), {options})"
+    )
+    call = call if written else f"outputs = subject(*inputs.values(), {options})"
     return f"""
 def array(values, dtype):
     return torch.tensor(np.array(values)).to({subject.device!r}, getattr(torch, dtype))
@@ -45,7 +49,7 @@ def wide(tensor):
 
 def run({"interleaved=False" if interleaved else ""}):
     leaves = {{name: x.requires_grad_({bool(case.upstream)}) for name, x in inputs.items() if x.is_floating_point()}}
-    {call if written else "outputs = subject(*inputs.values(), **options)"}{other if interleaved else ""}
+    {call}{other if interleaved else ""}
     outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
     if not pairs:
@@ -61,7 +65,10 @@ def _jax(subject: Subject, case: Case, interleaved: bool) -> str:
     if subject.device != "cpu" and subject.callee.origin is None:
         settings.append("jax.config.update('jax_default_matmul_precision', 'highest')")
     both_passes = "both_passes" if subject.notes else "jax.jit(both_passes)"
-    return "\n" + "\n".join(settings) + f"""
+    return (
+        "\n"
+        + "\n".join(settings)
+        + f"""
 
 
 def array(values, dtype):
@@ -89,6 +96,7 @@ def both_passes(args, upstream):
 def run({"interleaved=False" if interleaved else ""}):
     return {both_passes}(list(inputs.values()), upstream)
 """
+    )
 
 
 def _native(subject: Subject, case: Case, interleaved: bool) -> str:

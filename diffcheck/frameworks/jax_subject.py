@@ -32,7 +32,7 @@ def has_gpu() -> bool:
         return False
 
 
-def _cotangent(output: jax.Array, upstream: jax.Array) -> Any:
+def cotangent(output: jax.Array, upstream: jax.Array) -> Any:
     if jnp.issubdtype(output.dtype, jnp.floating):
         return upstream.astype(output.dtype)
     return np.zeros(output.shape, jax.dtypes.float0)
@@ -72,7 +72,7 @@ class JaxSubject(Subject):
 
             def forward(*floats: jax.Array) -> tuple[jax.Array, ...]:
                 arrays = inputs | dict(zip(case.floats, floats, strict=True))
-                return tuple(map(jnp.asarray, as_tuple(self.callee.function(*arrays.values(), **self.options(case)))))
+                return tuple(map(jnp.asarray, as_tuple(self.callee(*arrays.values(), **case.options))))
 
             floats = [inputs[name] for name in case.floats]
             if not upstream:
@@ -80,7 +80,7 @@ class JaxSubject(Subject):
             outputs, vjp = jax.vjp(forward, *floats)
             if not fits_upstream(case, (output.shape for output in outputs)):
                 return outputs, None
-            return outputs, vjp(tuple(map(_cotangent, outputs, map(jnp.asarray, upstream))))
+            return outputs, vjp(tuple(map(cotangent, outputs, map(jnp.asarray, upstream))))
 
         if _EAGER not in self.notes:
             try:

@@ -9,10 +9,11 @@ import numpy as np
 
 from diffcheck.case import Case, Outcome
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.ops.declaration import Op, Rule, as_tuple, unbroadcast
+from diffcheck.ops.declaration import Op, Rule, as_tuple, split_rule, unbroadcast
 from diffcheck.strategies.formats import FORMATS, Array, is_float
 from diffcheck.strategies.layouts import GUARD, Placed
 
+from .output_buffers import watching
 from .subject import Buffers, Subject, by_slot, decoy, fits_upstream
 
 
@@ -66,34 +67,35 @@ class NumpySubject(Subject):
         flat = {name: self._upload(placed.buffer) for name, placed in buffers.placed.items()}
         views = {name: self._view(flat[name], placed) for name, placed in buffers.placed.items()}
         inputs = {name: views.pop(name) for name in case.inputs}
-        outputs, vjp = self._forward(case, inputs)
-        if interleaved:
-            self._forward(case, {name: self._upload(array) for name, array in decoy(case).items()})
-        gradients = None
-        if fits_upstream(case, (np.shape(output) for output in outputs)):
-            gradients = self._gradients(case, vjp(*views.values()) if vjp else [None] * len(case.floats))
-        results = by_slot(case, map(self._download, outputs), gradients)
+        with watching() as watch:
+            outputs, vjp = self._forward(case, inputs)
+            if interleaved:
+                self._forward(case, {name: self._upload(array) for name, array in decoy(case).items()})
+            gradients = None
+            if fits_upstream(case, (np.shape(output) for output in outputs)):
+                gradients = self._gradients(case, vjp(*views.values()) if vjp else [None] * len(case.floats))
+        returned = by_slot(case, outputs, gradients)
+        results = {slot: None if array is None else self._download(array) for slot, array in returned.items()}
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[...] = self._download(flat[name])
-        return Outcome(results, buffers.side_effects())
+        return Outcome(results, buffers.side_effects() | watch.side_effects(returned))
 
     def _forward(self, case: Case, inputs: dict[str, Tensor]) -> tuple[tuple[Tensor, ...], Callable[..., Any] | None]:
-        options, backward = self.options(case), self.callee.backward
+        options, backward = self.callee.taken(case.options), self.callee.backward
         saved = [array.copy() if name in self.callee.in_place else array for name, array in inputs.items()]
-        result = self.callee.function(*inputs.values(), **options)
-        if isinstance(result, tuple) and len(result) == 2 and callable(result[1]):
-            return as_tuple(result[0]), result[1]
-        outputs = as_tuple(self.returned(result, inputs))
-        return outputs, None if backward is None else lambda *upstream: backward(*upstream, *saved, **options)
+        result, vjp = split_rule(self.callee(*inputs.values(), **options))
+        if backward is not None:
+            return as_tuple(self.returned(result, inputs)), lambda *upstream: backward(*upstream, *saved, **options)
+        return as_tuple(self.returned(result, inputs)), vjp
 
-    def _gradients(self, case: Case, returned: Any) -> list[Array | None]:
+    def _gradients(self, case: Case, returned: Any) -> tuple[Tensor, ...]:
         gradients = as_tuple(returned)
         if len(gradients) == len(case.inputs):  # torch's habit: a None for each input that has no gradient
             gradients = tuple(each for each, name in zip(gradients, case.inputs, strict=True) if name in case.floats)
         if len(gradients) != len(case.floats):
             raise TypeError(f"the backward returned {len(gradients)} gradients, not one each for {case.floats}")
-        return [None if gradient is None else self._download(gradient) for gradient in gradients]
+        return gradients
 
 
 @dataclass(eq=False)

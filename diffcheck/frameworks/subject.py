@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -21,9 +21,18 @@ class Callee:
 
     function: Callable[..., Any]
     origin: str | None = None  # "module:name" or a description for a user's function; None for the backend's own op
-    options: frozenset[str] | None = None  # None means all
+    options: tuple[str, ...] | None = None  # None means all
     in_place: frozenset[str] = frozenset()  # arrays that it may overwrite
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy: (upstream..., arrays..., **options) -> gradients
+    positional_options: bool = False  # for an autograd.Function's apply, which takes no keywords
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Passes on those of `options` that the function takes."""
+        taken = self.taken(options)
+        return self.function(*args, *taken.values()) if self.positional_options else self.function(*args, **taken)
+
+    def taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options) if self.options is None else {name: options[name] for name in self.options}
 
 
 class Buffers:
@@ -31,11 +40,11 @@ class Buffers:
 
     def __init__(self, case: Case, in_place: frozenset[str]) -> None:
         self._arrays = case.arrays
-        self._in_place = in_place
+        self._in_place = {name for name in self._arrays if name.split()[0] in in_place}  # "upstream" means them all
         self.placed: dict[str, Placed] = {}
         for name, array in self._arrays.items():
             layout = case.layout(name)
-            self.placed[name] = place(array, CONTIGUOUS if layout == BROADCAST and name in in_place else layout)
+            self.placed[name] = place(array, CONTIGUOUS if layout == BROADCAST and name in self._in_place else layout)
         self._before = {name: placed.buffer.tobytes() for name, placed in self.placed.items()}
 
     def side_effects(self) -> dict[str, str]:
@@ -74,9 +83,14 @@ class Subject(ABC):
     @abstractmethod
     def _run(self, case: Case, interleaved: bool) -> Outcome: ...
 
-    def options(self, case: Case) -> dict[str, Any]:
-        taken = self.callee.options
-        return {name: value for name, value in case.options.items() if taken is None or name in taken}
+    def close(self) -> None:  # noqa: B027  # most subjects hold nothing
+        """Releases what running took. The subject can still be run again."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def returned(self, result: Any, args: Mapping[str, Any]) -> Any:
         """A function that works in place and returns nothing has the array that it wrote as its output."""

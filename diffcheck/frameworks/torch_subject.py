@@ -75,7 +75,7 @@ class TorchSubject(Subject):
             inputs[name].requires_grad_(bool(case.upstream))
         # Autograd forbids writing to a leaf.
         args = {name: leaf.clone() if name in self.callee.in_place else leaf for name, leaf in inputs.items()}
-        outputs = as_tuple(self.returned(self.callee.function(*args.values(), **self.options(case)), args))
+        outputs = as_tuple(self.returned(self.callee(*args.values(), **case.options), args))
         for output in outputs:
             if not isinstance(output, torch.Tensor):
                 raise TypeError(f"the function returned {type(output).__name__}, not a torch.Tensor")

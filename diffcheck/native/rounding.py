@@ -15,6 +15,11 @@ JITTER = 2.0  # in roundoffs
 # Sound code multiplies and sums in other orders, or with constants folded in, and so leaves the range a little sooner.
 HEADROOM = 8.0
 _POOL = 2**16
+# Independent jitter parts equal values and never joins close ones, but real rounding does the opposite. So every third
+# sample leaves the inputs alone and moves all of an operation's results alike, and these two round to nearest: in the
+# dtype, and in its accumulator.
+_NEAREST_SAMPLES = (4, 6)
+_FLOAT64 = FORMATS["float64"]
 
 
 @cache
@@ -25,6 +30,20 @@ def _noise_pool() -> Array:
 def error_growth(terms: Any) -> Any:
     """How a sum's error grows with its length. Errors cancel like a random walk, unless the terms are all alike."""
     return np.maximum(np.sqrt(terms), terms / 32)
+
+
+def _to_nearest(values: Array, fmt: Format) -> Array:
+    """Rounded to the format's precision, whatever its range."""
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(fractions / fmt.roundoff) * fmt.roundoff, exponents))
+
+
+def _all_regular(operands: tuple[Any, ...]) -> Any:
+    """Where no operand is 0 or infinite. Only there is an infinite or zero result a loss of range, unlike 1/0."""
+    regular: Any = True
+    for operand in operands:
+        regular = regular & ~np.isinf(operand) & np.not_equal(operand, 0)
+    return regular
 
 
 class Rounder:
@@ -38,18 +57,24 @@ class Rounder:
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
         self._max = (self._fmt if precision.narrow_range else self._fmt.accumulator).max
         self._flushes = sample % 2 == 1
+        self._keeps_ties = sample % 3 == 2
         self._random = random.Random(sample)
+        self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
 
     def noise(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape)
+        if self._nearest or self._keeps_ties:
+            return np.full(shape, 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER))
         if size > _POOL:
             return np.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
         start = self._random.getrandbits(16)
         return _noise_pool()[start : start + size].reshape(shape)
 
     def input(self, values: Array) -> Array:
+        if self._keeps_ties:
+            return self.flushed_input(values)
         jittered = values + np.where(np.isinf(values), 0, values) * (self.noise(values.shape) * self._fmt.roundoff)
-        jittered = np.where(np.isinf(values), values, np.clip(jittered, -np.finfo(float).max, np.finfo(float).max))
+        jittered = np.where(np.isinf(values), values, np.clip(jittered, -_FLOAT64.max, _FLOAT64.max))
         return self.flushed_input(jittered)
 
     def flushed_input(self, values: Array) -> Array:
@@ -61,11 +86,15 @@ class Rounder:
         if not exact.size:
             return exact
         size, noise = np.abs(exact), self.noise(exact.shape)
-        result = exact * (1 + noise * self._fmt.roundoff)
-        limit = min(self._max * (1 + 4 * self._fmt.roundoff) / headroom, float(np.finfo(float).max))
+        result = _to_nearest(exact, self._nearest) if self._nearest else exact * (1 + noise * self._fmt.roundoff)
+        limit = min(self._max * (1 + 4 * self._fmt.roundoff) / headroom, _FLOAT64.max)
         if not size.max() <= limit / 2:
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
-        return self._underflow(result, size, noise) if not size.min() >= HEADROOM * self._fmt.tiny else result
+        if size.min() >= HEADROOM * self._fmt.tiny:
+            return result
+        if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
+            size = np.where((size == 0) & _all_regular(operands), _FLOAT64.subnormal, size)
+        return self._underflow(result, size, noise)
 
     def transcendental(self, exact: Array, operands: tuple[Any, ...], *, absolute: bool) -> Array:
         """Likewise for a library function. `absolute` marks those whose fast versions are imprecise near zero."""
@@ -89,16 +118,15 @@ class Rounder:
         return values * (1 + self.noise(values.shape) * TF32_ROUNDOFF) if self.precision.tf32 else values
 
     def _poison(self, result: Array, too_large: Array, operands: tuple[Any, ...]) -> Array:
-        for operand in operands:  # 1/0, log(0) and inf + 1 are exactly infinite
-            too_large = too_large & ~(np.isinf(result) & (np.isinf(operand) | np.equal(operand, 0)))
+        too_large = too_large & (np.isfinite(result) | _all_regular(operands))
         self.overflowed |= bool(too_large.any())
         return np.where(too_large, np.nan, result)
 
     def _underflow(self, result: Array, size: Array, noise: Array) -> Array:
         fmt = self._fmt
-        if fmt.tiny > fmt.accumulator.tiny:  # float16: all hardware keeps its subnormals, which are evenly spaced
-            coarse = np.copysign(np.abs(size + noise * fmt.subnormal / 2), result)
-            lost = self._flushes and self.precision.narrow_range
-            coarse = np.where(size < fmt.subnormal, result * 0, coarse) if lost else coarse
-            return np.where((size < fmt.tiny) & (size > 0), coarse, result)
-        return np.where(size < HEADROOM * fmt.tiny, result * 0, result) if self._flushes else result
+        keeps_subnormals = fmt.tiny > fmt.accumulator.tiny  # all hardware does so for float16
+        spaced = np.copysign(np.abs(size + noise * fmt.subnormal / 2), result)
+        result = np.where((size < fmt.tiny) & (size > 0), spaced, result)
+        if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
+            return np.where(size < (fmt.subnormal if keeps_subnormals else HEADROOM * fmt.tiny), result * 0, result)
+        return result

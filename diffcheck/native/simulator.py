@@ -15,8 +15,8 @@ from .rounding import HEADROOM, Rounder
 _rounder: ContextVar[Rounder] = ContextVar("rounder")
 
 _EXACT = frozenset(
-    "absolute ceil clip conjugate copysign fabs floor fmax fmin fmod floor_divide heaviside maximum minimum negative "
-    "positive remainder rint sign trunc".split()
+    """absolute ceil clip conjugate copysign fabs floor fmax fmin fmod floor_divide heaviside maximum minimum
+    negative positive remainder rint sign trunc""".split()
 )
 _PLAIN = frozenset({"add", "subtract", "sqrt", "hypot"})
 _PRODUCTS = frozenset({"multiply", "divide", "square", "reciprocal"})
@@ -36,6 +36,10 @@ def rounding_with(rounder: Rounder) -> Iterator[None]:
         _rounder.reset(token)
 
 
+def active_rounder() -> Rounder | None:
+    return _rounder.get(None)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Simulated):
         return value.view(np.ndarray)
@@ -52,15 +56,18 @@ def simulated(value: Any) -> Any:
     return type(value)(map(simulated, value)) if type(value) in (list, tuple) else value
 
 
-def contracted(rounder: Rounder, contract: Any, operands: tuple[Any, ...]) -> Array:
+def contracted(
+    rounder: Rounder, contract: Any, operands: tuple[Any, ...], terms: Any = None, is_matmul: bool = True
+) -> Array:
     """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
 
     def run(change: Any) -> Array:
         return np.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
 
     has_inf = any(np.isinf(each).any() for each in operands if _is_inexact(each))
-    terms = operands[0].shape[-1] if contract is np.matmul else run(np.ones_like)
-    return rounder.summed(run(rounder.matmul_operand), run(np.abs), terms, has_inf)
+    if terms is None:
+        terms = operands[0].shape[-1] if contract is np.matmul else np.abs(run(np.ones_like))
+    return rounder.summed(run(rounder.matmul_operand if is_matmul else np.asarray), np.abs(run(np.abs)), terms, has_inf)
 
 
 def elementwise(rounder: Rounder, name: str, exact: Array, operands: tuple[Any, ...]) -> Array:
@@ -86,7 +93,9 @@ def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kw
         infinite = np.isinf(magnitude).any() and np.isinf(reduce(np.where(np.isinf(values), np.inf, 0), **kwargs))
         return rounder.summed(exact, magnitude, terms, infinite)
     # A product's relative errors add up as a sum's absolute ones do.
-    return rounder.rounded(rounder.summed(exact, np.abs(exact), terms, False), (), headroom=HEADROOM)
+    drifted = exact * (1 + rounder.summed(np.zeros(exact.shape), np.ones(exact.shape), terms, False))
+    nonzero = getattr(np.logical_and, method)(values, **kwargs | {"dtype": bool})
+    return rounder.rounded(np.asarray(drifted), (nonzero,), headroom=HEADROOM)
 
 
 def _scatter_add(rounder: Rounder, target: Array, index: Any, values: Any) -> None:

@@ -1,11 +1,34 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Callable
 
 from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import Invariant, Rule, op
 from .softmax import shifted_exponentials
+
+
+def causal_mask(xp: Namespace, scores: Tensor) -> Tensor:
+    """True where a query may see a key."""
+    return xp.arange(scores.shape[-2])[:, None] >= xp.arange(scores.shape[-1])
+
+
+def attend(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, weights: Callable[[Tensor], Tensor]) -> Rule:
+    """Attention, given the function from scores to probabilities."""
+    scale = 1 / math.sqrt(q.shape[-1])
+    p = weights(q @ k.mT * scale)
+    y = p @ v
+
+    def vjp(g: Tensor) -> tuple[Tensor, ...]:
+        by_scores = p * (g @ v.mT - xp.sum(g * y, -1, keepdims=True))
+        return by_scores @ k * scale, by_scores.mT @ q * scale, p.mT @ g
+
+    return y, vjp
+
+
+def masked(xp: Namespace, scores: Tensor, causal: bool) -> Tensor:
+    return xp.where(causal_mask(xp, scores), scores, -math.inf) if causal else scores
 
 
 @op(
@@ -19,15 +42,4 @@ from .softmax import shifted_exponentials
     invariants=[Invariant("the gradient of v sums to that of the output", ("gradient of v",), -2)],
 )
 def attention(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
-    scale = 1 / math.sqrt(q.shape[-1])
-    scores = q @ k.mT * scale
-    if causal:
-        scores = xp.where(xp.arange(q.shape[-2])[:, None] >= xp.arange(k.shape[-2]), scores, -math.inf)
-    _, p, _ = shifted_exponentials(xp, scores, -1)
-    y = p @ v
-
-    def vjp(g: Tensor) -> tuple[Tensor, ...]:
-        by_scores = p * (g @ v.mT - xp.sum(g * y, -1, keepdims=True))
-        return by_scores @ k * scale, by_scores.mT @ q * scale, p.mT @ g
-
-    return y, vjp
+    return attend(xp, q, k, v, lambda scores: shifted_exponentials(xp, masked(xp, scores, causal), -1)[1])

@@ -23,14 +23,17 @@ def divide(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
     return y, lambda g: (g * (1 / b), -g * (y / b))
 
 
+def signed_power(xp: Namespace, a: Tensor, b: Tensor, exact_b: Tensor) -> Tensor:
+    """a ** b, with the sign taken from the exact exponent: a jittered one is no longer whole."""
+    is_real = (a >= 0) | (exact_b % 1 == 0)
+    return xp.where(is_real, xp.copysign(xp.abs(a) ** b, xp.where(exact_b % 2 == 1, a, 1)), math.nan)
+
+
 @op("a[*]: base, b[*]", name="pow", torch=lambda torch, a, b: torch.pow(a, b), jax=lambda jnp, a, b: jnp.pow(a, b))
 def power(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
-    # The sign comes from the exact exponent: a jittered one is no longer whole.
-    sign = xp.sign(xp.where(a < 0, (-1.0) ** xp.exact(b), xp.where(xp.exact(b) % 2 == 1, xp.copysign(1, a), 1)))
-    size = xp.abs(a)
-    y = sign * size**b
-    by_base = xp.where(b == 0, 0, b * size ** (b - 1) * xp.where(a < 0, -sign, sign))
-    by_exponent = xp.where((a == 0) & (b > 0), 0, xp.where(a == 0, math.nan, y * xp.log(a)))
+    y = signed_power(xp, a, b, xp.exact(b))
+    by_base = xp.where(b == 0, 0, b * signed_power(xp, a, b - 1, xp.exact(b) - 1))
+    by_exponent = xp.where(a == 0, xp.where(b > 0, xp.zeros_like(y), math.nan), y * xp.log(a))
     return y, lambda g: (g * by_base, g * by_exponent)
 
 
@@ -49,7 +52,8 @@ def logaddexp(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
 @op("a[*], b[*]", torch=lambda torch, a, b: torch.hypot(a, b), jax=lambda jnp, a, b: jnp.hypot(a, b))
 def hypot(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
     y = xp.hypot(a, b)
-    return y, lambda g: (g * xp.subgradient(y == 0, -1, 1, a / y), g * xp.subgradient(y == 0, -1, 1, b / y))
+    at_origin = xp.subgradient(y == 0, -1, 1, xp.zeros_like(y))
+    return y, lambda g: tuple(xp.where(y == 0, g * at_origin, g * side / y) for side in (a, b))
 
 
 @op("a[*, M, K], b[*, K, N]", reduces="K", torch=lambda a, b: a @ b, jax=lambda a, b: a @ b)

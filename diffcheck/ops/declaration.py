@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from diffcheck.case import gradient_slot, output_slot
+import numpy as np
+
+from diffcheck.case import Case, gradient_slot, output_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis, Domain, FromShape, Option, SizeOf
 from diffcheck.strategies.spec import BATCH, SpecError, dimension_names, parse_spec
 
-Rule: TypeAlias = tuple[Tensor, Callable[..., Any]]  # the outputs, and their vector-Jacobian product
+Rule: TypeAlias = tuple[Tensor, Any]  # the outputs, and their vector-Jacobian product
 Reference: TypeAlias = Callable[..., Rule]
 Binding: TypeAlias = Callable[..., Any]  # leading parameters named torch, F, jax, jnp or optax receive that module
 
@@ -35,6 +37,11 @@ class Op:
     reference: Reference
     bindings: Mapping[str, Binding] = field(default_factory=dict)
     invariants: tuple[Invariant, ...] = ()
+    declared_options: Mapping[str, Option] = field(default_factory=dict)  # before a user's limits narrowed them
+    # What the reference can vouch for. With "shapes" it is the subject itself, and only tells the outputs' shapes.
+    knows: Literal["gradients", "outputs", "shapes"] = "gradients"
+    # The elements of a result, given its slot and shape, where a user's deviation is intended.
+    exempt: Callable[[Case, str, tuple[int, ...]], Any] = lambda case, slot, shape: np.False_
 
     def evaluate(
         self, xp: Namespace, inputs: Mapping[str, Tensor], options: Mapping[str, Any], upstream: Sequence[Tensor]
@@ -56,6 +63,12 @@ class Op:
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def split_rule(result: Any) -> tuple[Any, Callable[..., Any] | None]:
+    """A function's outputs, and its backward if it returned one with them."""
+    is_rule = isinstance(result, tuple) and len(result) == 2 and callable(result[1])
+    return result if is_rule else (result, None)
 
 
 def unbroadcast(xp: Namespace, gradient: Tensor, shape: tuple[int, ...]) -> Tensor:

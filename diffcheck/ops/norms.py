@@ -1,7 +1,8 @@
 """Normalisation layers."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import SizeOf
@@ -31,6 +32,9 @@ def normalized(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     return unit, lambda g: ((g - mean(g) if centre else g) - unit * mean(g * unit)) / root / scale
 
 
+Normalizer: TypeAlias = Callable[[Namespace, Tensor, float, bool], Rule]
+
+
 def _affine(rule: Rule, weight: Tensor, bias: Tensor) -> Rule:
     unit, vjp = rule
     return unit * weight + bias, lambda g: (vjp(g * weight), g * unit, g)
@@ -48,8 +52,10 @@ def _jax_layer_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor,
     torch=lambda F, x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     jax=_jax_layer_norm,
 )
-def layer_norm(xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Rule:
-    return _affine(normalized(xp, x, eps, centre=True), weight, bias)
+def layer_norm(
+    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, eps: float, norm: Normalizer = normalized
+) -> Rule:
+    return _affine(norm(xp, x, eps, True), weight, bias)
 
 
 def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -63,8 +69,8 @@ def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> 
     torch=lambda F, x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     jax=_jax_rms_norm,
 )
-def rms_norm(xp: Namespace, x: Tensor, weight: Tensor, eps: float) -> Rule:
-    unit, vjp = normalized(xp, x, eps, centre=False)
+def rms_norm(xp: Namespace, x: Tensor, weight: Tensor, eps: float, norm: Normalizer = normalized) -> Rule:
+    unit, vjp = norm(xp, x, eps, False)
     return unit * weight, lambda g: (vjp(g * weight), g * unit)
 
 
@@ -83,9 +89,11 @@ def _jax_group_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor,
     torch=lambda F, x, weight, bias, num_groups, eps: F.group_norm(x, num_groups, weight, bias, eps),
     jax=_jax_group_norm,
 )
-def group_norm(xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float) -> Rule:
+def group_norm(
+    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float, norm: Normalizer = normalized
+) -> Rule:
     groups, channels = (len(x), num_groups, -1), (*x.shape[:2], -1)
-    unit, unit_vjp = normalized(xp, x.reshape(groups), eps, centre=True)
+    unit, unit_vjp = norm(xp, x.reshape(groups), eps, True)
     by_channel = (unit.reshape(channels), lambda g: unit_vjp(g.reshape(groups)))
     y, affine_vjp = _affine(by_channel, weight[:, None], bias[:, None])
 

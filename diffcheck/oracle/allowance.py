@@ -56,7 +56,9 @@ def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool) -> Re
 def own_roundoff(values: Array, fmt: Format) -> Array:
     """The least allowance: what storing a value costs, or flushing it."""
     underflow = max(fmt.subnormal, fmt.accumulator.tiny)
-    return np.asarray(np.where(np.isfinite(values), np.abs(values), 0) * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow)
+    return np.asarray(
+        np.where(np.isfinite(values), np.abs(values), 0) * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow
+    )
 
 
 class Allowance:

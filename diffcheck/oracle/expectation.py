@@ -28,6 +28,16 @@ class _Error:
     excused: Array  # elements that differ where the allowance is unbounded
 
 
+def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | None:
+    """Floating-point results have the case's dtype; any integer type will do for the others."""
+    if got.dtype != case.format.dtype if is_float(like) else is_float(got):
+        expected = case.dtype if is_float(like) else like.dtype.name
+        return Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}")
+    if got.shape != like.shape:
+        return Mismatch(Kind.SHAPE, slot, f"got {list(got.shape)}, expected {list(like.shape)}")
+    return None
+
+
 class Expectation:
     def __init__(self, op: Op, case: Case, precision: Precision = STRICT, samples: int = FULL_SAMPLES) -> None:
         self.op, self.case, self._precision = op, case, precision
@@ -65,7 +75,9 @@ class Expectation:
         low, high, least, most = (
             evaluate(self.op, case, Namespace(side=side)) for case in (self.case, positive) for side in ("low", "high")
         )
-        return {slot: (low[slot], high[slot], np.abs(most[slot] - least[slot]) / 2) for slot in low if is_gradient(slot)}
+        return {
+            slot: (low[slot], high[slot], np.abs(most[slot] - least[slot]) / 2) for slot in low if is_gradient(slot)
+        }
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         """`only` restricts the comparison to some slots and invariants."""
@@ -78,11 +90,12 @@ class Expectation:
         if any(mask.any() for slot, mask in beyond.items() if not is_gradient(slot)):
             # Backward rules start from the output, so they are out of range with it.
             got = {slot: values for slot, values in got.items() if not is_gradient(slot)}
+        ignored = {slot: beyond[slot] | self._exempt(slot, values) for slot, values in got.items()}
         for slot, values in got.items():
             if only is None or slot in only:
-                self._record(verdict, Kind.VALUE, slot, self._error(self.allowance, slot, values, beyond[slot]))
+                self._record(verdict, Kind.VALUE, slot, self._error(self.allowance, slot, values, ignored[slot]))
         wrong = {mismatch.slot for mismatch in verdict.mismatches}
-        sound = {slot: values for slot, values in got.items() if slot not in wrong and not beyond[slot].any()}
+        sound = {slot: values for slot, values in got.items() if slot not in wrong and not ignored[slot].any()}
         for says, total in self._totals(sound).items():
             if only is None or says in only:
                 self._record(verdict, Kind.INVARIANT, says, self._error(self._invariants, says, total, np.False_))
@@ -108,6 +121,10 @@ class Expectation:
             error = self._error(self.allowance, mismatch.slot, values, self._beyond_range(mismatch.slot, values))
         return float(error.ratios.max(initial=0))
 
+    def _exempt(self, slot: str, got: Array) -> Array:
+        exempt = self.op.exempt(self.case, slot, got.shape)
+        return np.asarray(exempt & np.isfinite(got) if exempt.any() else False)
+
     def _filled(self, slot: str, values: Array | None) -> Array:
         return np.zeros(self.truth[slot].shape) if values is None else np.asarray(widen(values), np.float64)
 
@@ -123,11 +140,8 @@ class Expectation:
                     self.allowance.complete()
                     if (np.abs(truth) > FAILS_AT * self.allowance.bounds[slot]).any():
                         wrong.append(Mismatch(Kind.MISSING, slot, "there is none, but the output depends on it"))
-            elif got.dtype != self.case.format.dtype if is_float(truth) else is_float(got):
-                expected = self.case.dtype if is_float(truth) else truth.dtype.name
-                wrong.append(Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}"))
-            elif got.shape != truth.shape:
-                wrong.append(Mismatch(Kind.SHAPE, slot, f"got {list(got.shape)}, expected {list(truth.shape)}"))
+            elif (mismatch := wrong_form(slot, got, truth, self.case)) is not None:
+                wrong.append(mismatch)
         return wrong
 
     def _beyond_range(self, slot: str, got: Array) -> Array:
@@ -142,7 +156,9 @@ class Expectation:
         error = np.abs(got - expected)
         if not np.isfinite(error).all() or ignored.any():
             error = np.abs(np.where(np.isinf(got) & np.isfinite(expected), np.sign(got) * largest, got) - expected)
-            error = np.where((got == expected) | np.isnan(expected) | ignored, 0, np.where(np.isnan(error), np.inf, error))
+            error = np.where(
+                (got == expected) | np.isnan(expected) | ignored, 0, np.where(np.isnan(error), np.inf, error)
+            )
         if slot in self.subgradients:
             low, high, radius = self.subgradients[slot]
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
@@ -151,8 +167,12 @@ class Expectation:
             unbounded = bounds > largest
             ratios = np.where(unbounded, 0, error / bounds)
             if ratios.max(initial=0) <= 1 or not allowance.refine(self.samples):
-                excused = unbounded & (error > own_roundoff(expected, self.case.format)) if unbounded.any() else unbounded
-                return _Error(got, expected, ratios, bounds, excused)
+                excused = (
+                    unbounded & (error > own_roundoff(expected, self.case.format)) if unbounded.any() else unbounded
+                )
+                return _Error(
+                    got, expected, ratios, np.where(ignored, np.inf, bounds) if ignored.any() else bounds, excused
+                )
 
     def _record(self, verdict: Verdict, kind: Kind, slot: str, error: _Error) -> None:
         worst = float(error.ratios.max(initial=0))
@@ -171,4 +191,6 @@ class Expectation:
             low, high, radius = self.subgradients[slot]
             alone = (radius > 0) & (np.abs(high - low) == 2 * radius) & (radius > 2 * error.bounds)
             for position in np.unique(np.round((error.got - low)[alone] / (high - low)[alone] * 2)):
-                verdict.conventions.add(f"{slot} at a kink: the {('lowest', 'middle', 'highest')[int(np.clip(position, 0, 2))]} subgradient")
+                verdict.conventions.add(
+                    f"{slot} at a kink: the {('lowest', 'middle', 'highest')[int(np.clip(position, 0, 2))]} subgradient"
+                )

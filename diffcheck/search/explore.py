@@ -1,15 +1,17 @@
 """One check: an op on one subject in one dtype."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from diffcheck.findings.finding import Finding
-from diffcheck.oracle.verdict import JUDGED, Kind, Status
+from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.triggers import essential_triggers
 
+from .diagnose import diagnose
 from .generate import Dealt, Sharing, build_case, recipes
 from .shrink import case_size, shrink
 from .triage import Assessment, Triage, quietly
@@ -18,6 +20,15 @@ from .writeup import write_up
 _MAX_FINDINGS = 3
 _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywhere needs no more cases
 _REFUSALS_THAT_SETTLE_IT = 8
+
+
+def share(dtype: str) -> int:
+    """float32 gets most examples: it is what people run, and its allowance is tight."""
+    return 3 if dtype == "float32" else 1
+
+
+def examples_by_dtype(examples: int, dtypes: Sequence[str]) -> dict[str, int]:
+    return {dtype: math.ceil(examples * share(dtype) / sum(map(share, dtypes))) for dtype in dtypes}
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,10 @@ class Reported:
     findings: int = 0
     repeats: int = 0
 
+    def add(self, mismatches: Iterable[Mismatch]) -> None:
+        self.keys |= {mismatch.key for mismatch in mismatches}
+        self.findings += 1
+
     @property
     def is_enough(self) -> bool:
         return self.findings >= _MAX_FINDINGS or self.repeats >= _MAX_REPEATS
@@ -99,7 +114,8 @@ def explore(
         for dealt in _dealt(triage, dtype, budget):
             if reported.is_enough or (check.cases >= budget.examples and slots <= exercised):
                 break
-            assessment = triage.assess(build_case(triage.op, dealt.recipe, subject, gradients=budget.gradients))
+            case = build_case(triage.op, dealt.recipe, gradients=budget.gradients, layouts=subject.has_layouts)
+            assessment = triage.assess(case)
             verdict = assessment.verdict
             check.counts[verdict.status] += 1
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
@@ -111,15 +127,16 @@ def explore(
             check.triggers.update(dealt.recipe.trigger.names if verdict.status in JUDGED else ())
             check.closeness = max(check.closeness, 0 if verdict.mismatches else verdict.closeness)
             for excuse, _ in assessment.excused:
-                smallest[excuse] = min(smallest.get(excuse, assessment), assessment, key=lambda each: case_size(each.case))
+                smallest[excuse] = min(
+                    smallest.get(excuse, assessment), assessment, key=lambda each: case_size(each.case)
+                )
             keys = {mismatch.key for mismatch in assessment.errors}
             if keys & reported.keys:
                 reported.repeats += 1
             elif keys:
                 shrunk = shrink(triage, assessment, dealt)
-                reported.keys |= keys | {mismatch.key for mismatch in shrunk.errors}
-                reported.findings += 1
-                check.findings.append(write_up(triage, shrunk))
+                reported.add([*assessment.errors, *shrunk.errors])
+                check.findings.append(replace(write_up(triage, shrunk), diagnosis=diagnose(triage, shrunk, assessment)))
                 on_finding(check.findings[-1])
         check.excused = {excuse: write_up(triage, assessment, excuse) for excuse, assessment in smallest.items()}
     essential = {name for trigger in essential_triggers(triage.op.domain, FORMATS[dtype]) for name in trigger.names}

@@ -11,12 +11,11 @@ from typing import Any
 from hypothesis import strategies as st
 
 from diffcheck.case import Case, upstream_slot
-from diffcheck.frameworks.subject import Subject
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import widen
 from diffcheck.strategies.domain import Domain
-from diffcheck.strategies.formats import Array, Format, Shape
+from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.layouts import CONTIGUOUS
 from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import Signature, draw_signature
@@ -43,13 +42,22 @@ def option_value(value: Any, fmt: Format) -> Any:
     return value(fmt) if callable(value) else value
 
 
-def build_case(op: Op, recipe: Recipe, subject: Subject, *, gradients: bool = True) -> Case:
+def build_case(op: Op, recipe: Recipe, *, gradients: bool = True, layouts: bool = True) -> Case:
     inputs = recipe.inputs()
     options = {name: option_value(value, recipe.fmt) for name, value in recipe.signature.options.items()}
     upstream = recipe.upstream(output_shapes(op, inputs, options)) if gradients else ()
-    layouts = recipe.layouts | {upstream_slot(i, len(upstream)): recipe.upstream_layout for i in range(len(upstream))}
-    unusual = {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS and subject.has_layouts}
+    drawn = recipe.layouts | {upstream_slot(i, len(upstream)): recipe.upstream_layout for i in range(len(upstream))}
+    unusual = {name: layout for name, layout in drawn.items() if layout != CONTIGUOUS and layouts}
     return Case(op.name, recipe.fmt.name, inputs, options, upstream, unusual)
+
+
+def ordinary_case(op: Op, dtype: str, *, gradients: bool = True) -> Case:
+    """The first choice of everything: small, contiguous, with default options. What fails here fails everywhere."""
+
+    def build(draw: st.DrawFn) -> Recipe:
+        return draw_recipe(draw, op.domain, FORMATS[dtype], draw_signature(draw, op.domain, Extent()), Trigger())
+
+    return build_case(op, deal(Dealer("", itertools.repeat(0)), [build])[0], gradients=gradients)
 
 
 def _affordable_extents(domain: Domain, fmt: Format, seed: str, count: int) -> list[Extent]:

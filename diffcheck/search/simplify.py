@@ -24,9 +24,9 @@ _ONE_BY_ONE = 24  # arrays up to this size are simplified element by element
 
 def to_digits(values: Array, digits: int) -> Array:
     """Rounded to significant digits."""
-    exponents = np.floor(np.log10(np.where(np.isfinite(values) & (values != 0), np.abs(values), 1)))
-    unit = 10.0 ** np.maximum(exponents - digits + 1, -300)
-    return np.asarray(np.round(values / unit) * unit)
+    exponents = np.floor(np.log10(np.where(np.isfinite(values) & (values != 0), np.abs(values), 1))) - digits + 1
+    unit = 10.0 ** np.minimum(np.abs(exponents), 300)  # 0.1 is inexact, 10 is not
+    return np.where(exponents < 0, np.round(values * unit) / unit, np.round(values / unit) * unit)
 
 
 def _simpler_numbers(value: float) -> Iterator[float]:
@@ -34,7 +34,9 @@ def _simpler_numbers(value: float) -> Iterator[float]:
     if math.isfinite(value) and value != 0:
         exponent = int(math.log10(abs(value)))
         steps = sorted({1, 2, 3, abs(exponent) // 2, abs(exponent)})
-        yield from (math.copysign(10 ** math.copysign(step, exponent), value) for step in steps if 0 < step <= abs(exponent))
+        yield from (
+            math.copysign(10 ** math.copysign(step, exponent), value) for step in steps if 0 < step <= abs(exponent)
+        )
         yield from (float(to_digits(np.asarray(value), digits)) for digits in (1, 2, 3))
 
 
@@ -100,7 +102,11 @@ class Simplifier:
     def _keep_window(self, label: str, length: int) -> bool:
         size = self._sizes()[label]
         hints = [position for position in self._mismatch.index if position < size]
-        hints += [int(self.case.inputs[i.name].flat[0]) for i in self._op.domain.inputs if i.bound == label and self.case.inputs[i.name].size]
+        hints += [
+            int(self.case.inputs[i.name].flat[0])
+            for i in self._op.domain.inputs
+            if i.bound == label and self.case.inputs[i.name].size
+        ]
         starts = range(size - length + 1) if size <= 6 else [0, size - length, *hints]
         return any(
             self._keep(label, range(start, start + length))
@@ -146,12 +152,15 @@ class Simplifier:
         array = self.case.arrays[name]
         values = array.astype(np.float64)
         constants = (1.0, 0.0) if name not in self.case.inputs or array.dtype == bool else (0.0, 1.0)
-        if not array.size or any(self._try_values(name, np.full(array.shape, c)) for c in constants[: 1 + is_float(array)]):
-            return
-        if not is_float(array):
+        plain = (np.full(array.shape, constant) for constant in constants[: 1 + is_float(array)])
+        if not array.size or any(self._try_values(name, each) for each in plain) or not is_float(array):
             return
         largest = to_digits(np.asarray(values.flat[np.argmax(np.abs(values))]), 1)
-        candidates = [np.full(array.shape, largest), np.round(values), *(to_digits(values, digits) for digits in (1, 2, 3))]
+        candidates = [
+            np.full(array.shape, largest),
+            np.round(values),
+            *(to_digits(values, digits) for digits in (1, 2, 3)),
+        ]
         any(self._try_values(name, candidate) for candidate in candidates)
         start, stop = 0, array.size  # zero all but the part that matters
         while stop - start > _ONE_BY_ONE:
@@ -170,7 +179,7 @@ class Simplifier:
         if not is_float(array):
             return
         values = array.astype(np.float64)
-        if array.size > 1 and (values == values.flat[0]).all():
+        if array.size and (values == values.flat[0]).all():
             if values.flat[0] not in (0, 1):
                 any(self._try_values(name, np.full(array.shape, number)) for number in _simpler_numbers(values.flat[0]))
             return

@@ -45,7 +45,9 @@ def _refit(array: Array, shape: Shape, size: int, kept: Array) -> Array:
     return array
 
 
-def rebuilt(op: Op, case: Case, inputs: Mapping[str, Array], options: Mapping[str, Any], size: int = 0, kept: Any = ()) -> Case:
+def rebuilt(
+    op: Op, case: Case, inputs: Mapping[str, Array], options: Mapping[str, Any], size: int = 0, kept: Any = ()
+) -> Case:
     """`case` with other inputs and options, and whatever depends on their shapes brought into line."""
     options = dict(options)
     first = op.domain.inputs[0].name
@@ -54,7 +56,7 @@ def rebuilt(op: Op, case: Case, inputs: Mapping[str, Array], options: Mapping[st
             earlier = list(option.choices(case.inputs[first].shape))
             options[name] = valid[min(earlier.index(options[name]) if options[name] in earlier else 0, len(valid) - 1)]
     shapes = output_shapes(op, inputs, options) if case.upstream else []
-    upstream = tuple(_refit(array, shape, size, kept) for array, shape in zip(case.upstream, shapes, strict=True))
+    upstream = tuple(_refit(array, shape, size, kept) for array, shape in zip(case.upstream, shapes, strict=False))
     return replace(case, inputs=inputs, options=options, upstream=upstream)
 
 

@@ -16,7 +16,9 @@ from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
+from diffcheck.strategies.formats import FORMATS
 
 SHARED_AT = 0.25  # of the allowance: the framework's own op is this far off too
 
@@ -45,18 +47,28 @@ class Triage:
     deviations: Sequence[Deviation] = ()
     baseline: Subject | None = None  # the framework's own op, beside a user's
     strict: bool = False
+    dtypes: Sequence[str] = tuple(FORMATS)  # that the subject takes
+
+    def _expectation(self, case: Case) -> Expectation | Consistency:
+        subject = self.subject
+        if self.op.knows != "gradients":
+            kind = ForwardExpectation if self.op.knows == "outputs" else Consistency
+            return kind(self.op, case, subject, self.precision)
+        is_the_reference = subject.backend == "numpy" and subject.callee.origin is None and case.dtype == "float64"
+        return (AnchoredExpectation if is_the_reference else Expectation)(self.op, case, self.precision, QUICK_SAMPLES)
 
     def assess(self, case: Case, *, quick: bool = False) -> Assessment:
         """With `quick`, a failure rests on few samples: good enough to guide shrinking, not to report."""
-        expectation, trial = Expectation(self.op, case, self.precision, QUICK_SAMPLES), Trial(self.subject, case)
-        assessment = self._sort(expectation, trial)
-        if not quick and (assessment.errors or (assessment.verdict.closeness > 1 and not assessment.excused)):
+        expectation, trial = self._expectation(case), Trial(self.subject, case)
+        assessment = self._sort(case, expectation, trial)
+        in_doubt = assessment.errors or (assessment.verdict.closeness > 1 and not assessment.excused)
+        if in_doubt and not quick and isinstance(expectation, Expectation):
             expectation.samples = FULL_SAMPLES
-            assessment = self._sort(expectation, trial)
+            assessment = self._sort(case, expectation, trial)
         return assessment
 
-    def _sort(self, expectation: Expectation, trial: Trial) -> Assessment:
-        case, verdict = expectation.case, trial.judge(expectation.compare)
+    def _sort(self, case: Case, expectation: Expectation | Consistency, trial: Trial) -> Assessment:
+        verdict = trial.judge(expectation.compare)
         assessment = Assessment(case, verdict)
         if not verdict.mismatches:
             return assessment
@@ -64,7 +76,7 @@ class Triage:
         if isinstance(theirs, Unsupported) and isinstance(trial.first, Exception):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(theirs)))
         for mismatch in verdict.mismatches:
-            if not self.strict and (excuse := self._excuse(expectation, mismatch, trial.first, theirs)):
+            if excuse := self._excuse(expectation, mismatch, trial.first, theirs):
                 assessment.excused.append((excuse, mismatch))
             else:
                 assessment.errors.append(mismatch)
@@ -72,15 +84,23 @@ class Triage:
         return assessment
 
     def _excuse(
-        self, expectation: Expectation, mismatch: Mismatch, ours: Outcome | Exception, theirs: Outcome | Exception | None
+        self,
+        expectation: Expectation | Consistency,
+        mismatch: Mismatch,
+        ours: Outcome | Exception,
+        theirs: Outcome | Exception | None,
     ) -> str | None:
+        if self.strict or isinstance(expectation, Consistency):
+            return None
         if isinstance(ours, Exception):
             return SHARED if type(theirs) is type(ours) else None
         if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or mismatch.failing is None:
             return None
         unexplained, names = mismatch.failing, []
         for deviation in self.deviations:
-            left = unexplained & deviation.unexplained(self.op, expectation.case, mismatch, ours.results, self.precision)
+            left = unexplained & deviation.unexplained(
+                self.op, expectation.case, mismatch, ours.results, self.precision
+            )
             names += [deviation.name] if left.sum() < unexplained.sum() else []
             if not (unexplained := left).any():
                 return names[-1]

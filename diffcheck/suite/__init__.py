@@ -1,0 +1,1 @@
+"""The suite that `diffcheck run`, pytest and tox all run."""

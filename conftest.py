@@ -1,0 +1,1 @@
+pytest_plugins = ["diffcheck.suite.plugin", "pytester"]

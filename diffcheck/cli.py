@@ -1,0 +1,224 @@
+"""The `diffcheck` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffcheck.errors import UsageError, require_known
+from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, select
+
+CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+_module = click.option("--module", "modules", multiple=True, help="Import this module, for the ops that it declares.")
+_strict = click.option("--strict", is_flag=True, help="Count known deviations as findings.")
+_seed = click.option("--seed", type=int, default=0, show_default=True)
+_device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
+_out = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")
+_like = click.option("--like", metavar="OP", help="The op that your function implements: a name, or MODULE:SPEC.")
+_backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
+_limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
+_own_dtypes = click.option("--dtypes", help="Separated by commas.  [default: float32,bfloat16,float16]")
+_precision = click.option("--precision", multiple=True, help="tf32 or fast-math; may be given twice.")
+_examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True)
+_isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except UsageError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(WRONG_USAGE)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="diffcheck-ops")
+def main() -> None:
+    """Finds wrong values and wrong gradients in tensor ops.
+
+    Exit status: 0 clean, 1 findings, 2 wrong usage, an unreadable file or a missing requirement.
+    """
+
+
+@main.command()
+@click.argument("ops", metavar="[NAME]...", nargs=-1)
+@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
+@_device
+@click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")
+@click.option("--examples", type=int, help="Judged cases per op and backend.  [default: by effort]")
+@_seed
+@click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
+@_out
+@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the results here.")
+@_strict
+@_module
+def run(workers: str, json_path: Path | None, **settings: Any) -> None:
+    """Check the catalogue's ops on each backend."""
+    from rich.console import Console
+
+    from diffcheck.report.terminal import show
+    from diffcheck.suite.runner import run_suite
+
+    if workers != "auto" and not workers.isdecimal():
+        raise UsageError(f"-n {workers} is no number of workers. Give a whole number, or auto.")
+    console = Console(highlight=False)
+    results = run_suite(select(**settings), settings["effort"], workers, console)
+    show(results, console)
+    if json_path is not None:
+        results.write(json_path)
+    sys.exit(INTERRUPTED if results.interrupted else FINDINGS if results.errors or results.problems else CLEAN)
+
+
+@main.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_module
+def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
+    """List the ops, with their inputs and options."""
+    from diffcheck.ops import CATALOGUE
+
+    for module in modules:
+        import_user_module(module)
+    rows = [
+        {"name": name, "kind": "op", "inputs": [str(each) for each in op.domain.inputs]}
+        | {"options": list(op.domain.options), "backends": ["numpy", "cupy", *op.bindings]}
+        for name, op in sorted(CATALOGUE.items())
+    ]
+    lines = (f"{row['name']}({', '.join([*row['inputs'], *(f'{name}=' for name in row['options'])])})" for row in rows)
+    click.echo(json.dumps(rows, indent=1) if as_json else "\n".join(lines))
+
+
+@main.command("check")
+@click.argument("function", metavar="MODULE:FN")
+@_like
+@click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
+@click.option("--reference", metavar="MODULE:FN", help="The reference for --spec.  [default: finite differences]")
+@click.option("--framework", help="torch, jax, numpy or cupy.  [default: the one in which it runs]")
+@_backward
+@_own_dtypes
+@click.option("--device", help="cpu or cuda.")
+@_limits
+@_precision
+@_examples
+@_seed
+@_strict
+@_isolate
+@click.option("--timeout", type=float, default=10.0, show_default=True, help="Seconds for one isolated call.")
+@_out
+@_module
+def check_function(
+    function: str,
+    like: str | None,
+    spec: str | None,
+    reference: str | None,
+    out: str,
+    modules: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Check your own function."""
+    from diffcheck import Spec, check
+
+    if (like is None) == (spec is None) or (reference and not spec):
+        raise UsageError("Give either --like OP (see `diffcheck list`), or --spec with an optional --reference.")
+    for module in modules:
+        import_user_module(module)
+    given = {"subject": function, "like": like, "limits": settings["limits"], "backward": settings["backward"]}
+    settings |= {name: _imported(settings[name]) for name in ("backward", "limits")}
+    report = check(_imported(function), Spec(spec, _imported(reference)) if spec else _op(like), **settings)
+    click.echo(report)
+    for finding in report.findings:
+        flags = [f"--{name}={value}" for name, value in given.items() if value] + [
+            f"--module={each}" for each in modules
+        ]
+        flags += [f"--spec={spec}"] * bool(spec) + [f"--reference={reference}"] * bool(reference)
+        click.echo(
+            f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags, *['--isolate'] * settings['isolate']])}"
+        )
+    sys.exit(CLEAN if report.ok else FINDINGS)
+
+
+@main.command()
+@click.argument("like", metavar="OP")
+@click.option("--out", default="diffcheck-vectors", show_default=True, type=click.Path(path_type=Path), help="Folder.")
+@_own_dtypes
+@_limits
+@_precision
+@_examples
+@_seed
+@_module
+def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], **settings: Any) -> None:
+    """Write test vectors for OP, a name or MODULE:SPEC, as safetensors files."""
+    from diffcheck.own.export import export_vectors
+
+    for module in modules:
+        import_user_module(module)
+    click.echo(f"Wrote {len(export_vectors(_op(like), out, limits=_imported(limits), **settings))} files to {out}.")
+
+
+@main.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--subject", metavar="MODULE:FN", help="Your function, for fixtures that were found in it.")
+@_backward
+@_like
+@click.option("--spec", help="As for check.")
+@click.option("--reference", metavar="MODULE:FN", help="As for check.")
+@_limits
+@_isolate
+@_strict
+@_module
+def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None) -> None:
+    """Run fixtures again: files, or folders of them."""
+    from diffcheck import Spec
+    from diffcheck.findings.store import fixture_paths
+    from diffcheck.oracle.verdict import Status
+    from diffcheck.own.stored import replay_file
+
+    for module in modules:
+        import_user_module(module)
+    function = _imported(named["subject"])
+    like = Spec(named["spec"], _imported(named["reference"])) if named["spec"] else _op(named["like"])
+    settings = {name: _imported(named[name]) for name in ("backward", "limits")}
+    files = [file for path in paths for file in fixture_paths(path)]
+    if not files:
+        raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, paths))}. Check the path.")
+    status = CLEAN
+    for file in files:
+        try:
+            replayed = replay_file(
+                file, function, like=like, strict=strict, timeout=10.0 if isolate else None, **settings
+            )
+        except UsageError as error:
+            click.echo(f"Error: {error}", err=True)
+            status = WRONG_USAGE
+            continue
+        click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
+        status = max(status, FINDINGS if replayed.status is Status.FAILED else CLEAN)
+    sys.exit(status)
+
+
+def _op(like: str | None) -> Any:
+    return _imported(like) if like and ":" in like else like
+
+
+def _imported(reference: str | None) -> Any:
+    if reference is None:
+        return None
+    module, _, path = reference.rpartition(":")
+    if not module or not path:
+        raise UsageError(f"{reference!r} names nothing in a module. Write MODULE:FN, such as kernels:softmax.")
+    if module.endswith(".py"):
+        sys.path.insert(0, str(Path(module).parent.absolute()))
+        module = Path(module).stem
+    found = import_user_module(module)
+    for name in path.split("."):
+        found = getattr(
+            found, require_known(f"name in {module}", name, [n for n in dir(found) if n == name or n[0] != "_"])
+        )
+    return found

@@ -1,0 +1,185 @@
+"""Models of what torch and jax do where they deviate. They run on the rounding simulator, as references do."""
+
+import math
+from functools import partial
+from typing import Any
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.ops import binary, losses, norms, pointwise, reductions, softmax
+from diffcheck.ops.attention import attend, causal_mask, masked
+from diffcheck.ops.declaration import Reference, Rule
+
+
+def prod_divided_by_each_factor(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
+    y, vjp = reductions.prod(xp, x, axis, keepdims)
+    kept = y if keepdims else xp.expand_dims(y, axis)
+    return y, vjp if (xp.exact(x) == 0).any() else lambda g: g.reshape(kept.shape) * kept / x
+
+
+def logsumexp_rebuilt(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
+    kept, _ = softmax.logsumexp(xp, x, axis, True)
+    return reductions.reduced(xp, kept, axis, keepdims, xp.exp(x - kept))
+
+
+def logaddexp_rebuilt(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    y, _ = binary.logaddexp(xp, a, b)
+    return y, lambda g: (g * xp.exp(a - y), g * xp.exp(b - y))
+
+
+def softplus_rebuilt(xp: Namespace, x: Tensor) -> Rule:
+    y, _ = pointwise.softplus(xp, x)
+    return y, lambda g: g * xp.exp(x - y)
+
+
+def logcumsumexp_rebuilt(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    y, _ = softmax.logcumsumexp(xp, x, axis)
+
+    def part(g: Tensor) -> Tensor:
+        logs = xp.where(g > 0, xp.log(g) - y, -math.inf)
+        return xp.exp(x + xp.flip(xp.logaddexp.accumulate(xp.flip(logs, axis), axis=axis), axis))
+
+    return y, lambda g: part(g) - part(-g)
+
+
+def logcumsumexp_undefined_where_masked(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    y, vjp = softmax.logcumsumexp(xp, x, axis)
+    return y, lambda g: xp.where(xp.isinf(x), math.nan, vjp(g))
+
+
+def attention_rebuilt(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
+    def weights(scores: Tensor) -> Tensor:
+        scores = masked(xp, scores, causal)
+        return xp.exp(scores - softmax.logsumexp(xp, scores, -1, True)[0])
+
+    return attend(xp, q, k, v, weights)
+
+
+def attention_with_added_mask(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
+    def weights(scores: Tensor) -> Tensor:
+        return softmax.softmax(xp, scores + xp.where(causal_mask(xp, scores) | (not causal), 0, -math.inf), -1)[0]
+
+    return attend(xp, q, k, v, weights)
+
+
+def attention_with_scores_rounded_twice(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
+    def weights(scores: Tensor) -> Tensor:
+        scores = masked(xp, scores, causal)
+        powers = xp.exp(scores * 1.0 - xp.max(scores, -1, keepdims=True))
+        return powers / xp.sum(powers, -1, keepdims=True)
+
+    return attend(xp, q, k, v, weights)
+
+
+def cross_entropy_with_one_smoothing_sum(xp: Namespace, logits: Tensor, target: Tensor, **options: Any) -> Rule:
+    """The smoothing term is summed over all rows and classes before it is divided by their number."""
+    y, vjp = losses.cross_entropy(xp, logits, target, **options)
+    if options["label_smoothing"] and options["reduction"] != "none":
+        y = y + 0 * xp.sum(softmax.log_softmax(xp, logits, -1)[0][target != options["ignore_index"]])
+    return y, vjp
+
+
+def _logistic(xp: Namespace, x: Tensor) -> Tensor:
+    return 1 / (1 + xp.exp(-x))
+
+
+def sigmoid_by_reciprocal(xp: Namespace, x: Tensor) -> Rule:
+    y = _logistic(xp, x)
+    return y, lambda g: g * (y * (1 - y))
+
+
+def silu_by_reciprocal(xp: Namespace, x: Tensor) -> Rule:
+    gate = _logistic(xp, x)
+    return x * gate, lambda g: g * gate + g * x * (gate * (1 - gate))
+
+
+def logaddexp_by_reciprocal(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    return binary.logaddexp(xp, a, b)[0], lambda g: (g * _logistic(xp, a - b), g * _logistic(xp, b - a))
+
+
+def softplus_linear_above_20(xp: Namespace, x: Tensor) -> Rule:
+    y, vjp = pointwise.softplus(xp, x)
+    return xp.where(x > 20, x, y), lambda g: xp.where(x > 20, g, vjp(g))
+
+
+def gelu_with_unclipped_square(xp: Namespace, x: Tensor, approximate: str) -> Rule:
+    y, vjp = pointwise.gelu(xp, x, approximate)
+    return y, lambda g: vjp(g) + 0 * (x * x)
+
+
+def hypot_without_subgradient(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    y = xp.hypot(a, b)
+    return y, lambda g: (g * a / y, g * b / y)
+
+
+def divide_by_inverse_square(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    return a / b, lambda g: (g / b, -g * (1 / (b * b)) * a)
+
+
+def divide_by_reciprocal(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    return a * (1 / b), binary.divide(xp, a, b)[1]
+
+
+def softmax_by_inverse_square(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    powers = xp.exp(x - xp.max(x, axis, keepdims=True))
+    y, vjp = divide_by_inverse_square(xp, powers, xp.sum(powers, axis, keepdims=True))
+    return y, lambda g: powers * (vjp(g)[0] + xp.sum(vjp(g)[1], axis, keepdims=True))
+
+
+def hypot_through_a_ratio(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    """large * sqrt(1 + (small / large)^2), differentiated step by step."""
+    large, small = xp.maximum(xp.abs(a), xp.abs(b)), xp.minimum(xp.abs(a), xp.abs(b))
+    ratio, ratio_vjp = divide_by_inverse_square(xp, small, xp.where(large == 0, 1, large))
+    root = xp.sqrt(1 + ratio * ratio)
+
+    def vjp(g: Tensor) -> tuple[Tensor, Tensor]:
+        by_small, through_ratio = ratio_vjp(g * large / root * ratio)
+        by_large, share = g * root + through_ratio, (1 + xp.sign(xp.abs(a) - xp.abs(b))) / 2
+        mixed = (share * by_large + (1 - share) * by_small, (1 - share) * by_large + share * by_small)
+        return mixed[0] * xp.where(a < 0, -1, 1), mixed[1] * xp.where(b < 0, -1, 1)
+
+    return xp.hypot(a, b), vjp
+
+
+def power_without_zero_exponent_case(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    y, vjp = binary.power(xp, a, b)
+    return y, lambda g: (g * (b * binary.signed_power(xp, a, b - 1, xp.exact(b) - 1)), vjp(g)[1])
+
+
+def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mean: bool = False) -> Rule:
+    def mean(values: Tensor) -> Tensor:
+        return xp.mean(values, -1, keepdims=True)
+
+    spread = x - mean(x) if centre else x
+    # Welford's algorithm starts from a mean of 0, and so squares the first value, with weight 0.
+    inverse = 1 / xp.sqrt(mean(spread * spread) + eps + (0 * mean(x * x) if squares_mean else 0))
+
+    def vjp(g: Tensor) -> Tensor:
+        by_spread = g * inverse - spread * (
+            inverse * inverse * inverse * xp.sum(g * spread, -1, keepdims=True) / x.shape[-1]
+        )
+        return by_spread - mean(by_spread) if centre else by_spread
+
+    return spread * inverse, vjp
+
+
+def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    def mean(values: Tensor) -> Tensor:
+        return xp.mean(values, -1, keepdims=True)
+
+    middle, shifted = mean(x), x - x[..., :1]  # Welford's variance of a constant row is exactly 0
+    inverse = 1 / xp.sqrt(mean(xp.square(shifted - mean(shifted))) + eps)
+
+    def vjp(g: Tensor) -> Tensor:
+        slope = (mean(g) * middle - mean(g * x)) * inverse * inverse * inverse
+        return inverse * g + slope * x - (slope * middle + mean(g) * inverse)
+
+    return x * inverse - middle * inverse, vjp
+
+
+def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
+    return {each.__name__: partial(each, norm=norm) for each in (norms.layer_norm, norms.rms_norm, norms.group_norm)}
+
+
+TEXTBOOK_NORMS = _norms_with(_textbook)
+WELFORD_NORMS = _norms_with(partial(_textbook, squares_mean=True))
+UNCENTRED_NORMS = {name: model for name, model in _norms_with(_uncentred).items() if name != "rms_norm"}

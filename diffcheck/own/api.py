@@ -1,0 +1,119 @@
+"""`check` and `assert_correct`."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from diffcheck.errors import UsageError
+from diffcheck.findings.finding import Finding
+from diffcheck.search.explore import Budget, Reported, examples_by_dtype, explore
+from diffcheck.search.triage import quietly
+
+from . import scope
+from .limits import Limits
+from .prepare import Prepared, Request, prepare
+from .report import Report
+from .spec import Spec
+from .stored import replay_folder
+
+
+def _replay_first(prepared: Prepared, folder: Path, report: Report, reported: Reported) -> None:
+    replayed, errors, left_out = replay_folder(prepared, folder)
+    report.problems += errors
+    report.not_tested += left_out
+    report.notes += [f"{len(replayed)} stored cases were replayed first."] * bool(replayed)
+    for each in replayed:
+        report.counts[each.status] += 1
+        if each.finding is not None and each.finding.excuse is None:
+            report.findings.append(each.finding)
+            reported.add(each.finding.mismatches)
+
+
+def _search(
+    prepared: Prepared, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
+) -> None:
+    warnings: dict[str, Finding] = {}
+    refusals: list[str] = []
+    missed: set[str] | None = None
+    for dtype, examples in examples_by_dtype(budget.examples, prepared.triage.dtypes).items():
+        if reported.is_enough:
+            break
+        checked = explore(prepared.triage, dtype, replace(budget, examples=examples), reported, keep)
+        report.findings += checked.findings
+        report.counts.update({str(status): count for status, count in checked.counts.items()})
+        report.problems += [f"{dtype}: {checked.inconclusive}"] * bool(checked.inconclusive)
+        report.notes += [note for note in sorted(checked.conventions) if note not in report.notes]
+        refusals += [f"{dtype}, which the framework refuses: {checked.refusal}"] * bool(checked.refusal)
+        missed = set(checked.missed) if missed is None else missed & set(checked.missed)
+        warnings = checked.excused | warnings
+    report.warnings += warnings.values()
+    (report.problems if len(refusals) == len(prepared.triage.dtypes) else report.not_tested).extend(refusals)
+    if missed and not report.findings:
+        report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")
+
+
+def check(
+    fn: Any,
+    like: str | Spec,
+    *,
+    framework: str | None = None,
+    dtypes: Any = None,
+    examples: int = 200,
+    seed: int = 0,
+    strict: bool = False,
+    device: str | None = None,
+    backward: Callable[..., Any] | None = None,
+    limits: Limits | None = None,
+    precision: str | Iterable[str] = "strict",
+    isolate: bool = False,
+    timeout: float = 10.0,
+    fixtures: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Checks `fn`'s values, gradients and side effects on hard inputs, and shrinks what fails.
+
+    like: the op of the catalogue that `fn` implements, or a `Spec`.
+    framework: "torch", "jax", "numpy" or "cupy". By default the first of those imported in which `fn` runs.
+    dtypes: by default float32, bfloat16 and float16, about 3:1:1.
+    strict: failures that the framework's own op shares are errors too, not warnings.
+    backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
+    precision: "strict", "tf32", "fast-math", or a list of those.
+    isolate: run `fn` in a child process, so that a segfault, or a call longer than `timeout` seconds, is a finding.
+    fixtures: a folder whose cases are replayed first, and into which findings are written.
+    """
+    if not isinstance(examples, Integral) or examples < 1 or not isinstance(seed, Integral):
+        raise UsageError(f"examples={examples!r}, seed={seed!r}: give whole numbers, and at least 1 example.")
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
+    settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
+    test = scope.active[-1] if scope.active and fixtures is None else None
+    folder = Path(fixtures) if fixtures is not None else test and test.folder
+
+    def keep(finding: Finding) -> None:
+        if test is not None:
+            test.findings.append(finding)
+        elif folder is not None:
+            finding.save(folder)
+
+    with quietly():
+        prepared = prepare(Request(fn, like, *settings, timeout if isolate else None))
+        with prepared.triage.subject as subject:
+            report = Report(f"{subject.callee.origin} as {prepared.triage.op.name} on {subject.backend}")
+            reported = Reported()
+            if folder is not None:
+                _replay_first(prepared, folder, report, reported)
+            _search(prepared, Budget(int(examples), int(seed), gradients=prepared.gradients), report, reported, keep)
+    report.not_tested[:0] = prepared.not_tested
+    report.notes += [*prepared.notes, *subject.notes]
+    return report
+
+
+def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:
+    """`check`, raising AssertionError unless the report is ok."""
+    __tracebackhide__ = True
+    report = check(fn, like, **settings)
+    if not report.ok:
+        raise AssertionError(f"\n{report}")
+    return report

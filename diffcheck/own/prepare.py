@@ -1,0 +1,167 @@
+"""From a user's arguments to a `Triage`: the op within its limits, the subject, and the framework's own op beside it."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from diffcheck.case import Outcome, is_gradient
+from diffcheck.errors import UsageError, require_known
+from diffcheck.findings.known_deviations import deviations_for
+from diffcheck.frameworks.backends import (
+    BACKENDS,
+    is_installed,
+    make_subject,
+    native_backend,
+    own_subject,
+    require_available,
+)
+from diffcheck.frameworks.isolation import Isolated
+from diffcheck.frameworks.subject import Subject
+from diffcheck.native.precision import Precision
+from diffcheck.ops import find_op
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.judge import Trial
+from diffcheck.search.generate import ordinary_case
+from diffcheck.search.triage import Triage
+from diffcheck.strategies.formats import FORMATS, format_name
+from diffcheck.strategies.spec import SpecError
+
+from .limits import Limits, as_list, exemptions, in_place_names, restricted, untested
+from .signature import expected_call, fit
+from .spec import Spec, with_reference, without_reference
+
+DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
+_NO_REFERENCE = "With no reference, gradients were checked by finite differences of the function's own forward."
+_FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `check` that say what is under test."""
+
+    fn: Any
+    like: str | Spec
+    framework: str | None = None
+    dtypes: Any = None
+    device: str | None = None
+    backward: Callable[..., Any] | None = None
+    limits: Limits = field(default_factory=Limits)
+    precision: str | Iterable[str] = "strict"
+    strict: bool = False
+    timeout: float | None = None  # of one call, in a process of its own; None runs it in this one
+
+
+@dataclass(frozen=True)
+class Prepared:
+    triage: Triage
+    gradients: bool
+    not_tested: list[str]
+    notes: list[str]
+
+
+def chosen_dtypes(given: Any, like: str | Spec) -> list[str]:
+    if given is None:  # finite differences of a half-precision function decide nothing
+        return ["float32"] if isinstance(like, Spec) and like.reference is None else list(DEFAULT_DTYPES)
+    names = given.replace(",", " ").split() if isinstance(given, str) else map(format_name, as_list(given, type))
+    if not (dtypes := [require_known("dtype", name, FORMATS) for name in dict.fromkeys(names)]):
+        raise UsageError(f"dtypes is empty. Give some of {', '.join(FORMATS)}, or None.")
+    return dtypes
+
+
+def _frameworks(request: Request) -> list[str]:
+    """The frameworks that the function may be written in, the likeliest first."""
+    native = native_backend(request.device or "cpu")
+    if request.framework is not None:
+        named = require_known("framework", request.framework, BACKENDS)
+        if request.backward is not None and named in ("torch", "jax"):
+            raise UsageError(f"backward= is for NumPy and CuPy. In {named}, attach the rule to the function itself.")
+        return [named]
+    if request.backward is not None:
+        return [native]
+    return [*(each for each in ("torch", "jax") if each in sys.modules), *([native] if is_installed(native) else [])]
+
+
+def _op(
+    request: Request, subject: Subject, dtypes: list[str], named: Iterable[str], limits: Limits
+) -> tuple[Op, Subject | None, list[str]]:
+    """The op within the limits, what a failure may be shared with, and how the allowance comes about."""
+    like = request.like
+    if not isinstance(like, Spec):
+        declared = find_op(like)
+        op = replace(declared, domain=restricted(declared.domain, limits, list(named), dtypes))
+        return op, own_subject(declared, subject.backend, subject.device), []
+    domain = restricted(like.domain, limits, list(named), dtypes)
+    if like.reference is None:
+        return without_reference(like, domain, subject, dtypes[0]), None, [_NO_REFERENCE]
+    referenced = with_reference(like, domain, subject.backend, dtypes[0])
+    referenced.notes.extend([_FORWARD_REFERENCE] * (referenced.op.knows == "outputs" and not limits.forward_only))
+    return referenced.op, None, referenced.notes
+
+
+def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome | Exception]:
+    like, device = request.like, request.device or ("cuda" if framework == "cupy" else "cpu")
+    require_available(framework, device)
+    declared = like if isinstance(like, Spec) else find_op(like)
+    dtypes, fitted = chosen_dtypes(request.dtypes, like), fit(request.fn, declared.name, declared.domain)
+    limits = replace(request.limits, options={**fitted.bound, **request.limits.options})
+    in_place = in_place_names(declared.domain, limits)
+    callee = replace(fitted.callee, in_place=in_place, backward=request.backward)
+    subject = make_subject(framework, callee, device)
+    subject = subject if request.timeout is None else Isolated.around(subject, request.timeout)
+    op, baseline, notes = _op(request, subject, dtypes, fitted.options, limits)
+    op = replace(op, exempt=exemptions(op, limits), declared_options=declared.domain.options)
+    try:
+        case = ordinary_case(op, dtypes[0], gradients=not limits.forward_only)
+    except UsageError:
+        raise
+    except (SpecError, ValueError, IndexError) as error:
+        raise UsageError(
+            f"The limits allow no valid call of {op.name}: {error}. {expected_call(op.name, op.domain)}"
+        ) from None
+    if request.backward is not None and case.upstream:
+        if missing := set(fitted.options) - set(
+            fit(request.backward, op.name, op.domain, "backward", len(case.upstream)).options
+        ):
+            raise UsageError(
+                f"The backward must name the same options as the forward; it lacks {', '.join(sorted(missing))}."
+            )
+    probed = Trial(subject, case).first
+    if isinstance(probed, TypeError) and not fitted.is_inspected and "argument" in str(probed):
+        raise UsageError(
+            f"{callee.origin} doesn't fit {op.name}: {str(probed).splitlines()[0]} {expected_call(op.name, op.domain)}"
+        )
+    if framework in ("numpy", "cupy") and request.backward is None and isinstance(probed, Outcome):
+        returns_backward = any(is_gradient(slot) and result is not None for slot, result in probed.results.items())
+        limits = replace(limits, forward_only=not returns_backward)
+    if limits.forward_only and op.knows == "shapes":
+        raise UsageError(
+            "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
+        )
+    precision = Precision.named(as_list(request.precision, str))
+    deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework)
+    triage = Triage(op, subject, precision, deviations, baseline, request.strict, dtypes)
+    left_out = [f"dtypes {', '.join(others)}"] if (others := [each for each in FORMATS if each not in dtypes]) else []
+    left_out += [f"accuracy beyond the {name} model" for name in precision.names]
+    left_out += {"shapes": ["the output's values, for want of a reference"]}.get(op.knows, [])
+    left_out += ["gradients at extreme scales"] * (op.knows != "gradients" and not limits.forward_only)
+    return Prepared(triage, not limits.forward_only, [*untested(op, limits), *left_out], notes), probed
+
+
+def prepare(request: Request) -> Prepared:
+    """Without a stated framework, the function's is the first in which it runs."""
+    if not isinstance(request.like, str | Spec):
+        raise UsageError(
+            f"like is {request.like!r}. Give the name of an op (see `diffcheck list`), or a diffcheck.Spec."
+        )
+    if not isinstance(request.limits, Limits):
+        raise UsageError(f"limits is {request.limits!r}. Give a diffcheck.Limits(...).")
+    first = None
+    for framework in _frameworks(request) or ["cupy"]:
+        prepared, probed = _in_framework(request, framework)
+        if isinstance(probed, Outcome):
+            return prepared
+        prepared.triage.subject.close()
+        first = first or prepared
+    assert first is not None
+    return first

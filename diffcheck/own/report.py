@@ -1,0 +1,42 @@
+"""What `check` returns."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from diffcheck.findings.finding import Finding
+from diffcheck.oracle.verdict import JUDGED, Status
+
+
+@dataclass(repr=False)
+class Report:
+    subject: str
+    findings: list[Finding] = field(default_factory=list)  # errors only
+    warnings: list[Finding] = field(default_factory=list)  # failures that the framework's own op has too
+    problems: list[str] = field(default_factory=list)  # why it is no pass, although nothing was found
+    counts: Counter[str] = field(default_factory=Counter)  # cases by status
+    not_tested: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings and not self.problems
+
+    @property
+    def cases(self) -> int:
+        """How many were judged, shrinking aside."""
+        return sum(self.counts[status] for status in JUDGED)
+
+    def __bool__(self) -> bool:  # `assert check(...)` must not always pass
+        return self.ok
+
+    def __repr__(self) -> str:
+        verdict = "ok" if self.ok else "FAILED" if self.findings else "INCONCLUSIVE"
+        counts = ", ".join(f"{self.counts[status]} {status}" for status in Status)
+        return f"{self.subject}: {verdict} ({counts})"
+
+    def __str__(self) -> str:
+        lines = [*(f"{finding}\n" for finding in self.findings), repr(self)]
+        lines += [f"  no verdict: {problem}" for problem in self.problems]
+        lines += [f"  warning: {each.case.dtype}: {each.title}: {each.excuse}" for each in self.warnings]
+        lines += [f"  {note}" for note in self.notes]
+        return "\n".join(lines + ([f"  not tested: {'; '.join(self.not_tested)}"] if self.not_tested else []))

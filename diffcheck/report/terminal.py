@@ -1,0 +1,66 @@
+"""The closing summary of a run."""
+
+from collections import Counter, defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .records import Record, Results
+
+
+def _cell(checks: list[Record], findings: list[Record]) -> Text:
+    if not checks:
+        return Text("-", "dim")
+    cases = sum(check["cases"] for check in checks)
+    errors = sum(not finding["known"] for finding in findings)
+    known = sum(check["counts"]["known"] for check in checks)
+    if errors:
+        cell = Text(f"{errors} FAILED of {cases}", "bold red")
+    elif any(check["inconclusive"] for check in checks):
+        cell = Text(f"INCONCLUSIVE, {cases} judged", "bold red")
+    else:
+        cell = Text(f"{cases - known} ok", "green").append(f", {known} known" * (known > 0), "yellow")
+    refused = [check["dtype"] for check in checks if check["unsupported"]]
+    return cell.append(f", no {' '.join(refused)}" * bool(refused), "dim")
+
+
+def _table(results: Results) -> Table:
+    checks: dict[tuple[str, str], list[Record]] = defaultdict(list)
+    findings: dict[tuple[str, str], list[Record]] = defaultdict(list)
+    for groups, records in ((checks, results.checks), (findings, results.findings)):
+        for record in records:
+            groups[record["name"], record["backend"]].append(record)
+    backends = sorted({backend for _, backend in checks}, key=lambda name: (name in ("torch", "jax"), name == "jax"))
+    table = Table("op", *backends, "out of range", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in sorted({name for name, _ in checks}):
+        counts = sum(
+            (Counter(check["counts"]) for backend in backends for check in checks[name, backend]), Counter[str]()
+        )
+        cells = (_cell(checks[name, backend], findings[name, backend]) for backend in backends)
+        table.add_row(Text(name), *cells, f"{counts['out of range'] / max(counts.total(), 1):.0%}")
+    return table
+
+
+def _closing_lines(results: Results) -> list[str]:
+    counts: Counter[str] = Counter()
+    for check in results.checks:
+        counts.update(check["counts"])
+    lines = [*results.notes, "Cases: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."]
+    if missed := sum(len(check["missed_triggers"]) for check in results.checks):
+        lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
+    if known := {finding["deviation"] for finding in results.findings if finding["known"]}:
+        lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
+    stopped = "Interrupted. " * results.interrupted
+    problems = f", {len(results.problems)} checks without a verdict" * bool(results.problems)
+    return [*lines, f"{stopped}Seed {results.seed}: {len(results.errors)} findings{problems}."]
+
+
+def show(results: Results, console: Console) -> None:
+    for text in [*(finding["message"] for finding in results.errors), *results.problems]:
+        console.print(Text(text + "\n"), soft_wrap=True)
+    if results.checks:
+        console.print(_table(results))
+    for line in _closing_lines(results):
+        console.print(Text(line), soft_wrap=True)

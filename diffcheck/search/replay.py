@@ -1,0 +1,102 @@
+"""Runs a stored case again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from diffcheck.case import Case
+from diffcheck.errors import UsageError, require_known
+from diffcheck.findings import fixture
+from diffcheck.findings.finding import Finding
+from diffcheck.findings.known_deviations import deviations_for
+from diffcheck.frameworks.backends import own_subject, require_available
+from diffcheck.ops import find_op
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.verdict import Status
+from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+from diffcheck.strategies.formats import is_float
+
+from .generate import option_value, output_shapes
+from .slicing import dimension_sizes
+from .triage import Triage, quietly
+from .writeup import write_up
+
+
+@dataclass(frozen=True)
+class Replayed:
+    status: Status
+    finding: Finding | None  # the error, or else the known deviation
+
+
+def own_triage(op: Op, backend: str, device: str, *, strict: bool = False) -> Triage:
+    """For a backend's own version of an op."""
+    if (subject := own_subject(op, backend, device)) is None:
+        raise UsageError(f"{op.name} has no {backend} binding. Choose another backend.")
+    return Triage(op, subject, deviations=deviations_for(op.name, backend), strict=strict)
+
+
+def _options(op: Op, case: Case) -> Mapping[str, Any]:
+    """The stored options, with defaults for those that the op has gained since."""
+    for name in case.options:
+        require_known("option", name, op.domain.options)
+    options = dict(case.options)
+    for name, option in op.domain.options.items():
+        if isinstance(option, Axis | SizeOf):
+            choices: Any = [-1 if isinstance(option, Axis) else 1]
+        else:
+            choices = option.choices(case.args[0].shape) if isinstance(option, FromShape) else option
+        values = [option_value(choice, case.format) for choice in choices]
+        value = options.setdefault(name, values[0])
+        same_type = {type(each) for each in values} | ({int} if isinstance(values[0], float) else set())
+        if type(value) not in same_type or (isinstance(value, str) and value not in values):
+            raise ValueError(f"{value!r} is no valid {name}")
+    return options
+
+
+def validated(op: Op, case: Case, path: Path) -> Case:
+    """The case, if it is a valid call of the op."""
+    try:
+        if list(case.inputs) != (names := [each.name for each in op.domain.inputs]):
+            raise ValueError(f"{op.name} takes {', '.join(names)}")
+        case = replace(case, options=_options(op, case))
+        sizes = dimension_sizes(op.domain, case)
+        for each in op.domain.inputs:
+            array = case.inputs[each.name]
+            if array.dtype.name != (case.dtype if each.is_float else "bool" if each.kind == "mask" else "int64"):
+                raise ValueError(f"{each.name} can't have dtype {array.dtype.name}")
+            if each.bound:
+                ids = array[array != case.options[each.ignored]] if each.ignored else array
+                if ((ids < 0) | (ids >= sizes[each.bound])).any():
+                    raise ValueError(f"{each.name} is out of range")
+        with quietly():
+            shapes = output_shapes(op, case.inputs, case.options)
+        wrong_type = any(not is_float(array) or array.dtype.name != case.dtype for array in case.upstream)
+        if case.upstream and (wrong_type or (op.knows != "shapes" and shapes != [g.shape for g in case.upstream])):
+            raise ValueError(f"the upstream gradients must be {case.dtype}, of shapes {shapes}")
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        raise fixture.damaged(path, error) from None
+    return case
+
+
+def replay_case(triage: Triage, case: Case) -> Replayed:
+    with quietly():
+        assessment = triage.assess(case)
+        if assessment.errors or assessment.excused:
+            excuse = None if assessment.errors else assessment.excused[0][0]
+            return Replayed(assessment.verdict.status, write_up(triage, assessment, excuse))
+    return Replayed(assessment.verdict.status, None)
+
+
+def stored_op(stored: fixture.Fixture, path: Path) -> Op:
+    try:
+        require_available(stored.backend, stored.device)
+        return find_op(stored.case.op)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def replay_own(stored: fixture.Fixture, path: Path, *, strict: bool = False) -> Replayed:
+    """Replays a fixture on the backend's own op."""
+    op = stored_op(stored, path)
+    return replay_case(own_triage(op, stored.backend, stored.device, strict=strict), validated(op, stored.case, path))

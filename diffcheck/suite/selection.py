@@ -1,0 +1,82 @@
+"""What to check, and how hard: the same settings from the command line and from pytest."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffcheck.errors import UsageError, require_known
+from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
+
+DEFAULT_OUT = "diffcheck-findings"
+# effort: judged cases per op and backend, and signatures that jax compiles per share of them (None: one per trigger)
+EFFORTS: dict[str, tuple[int, int | None]] = {"quick": (48, 1), "default": (240, 2), "deep": (1200, None)}
+
+
+def import_user_module(name: str) -> Any:
+    if os.getcwd() not in sys.path:  # as `python -m` does, and a console script doesn't
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"Can't import {name!r} ({cause}). Give a module name that Python finds from here.") from error
+
+
+def listed(values: str | Iterable[str] | None) -> list[str]:
+    """Names from "a,b", "a, b" or several of those."""
+    texts = [values] if isinstance(values, str) else values or ()
+    return list(dict.fromkeys(name for text in texts for name in text.replace(",", " ").split()))
+
+
+@dataclass(frozen=True)
+class Selection:
+    ops: list[str]
+    backends: list[str]
+    dtypes: list[str]
+    device: str
+    examples: int
+    signatures: int | None
+    seed: int
+    strict: bool
+    out: Path
+    modules: tuple[str, ...]
+
+
+def select(
+    *,
+    ops: Iterable[str] | None,
+    backends: str | None,
+    dtypes: str | None,
+    device: str,
+    effort: str,
+    examples: int | None,
+    seed: int,
+    strict: bool,
+    out: str | Path,
+    modules: Iterable[str],
+) -> Selection:
+    from diffcheck.ops import CATALOGUE
+    from diffcheck.strategies.formats import FORMATS
+
+    for module in modules:
+        import_user_module(module)
+    require_known("device", device, DEVICES)
+    default_examples, signatures = EFFORTS[require_known("effort", effort, EFFORTS)]
+    if examples is not None and examples < 1:
+        raise UsageError(f"--examples {examples} would check nothing. Give 1 or more.")
+    names = [require_known("op", name, CATALOGUE) for name in listed(ops)] or sorted(CATALOGUE)
+    formats = [require_known("dtype", name, FORMATS) for name in listed(dtypes)] or list(FORMATS)
+    asked = [require_known("backend", name, (*BACKENDS, "native")) for name in listed(backends)]
+    chosen = [native_backend(device) if name in ("numpy", "native") else name for name in asked]
+    chosen = list(dict.fromkeys(chosen)) or installed_backends(device) or [native_backend(device)]
+    for backend in chosen:
+        require_available(backend, device)
+    folder = Path(out).absolute()
+    if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
+        raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
+    budget = (examples or default_examples, signatures, seed)
+    return Selection(names, chosen, formats, device, *budget, strict, folder, tuple(modules))

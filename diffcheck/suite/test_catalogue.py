@@ -1,0 +1,49 @@
+"""Every op on every backend in every dtype, and the known deviations. The plugin supplies the parameters."""
+
+import pytest
+
+from diffcheck.findings import fixture
+from diffcheck.findings.deviation import Deviation
+from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.backends import version
+from diffcheck.ops import CATALOGUE
+from diffcheck.oracle.verdict import Status
+from diffcheck.report.records import Record, check_record, finding_record
+from diffcheck.search.explore import Budget, examples_by_dtype, explore, share
+from diffcheck.search.replay import own_triage, replay_own
+from diffcheck.suite.plugin import SELECTION
+
+
+def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest.Config) -> None:
+    (name, backend, dtype), chosen = op_check, pytestconfig.stash[SELECTION]
+    signatures = chosen.signatures and chosen.signatures * share(dtype) + 1
+    budget = Budget(examples_by_dtype(chosen.examples, chosen.dtypes)[dtype], chosen.seed, signatures)
+    found: list[Finding] = []
+    try:
+        triage = own_triage(CATALOGUE[name], backend, chosen.device, strict=chosen.strict)
+        check = explore(triage, dtype, budget, on_finding=found.append)
+    except KeyboardInterrupt:  # no report will be sent for this test
+        for finding in found:
+            finding.save(chosen.out)
+        raise
+    outbox["findings"] += map(finding_record, [*check.findings, *check.excused.values()])
+    outbox["checks"].append(check_record(check))
+    if check.findings:
+        pytest.fail("\n".join(map(str, check.findings)), pytrace=False)
+    if check.inconclusive:
+        outbox["problems"].append(f"{name} on {backend}, {dtype}: {check.inconclusive}")
+        pytest.fail(outbox["problems"][-1], pytrace=False)
+    if check.refusal:
+        pytest.skip(f"unsupported: {check.refusal}")
+
+
+def test_known_deviation(deviation: Deviation, outbox: Record) -> None:
+    replayed = replay_own(fixture.load(deviation.fixture), deviation.fixture)
+    if replayed.finding is None:
+        here = f"{deviation.backend} {version(deviation.backend)}"
+        outbox["notes"].append(
+            f"{deviation.name} doesn't reproduce with {here}: fixed upstream, or absent on this machine."
+        )
+    elif replayed.status is Status.FAILED:
+        outbox["findings"].append(finding_record(replayed.finding))
+        pytest.fail(str(replayed.finding), pytrace=False)
