@@ -133,14 +133,10 @@ def check_function(
     settings |= {name: _imported(settings[name]) for name in ("backward", "limits")}
     report = check(_imported(function), Spec(spec, _imported(reference)) if spec else _op(like), **settings)
     click.echo(report)
+    flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
+    flags += [f"--module={module}" for module in modules] + ["--isolate"] * settings["isolate"]
     for finding in report.findings:
-        flags = [f"--{name}={value}" for name, value in given.items() if value] + [
-            f"--module={each}" for each in modules
-        ]
-        flags += [f"--spec={spec}"] * bool(spec) + [f"--reference={reference}"] * bool(reference)
-        click.echo(
-            f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags, *['--isolate'] * settings['isolate']])}"
-        )
+        click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags])}")
     sys.exit(CLEAN if report.ok else FINDINGS)
 
 

@@ -29,11 +29,11 @@ class Format:
         """`values` in this format. Finite values stay finite."""
         values = np.asarray(values, np.float64)
         with np.errstate(under="ignore"):
-            return np.where(np.isinf(values), values, np.clip(values, -self.max, self.max)).astype(self.dtype)
+            return np.array(np.where(np.isinf(values), values, values.clip(-self.max, self.max)), self.dtype)
 
 
 def _format(scalar: type) -> Format:
-    info = ml_dtypes.finfo(scalar)
+    info = ml_dtypes.finfo(scalar)  # type: ignore[no-untyped-call]
     dtype: np.dtype[Any] = np.dtype(scalar)
     limits = (float(info.max), float(info.smallest_normal), float(info.smallest_subnormal))
     return Format(dtype.name, dtype, float(info.eps) / 2, *limits)

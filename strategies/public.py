@@ -30,7 +30,7 @@ def _resolve(draw: st.DrawFn, value: T | st.SearchStrategy[T]) -> T:
 
 
 def _shape(draw: st.DrawFn, shape: ShapeLike) -> Shape:
-    drawn = _resolve(draw, shapes() if shape is None else shape)
+    drawn: Any = _resolve(draw, shapes() if shape is None else shape)
     return (drawn,) if isinstance(drawn, int) else tuple(drawn)
 
 

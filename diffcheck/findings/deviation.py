@@ -41,13 +41,19 @@ class Deviation:
         )
 
     def unexplained(
-        self, op: Op, case: Case, mismatch: Mismatch, results: Mapping[str, Array | None], precision: Precision
+        self,
+        op: Op,
+        case: Case,
+        mismatch: Mismatch,
+        results: Mapping[str, Array | None],
+        precision: Precision,
+        samples: int,
     ) -> Array | np.bool_:
         """The elements of a mismatch's slot that are wrong even by the standard of the faulty algorithm."""
         if case.dtype not in self.dtypes or not self._covers(op, mismatch) or not self.when(case):
             return np.True_
         model = replace(op, reference=self.ops[op.name] or op.reference)
-        expectation = Expectation(model, case, replace(precision, **self.arithmetic))
+        expectation = Expectation(model, case, replace(precision, **self.arithmetic), samples)
         for left in expectation.compare(results, only={mismatch.slot}).mismatches:
             return left.failing if left.kind in (Kind.VALUE, Kind.INVARIANT) and left.failing is not None else np.True_
         return np.False_

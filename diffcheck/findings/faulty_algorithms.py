@@ -7,7 +7,7 @@ from typing import Any
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.ops import binary, losses, norms, pointwise, reductions, softmax
 from diffcheck.ops.attention import attend, causal_mask, masked
-from diffcheck.ops.declaration import Reference, Rule
+from diffcheck.ops.declaration import Reference, Rule, unbroadcast
 
 
 def prod_divided_by_each_factor(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
@@ -162,7 +162,7 @@ def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mea
     return spread * inverse, vjp
 
 
-def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool, terms: slice = slice(2)) -> Rule:
     def mean(values: Tensor) -> Tensor:
         return xp.mean(values, -1, keepdims=True)
 
@@ -173,7 +173,27 @@ def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
         slope = (mean(g) * middle - mean(g * x)) * inverse * inverse * inverse
         return inverse * g + slope * x - (slope * middle + mean(g) * inverse)
 
-    return x * inverse - middle * inverse, vjp
+    return sum((x * inverse, xp.broadcast_to(-middle * inverse, x.shape))[terms]), vjp
+
+
+def _one_pass(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    middle = xp.mean(x, -1, keepdims=True)
+    variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
+    inverse = 1 / xp.sqrt(xp.maximum(variance, 0) + eps)
+    unit = (x - middle) * inverse
+    return unit, lambda g: (g - xp.mean(g, -1, keepdims=True) - unit * xp.mean(g * unit, -1, keepdims=True)) * inverse
+
+
+def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: Any) -> Rule:
+    """The weight's gradient, too, is a difference of two sums: one over x, one over the mean."""
+    y, vjp = layer(xp, *args, **options, norm=_uncentred)
+    parts = [layer(xp, *args, **options, norm=partial(_uncentred, terms=slice(i, i + 1)))[1] for i in (0, 1)]
+
+    def late_vjp(g: Tensor) -> tuple[Tensor, ...]:
+        by_x, _, by_bias = vjp(g)
+        return by_x, sum(unbroadcast(xp, part(g)[1], args[1].shape) for part in parts), by_bias
+
+    return y, late_vjp
 
 
 def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
@@ -181,5 +201,6 @@ def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
 
 
 TEXTBOOK_NORMS = _norms_with(_textbook)
+ONE_PASS_GROUP_NORM = partial(norms.group_norm, norm=_one_pass)
 WELFORD_NORMS = _norms_with(partial(_textbook, squares_mean=True))
-UNCENTRED_NORMS = {name: model for name, model in _norms_with(_uncentred).items() if name != "rms_norm"}
+UNCENTRED_NORMS = {each.__name__: partial(_uncentred_layer, each) for each in (norms.layer_norm, norms.group_norm)}

@@ -171,7 +171,7 @@ def load(path: Path) -> Fixture:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UsageError(
-                f"{path}: too large: a fixture's JSON is at most {MAX_JSON_BYTES // 2**20} MiB. Is it another kind of file?"
+                f"{path}: too large for a fixture, whose JSON has at most {MAX_JSON_BYTES // 2**20} MiB. Move it away."
             )
         content = path.read_bytes()
     except OSError as error:
@@ -186,5 +186,5 @@ def load(path: Path) -> Fixture:
     if not is_fixture:
         raise UsageError(f'{path}: not a fixture: it lacks "format": "{FORMAT}". Move it out of the folder.')
     raise UsageError(
-        f"{path}: format version {document['version']}, but this diffcheck reads 1 to {VERSION}. Install a newer diffcheck."
+        f"{path}: format version {document['version']}, but this diffcheck reads up to {VERSION}. Upgrade diffcheck."
     )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from diffcheck.case import Case
+from diffcheck.strategies.layouts import place
 
 from . import faulty_algorithms as faulty
 from .deviation import GRADIENTS, HALVES, OUTPUTS, Deviation
@@ -15,6 +16,11 @@ _NARROW_SUMS = {"narrow_sums": True}
 
 def _is_tanh_gelu(case: Case) -> bool:
     return bool(case.options["approximate"] == "tanh")
+
+
+def _is_channels_last(case: Case) -> bool:
+    strides = place(case.inputs["x"], case.layout("x")).strides
+    return len(strides) in (4, 5) and "x" in case.layouts and strides[1] <= strides[-1]
 
 
 def _has_huge_scores(case: Case) -> bool:
@@ -49,7 +55,7 @@ DEVIATIONS = (
     ),
     Deviation(
         "torch-float16-reduction-overflows",
-        "A running product, or a sum of exponentials or losses, is kept in float16 and leaves its range although the result fits.",
+        "A running product, or a sum of exponentials or losses, is kept in float16 and overflows.",
         "torch",
         dict.fromkeys(("log_softmax", "logsumexp", "prod"))
         | {"cross_entropy": faulty.cross_entropy_with_one_smoothing_sum},
@@ -91,6 +97,14 @@ DEVIATIONS = (
         _TORCH,
     ),
     Deviation(
+        "torch-group-norm-one-pass-variance",
+        "For a channels-last input the variance is the mean square minus the squared mean, which cancels at an offset.",
+        "torch",
+        {"group_norm": faulty.ONE_PASS_GROUP_NORM},
+        _TORCH,
+        when=_is_channels_last,
+    ),
+    Deviation(
         "torch-attention-adds-its-mask",
         "The causal mask is added as -inf, so a masked score that overflows gives NaN.",
         "torch",
@@ -125,7 +139,7 @@ DEVIATIONS = (
     ),
     Deviation(
         "jax-derivative-from-rounded-logaddexp",
-        "logaddexp's derivative is exp(x - result). The result is rounded, so at large x the weights no longer sum to 1.",
+        "logaddexp's derivative is exp(x - result). The result is rounded, so at large x the weights don't sum to 1.",
         "jax",
         {
             "logaddexp": faulty.logaddexp_rebuilt,
@@ -178,7 +192,7 @@ DEVIATIONS = (
     ),
     Deviation(
         "jax-float16-intermediate-overflows",
-        "The formula runs step by step in float16, and an exponential, a sum or a product overflows although the result fits.",
+        "The formula runs step by step in float16, and an exponential, a sum or a product overflows.",
         "jax",
         dict.fromkeys(("softmax", "log_softmax", "logsumexp", "multiply", "pow", "matmul"))
         | {"sigmoid": faulty.sigmoid_by_reciprocal, "silu": faulty.silu_by_reciprocal},

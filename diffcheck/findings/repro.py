@@ -183,9 +183,10 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
         mismatch.slot
     )
     inputs = "".join(f"    {name!r}: {arrays.pop(name)},\n" for name in case.inputs)
+    options = (f"{key!r}: {_literal(value)}" for key, value in subject.callee.taken(case.options).items())
     setup = [
         f"inputs = {{\n{inputs}}}",
-        f"options = {{{', '.join(f'{key!r}: {_literal(value)}' for key, value in subject.callee.taken(case.options).items())}}}",
+        f"options = {{{', '.join(options)}}}",
         f"upstream = [{', '.join(arrays.values()) if needs_backward else ''}]",
     ]
     helpers = dialect.helpers(subject, case, mismatch.kind is Kind.UNREPEATABLE)

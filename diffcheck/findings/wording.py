@@ -31,16 +31,20 @@ def shortest(value: Any) -> float:
 def _elements(array: Array) -> str:
     if array.ndim:
         return "[" + ", ".join(_elements(np.asarray(row)) for row in array) + "]"
-    return repr(shortest(array[()])).removesuffix(".0") if is_float(array) else str(array)
+    if not is_float(array):
+        return str(array)
+    value = shortest(array[()])
+    return np.format_float_scientific(value, trim="-") if abs(value) >= 1e6 else repr(value).removesuffix(".0")
 
 
 def describe_array(array: Array) -> str:
-    if 0 < array.size <= _SHOWN_ELEMENTS:
+    is_constant = array.size > 4 and (array == array.flat[0]).all()
+    if 0 < array.size <= _SHOWN_ELEMENTS and not is_constant:
         return _elements(array)
     shape, flat = f"shape {list(array.shape)}", array.reshape(-1)
     if not array.size:
         return f"empty, {shape}"
-    if (flat == flat[0]).all():
+    if is_constant:
         return f"{shape}, all {_elements(np.asarray(flat[0]))}"
     nonzero = np.argwhere(array != 0)
     if len(nonzero) <= 4:

@@ -17,6 +17,7 @@ from jax.extend import core
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.simulator import active_rounder, opaque, simulated
 from diffcheck.ops.declaration import Rule, as_tuple
+from diffcheck.strategies.formats import Shape
 
 from .jax_subject import cotangent
 
@@ -146,9 +147,9 @@ def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]
     notes.append(_SIMULATED)
 
     @lru_cache(maxsize=16)
-    def traced(types: tuple[jax.ShapeDtypeStruct, ...], count: int, options: tuple[tuple[str, Any], ...]) -> Any:
+    def traced(types: tuple[tuple[Shape, Any], ...], count: int, options: tuple[tuple[str, Any], ...]) -> Any:
         """The forward pass for `count` arrays or, if upstream gradients follow them, the backward."""
-        floats = [position for position, each in enumerate(types[:count]) if each.dtype.kind == "f"]
+        floats = [position for position, (_, dtype) in enumerate(types[:count]) if dtype.kind == "f"]
 
         def program(*arrays: jax.Array) -> Any:
             def forward(*varied: jax.Array) -> tuple[Any, ...]:
@@ -160,11 +161,11 @@ def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]
             outputs, vjp = jax.vjp(forward, *(arrays[position] for position in floats))
             return vjp(tuple(map(cotangent, outputs, arrays[count:])))
 
-        return jax.make_jaxpr(program)(*types)
+        return jax.make_jaxpr(program)(*(np.empty(*each) for each in types))
 
     def reference(*args: Tensor, **options: Any) -> Rule:
         def run(*upstream: Tensor) -> list[Tensor]:
-            types = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (*args, *upstream))
+            types = tuple((each.shape, each.dtype) for each in (*args, *upstream))
             with jax.enable_x64(True):
                 return _interpret(traced(types, len(args), tuple(options.items())), (*args, *upstream), notes)
 

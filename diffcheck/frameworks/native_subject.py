@@ -26,7 +26,7 @@ def has_gpu() -> bool:
 
 
 def native_kernel(op: Op, xp: Namespace) -> Callable[..., Rule]:
-    """The reference as a kernel author would run it: half types are widened on the way in and rounded on the way out."""
+    """The reference as a kernel: half types are widened on the way in, and rounded on the way out."""
 
     def kernel(*args: Tensor, **options: Any) -> Rule:
         floats = [arg for arg in args if is_float(arg)]

@@ -34,7 +34,7 @@ def output_buffer(shape: int | Sequence[int], dtype: Any) -> Array:
     guard = -(-max(_LEAST_GUARD, 2 * math.prod(sizes[1:])) // 64) * 64 * kind.itemsize
     memory = np.full(2 * guard + math.prod(sizes) * kind.itemsize, _CANARY, np.uint8)
     memory[guard:-guard] = _POISON
-    array = memory[guard:-guard].view(kind).reshape(sizes)
+    array: Array = memory[guard:-guard].view(kind).reshape(sizes)
     if (handed_out := _handed_out.get()) is not None:
         handed_out.append(_Guarded(array, (memory[:guard], memory[-guard:])))
     return array

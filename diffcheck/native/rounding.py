@@ -61,10 +61,10 @@ class Rounder:
         self._random = random.Random(sample)
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
 
-    def noise(self, shape: tuple[int, ...]) -> Array:
-        size = math.prod(shape)
+    def noise(self, shape: tuple[int, ...]) -> Any:
         if self._nearest or self._keeps_ties:
-            return np.full(shape, 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER))
+            return 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER)
+        size = math.prod(shape)
         if size > _POOL:
             return np.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
         start = self._random.getrandbits(16)
@@ -73,8 +73,9 @@ class Rounder:
     def input(self, values: Array) -> Array:
         if self._keeps_ties:
             return self.flushed_input(values)
-        jittered = values + np.where(np.isinf(values), 0, values) * (self.noise(values.shape) * self._fmt.roundoff)
-        jittered = np.where(np.isinf(values), values, np.clip(jittered, -_FLOAT64.max, _FLOAT64.max))
+        jittered = values * (1 + self.noise(values.shape) * self._fmt.roundoff)
+        if self._fmt is _FLOAT64:
+            jittered = np.where(np.isinf(jittered), values, jittered)
         return self.flushed_input(jittered)
 
     def flushed_input(self, values: Array) -> Array:
@@ -88,9 +89,9 @@ class Rounder:
         size, noise = np.abs(exact), self.noise(exact.shape)
         result = _to_nearest(exact, self._nearest) if self._nearest else exact * (1 + noise * self._fmt.roundoff)
         limit = min(self._max * (1 + 4 * self._fmt.roundoff) / headroom, _FLOAT64.max)
-        if not size.max() <= limit / 2:
+        if not np.maximum.reduce(size, None) <= limit / 2:
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
-        if size.min() >= HEADROOM * self._fmt.tiny:
+        if np.minimum.reduce(size, None) >= HEADROOM * self._fmt.tiny:
             return result
         if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
             size = np.where((size == 0) & _all_regular(operands), _FLOAT64.subnormal, size)
@@ -105,11 +106,15 @@ class Rounder:
 
     def summed(self, exact: Array, magnitude: Array, terms: Any, infinite: Any) -> Array:
         """A sum of `terms` numbers whose sizes add up to `magnitude`. `infinite` marks sums with an infinite term."""
-        bound = np.where(np.isinf(magnitude), 0, magnitude) * self._sums.roundoff * error_growth(terms)
+        limit = self._sums.max / HEADROOM
+        is_in_range = np.maximum.reduce(magnitude, None, initial=0) <= limit
+        bound = (magnitude if is_in_range else np.where(np.isinf(magnitude), 0, magnitude)) * self._sums.roundoff
+        bound = bound * error_growth(terms)
         if self._flushes:  # any term may have been flushed on its way in
             bound = bound + np.minimum(magnitude, self._fmt.accumulator.tiny * terms)
         result = np.asarray(exact + self.noise(exact.shape) * bound)
-        limit = self._sums.max / HEADROOM
+        if is_in_range:
+            return self.rounded(result, (result,))
         overflows = (magnitude > limit) & (terms > 1) & np.logical_not(infinite)
         self.overflowed |= bool(overflows.any())
         return self.rounded(np.where(overflows, np.nan, result), (result,))
@@ -122,11 +127,14 @@ class Rounder:
         self.overflowed |= bool(too_large.any())
         return np.where(too_large, np.nan, result)
 
-    def _underflow(self, result: Array, size: Array, noise: Array) -> Array:
+    def _underflow(self, result: Array, size: Array, noise: Any) -> Array:
         fmt = self._fmt
         keeps_subnormals = fmt.tiny > fmt.accumulator.tiny  # all hardware does so for float16
+        small = (size < HEADROOM * fmt.tiny) & (size > 0)
+        if not small.any():  # only exact zeros
+            return result
         spaced = np.copysign(np.abs(size + noise * fmt.subnormal / 2), result)
-        result = np.where((size < fmt.tiny) & (size > 0), spaced, result)
+        result = np.where(small & (size < fmt.tiny), spaced, result)
         if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
             return np.where(size < (fmt.subnormal if keeps_subnormals else HEADROOM * fmt.tiny), result * 0, result)
         return result

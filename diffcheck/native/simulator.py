@@ -64,10 +64,11 @@ def contracted(
     def run(change: Any) -> Array:
         return np.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
 
-    has_inf = any(np.isinf(each).any() for each in operands if _is_inexact(each))
+    magnitude = np.abs(run(np.abs))
+    has_inf = np.isinf(magnitude).any() and any(np.isinf(each).any() for each in operands if _is_inexact(each))
     if terms is None:
         terms = operands[0].shape[-1] if contract is np.matmul else np.abs(run(np.ones_like))
-    return rounder.summed(run(rounder.matmul_operand if is_matmul else np.asarray), np.abs(run(np.abs)), terms, has_inf)
+    return rounder.summed(run(rounder.matmul_operand if is_matmul else np.asarray), magnitude, terms, has_inf)
 
 
 def elementwise(rounder: Rounder, name: str, exact: Array, operands: tuple[Any, ...]) -> Array:
@@ -108,7 +109,15 @@ def _scatter_add(rounder: Rounder, target: Array, index: Any, values: Any) -> No
 
 class Simulated(np.ndarray[Any, Any]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        rounder, operands = _rounder.get(), tuple(map(_plain, inputs))
+        rounder = _rounder.get()
+        operands = tuple([each.view(np.ndarray) if type(each) is Simulated else each for each in inputs])
+        if method == "__call__" and not kwargs and ufunc.signature is None and ufunc.nout == 1:  # nearly every call
+            exact = np.asarray(ufunc(*operands))
+            return (
+                np.asarray(elementwise(rounder, ufunc.__name__, exact, operands)).view(Simulated)
+                if exact.dtype.kind == "f"
+                else exact
+            )
         out = kwargs.pop("out", (None,))[0]
         if method == "at":
             return _scatter_add(rounder, *operands) if ufunc is np.add else ufunc.at(*operands)
@@ -139,7 +148,8 @@ class Simulated(np.ndarray[Any, Any]):
         return simulated(result)
 
     def __getitem__(self, key: Any) -> Any:
-        return simulated(super().__getitem__(key))  # a single element would otherwise leave the simulation
+        item = super().__getitem__(key)
+        return item if type(item) is Simulated else simulated(item)  # one element would leave the simulation
 
 
 def opaque(rounder: Rounder, exact: Array, terms: int) -> Array:

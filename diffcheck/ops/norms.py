@@ -24,11 +24,11 @@ def normalized(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     def mean(values: Tensor) -> Tensor:
         return xp.mean(values, -1, keepdims=True)
 
-    spread = x - mean(x) if centre else x
+    # Kernels round the mean and the variance separately, so the variance must not pick up the mean's error here.
+    spread = (shifted := x - x[..., :1]) - mean(shifted) if centre else x
     scale = xp.maximum(xp.max(xp.abs(spread), -1, keepdims=True), math.sqrt(eps))
-    scaled = spread / scale
-    root = xp.sqrt(mean(scaled * scaled) + xp.square(math.sqrt(eps) / scale))
-    unit = scaled / root
+    root = xp.sqrt(mean(xp.square(spread / scale)) + xp.square(math.sqrt(eps) / scale))
+    unit = (x - mean(x) if centre else x) / scale / root
     return unit, lambda g: ((g - mean(g) if centre else g) - unit * mean(g * unit)) / root / scale
 
 

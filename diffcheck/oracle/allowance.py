@@ -17,14 +17,13 @@ CONSTANT = 4.0  # times the largest simulated deviation; the same for every op a
 FAILS_AT = 4.0  # times the allowance; in between is undecided, so that no verdict flickers between machines
 FULL_SAMPLES = 48
 QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
-_STAGES = (2, 4, QUICK_SAMPLES, FULL_SAMPLES)
 
 Results = dict[str, Array]
 
 
 def widen(array: Any) -> Array:
-    array = np.asarray(array)
-    return array.astype(np.float64) if is_float(array) else array
+    plain: Array = np.asarray(array)
+    return plain.astype(np.float64) if is_float(plain) else plain
 
 
 def evaluate(op: Op, case: Case, xp: Namespace) -> Results:
@@ -82,15 +81,16 @@ class Allowance:
         """Draws the next batch of samples; False if there is none left."""
         if self.samples >= limit:
             return False
-        target = min(next(stage for stage in _STAGES if stage > self.samples), limit)
+        target = min(self.samples + 1 + self.samples // 6, limit)
         for index in range(self.samples, target):
             rounder = Rounder(self._fmt, self._precision, index)
             for slot, values in self._sample(rounder).items():
                 truth = self.truth[slot]
-                deviation = np.where(values == truth, 0, np.abs(np.subtract(values, truth, dtype=np.float64)))
-                self.bounds[slot] = np.maximum(self.bounds[slot], CONSTANT * deviation)
+                deviation = CONSTANT * np.abs(np.subtract(values, truth, dtype=np.float64))
+                if np.isnan(deviation).any():
+                    deviation = np.where(values == truth, 0, np.where(np.isnan(deviation), np.inf, deviation))
+                self.bounds[slot] = np.maximum(self.bounds[slot], deviation)
             self.overflowed |= rounder.overflowed
-        self.bounds = {slot: np.where(np.isnan(bound), np.inf, bound) for slot, bound in self.bounds.items()}
         self.samples = target
         return True
 

@@ -68,7 +68,7 @@ class Expectation:
 
     @cached_property
     def subgradients(self) -> dict[str, tuple[Array, Array, Array]]:
-        """For each gradient: its value with the lowest and the highest slopes, and how far from their middle is valid."""
+        """Each gradient with the lowest and the highest slopes, and how far from their middle is valid."""
         if not self._has_kinks:
             return {}
         positive = replace(self.case, upstream=tuple(np.abs(array) for array in self.case.upstream))

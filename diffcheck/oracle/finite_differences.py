@@ -1,7 +1,7 @@
 """Central differences along random directions, each with its own error bar."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -116,7 +116,7 @@ class Differences:
         unit[index] = 1
         got = float(self.gradient[index])
         # Against a finite gradient the residual is exact even where rounding has changed the step.
-        finite = Differences(**vars(self) | {"gradient": np.where(np.isfinite(self.gradient), self.gradient, 0)})
+        finite = replace(self, gradient=np.where(np.isfinite(self.gradient), self.gradient, 0))
         measured = [
             (float(finite.gradient[index]) + estimate.residual / along[index], estimate.bar / along[index])
             for along, each in self._ladder(unit)

@@ -83,7 +83,9 @@ def export_vectors(
         op = _op(like, limits, formats)
         gradients = op.knows == "gradients" and not limits.forward_only
         for dtype, count in examples_by_dtype(examples, formats).items():
-            dealt = itertools.islice(recipes(op.domain, FORMATS[dtype], f"{seed} {op.name} {dtype}"), 4 * count + 40)
+            dealt = itertools.islice(
+                recipes(op.domain, FORMATS[dtype], f"{seed} {op.name} {dtype}", count), 4 * count + 40
+            )
             cases = (build_case(op, each.recipe, gradients=gradients) for each in dealt)
             usable = ((case, tensors) for case in cases if (tensors := _tensors(op, case, model)) is not None)
             for number, (case, tensors) in enumerate(itertools.islice(usable, count)):

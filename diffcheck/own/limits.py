@@ -107,6 +107,10 @@ def _fixed_option(name: str, option: Option, values: list[Any]) -> Option:
     return [value.item() if isinstance(value, np.generic) else value for value in values]
 
 
+def _default_only(option: FromShape) -> FromShape:
+    return FromShape(lambda shape: option.choices(shape)[:1])
+
+
 def _batch_ranks(domain: Domain, limits: Limits, options: Mapping[str, Option]) -> Sequence[int]:
     first, ranks = domain.inputs[0], list(domain.batch_ranks)
     if limits.ranks is not None:
@@ -145,7 +149,7 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
             if isinstance(option, SizeOf):
                 sizes[option.dim] = (1,)
             elif isinstance(option, FromShape):
-                options[name] = FromShape(lambda shape, choices=option.choices: choices(shape)[:1])  # type: ignore[misc]
+                options[name] = _default_only(option)
             else:
                 options[name] = Axis(-1) if isinstance(option, Axis) else option[:1]
     ranks, passed = _batch_ranks(domain, limits, options), frozenset({*named, *limits.options})

@@ -1,4 +1,4 @@
-"""From a user's arguments to a `Triage`: the op within its limits, the subject, and the framework's own op beside it."""
+"""From a user's arguments to a `Triage`: the op within its limits, the subject, and the framework's own op."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -99,6 +99,11 @@ def _op(
     return referenced.op, None, referenced.notes
 
 
+def _fit_backward(backward: Any, op: Op, options: Iterable[str], outputs: int) -> None:
+    if missing := set(options) - set(fit(backward, op.name, op.domain, "backward", outputs).options):
+        raise UsageError(f"The backward must name the forward's options too: {', '.join(sorted(missing))}.")
+
+
 def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome | Exception]:
     like, device = request.like, request.device or ("cuda" if framework == "cupy" else "cpu")
     require_available(framework, device)
@@ -120,12 +125,7 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome |
             f"The limits allow no valid call of {op.name}: {error}. {expected_call(op.name, op.domain)}"
         ) from None
     if request.backward is not None and case.upstream:
-        if missing := set(fitted.options) - set(
-            fit(request.backward, op.name, op.domain, "backward", len(case.upstream)).options
-        ):
-            raise UsageError(
-                f"The backward must name the same options as the forward; it lacks {', '.join(sorted(missing))}."
-            )
+        _fit_backward(request.backward, op, fitted.options, len(case.upstream))
     probed = Trial(subject, case).first
     if isinstance(probed, TypeError) and not fitted.is_inspected and "argument" in str(probed):
         raise UsageError(

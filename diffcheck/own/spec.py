@@ -61,7 +61,7 @@ def _in_framework(spec: Spec, domain: Domain, fitted: Fitted, framework: str, dt
         except Exception as error:
             shapes = ", ".join(str(list(arg.shape)) for arg in args)
             raise UsageError(
-                f"The reference {fitted.callee.origin} fails in {framework} on shapes {shapes}: {type(error).__name__}: {error}. "
+                f"The reference {fitted.callee.origin} fails in {framework} on shapes {shapes}: {error!r}. "
                 "It must take all that the spec allows; narrow the spec, or state Limits."
             ) from error
         return rule

@@ -78,7 +78,7 @@ def replay_file(path: Path, fn: Any, *, like: str | Spec | None, limits: Limits 
         return replay_own(stored, path, strict=request["strict"])
     case = stored.case
     limits = limits or Limits(in_place=stored.in_place, forward_only=not case.upstream)
-    settings = {
+    settings: dict[str, Any] = {
         "framework": stored.backend,
         "dtypes": [case.dtype],
         "device": stored.device,

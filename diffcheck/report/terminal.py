@@ -23,7 +23,7 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
     else:
         cell = Text(f"{cases - known} ok", "green").append(f", {known} known" * (known > 0), "yellow")
     refused = [check["dtype"] for check in checks if check["unsupported"]]
-    return cell.append(f", no {' '.join(refused)}" * bool(refused), "dim")
+    return cell.append(f"\nno {' '.join(refused)}" * bool(refused), "dim")
 
 
 def _table(results: Results) -> Table:

@@ -83,30 +83,41 @@ class _StillFails(Exception):
     pass
 
 
-def _run(dealer: Dealer, body: Callable[[st.DrawFn], Any], test: Callable[[Any], None], examples: int) -> None:
-    # Every setting is given, so that neither a user's profile nor the automatic CI one applies.
-    @settings(
-        backend="diffcheck",
-        database=None,
-        deadline=None,
-        derandomize=True,
-        max_examples=examples,
-        phases=(Phase.generate, Phase.shrink),
-        print_blob=False,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    @given(st.composite(lambda draw: body(draw))())
-    def run(value: Any) -> None:
-        test(value)
+_job: ContextVar[tuple[Callable[[st.DrawFn], Any], Callable[[Any], None]]] = ContextVar("job")
 
-    token = _dealer.set(dealer)
+
+@st.composite
+def _values(draw: st.DrawFn) -> Any:
+    return _job.get()[0](draw)
+
+
+# Every setting is given, so that neither a user's profile nor the automatic CI one applies.
+@settings(
+    backend="diffcheck",
+    database=None,
+    deadline=None,
+    derandomize=True,
+    max_examples=10**6,
+    phases=(Phase.generate, Phase.shrink),
+    print_blob=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
+@given(_values())
+def _engine(value: Any) -> None:
+    _job.get()[1](value)
+
+
+def _run(dealer: Dealer, body: Callable[[st.DrawFn], Any], test: Callable[[Any], None]) -> None:
+    """Runs until `test` raises `_Finished`, or has failed and been shrunk."""
+    dealer_token, job_token = _dealer.set(dealer), _job.set((body, test))
     try:
         with suppress(_Finished, _StillFails, Flaky):
-            run()
+            _engine()
     finally:
-        _dealer.reset(token)
+        _dealer.reset(dealer_token)
+        _job.reset(job_token)
 
 
 def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T]:
@@ -125,17 +136,19 @@ def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T
         if len(values) == len(builders):
             raise _Finished
 
-    _run(dealer, body, stop_when_done, len(builders) + 2)
+    _run(dealer, body, stop_when_done)
     return values
 
 
 def shrink(build: Callable[[st.DrawFn], T], choices: Sequence[int], fails: Callable[[T], bool | None]) -> None:
     """Lets Hypothesis shrink the value that `choices` build. `fails` sees each attempt, and returns None to stop."""
 
+    dealer = Dealer("", choices)
+
     def test(value: T) -> None:
-        if (failed := fails(value)) is None:
+        if (failed := fails(value)) is None or (dealer.is_dealing and not failed):
             raise _Finished
         if failed:
             raise _StillFails
 
-    _run(Dealer("", choices), build, test, 2)
+    _run(dealer, build, test)

@@ -106,7 +106,7 @@ class _Diagnosis:
         if abs(edge / largest - 1) < 1e-3 and len(self._op.domain.floats) > 1:  # a tie with another operand, not a size
             return None
         if largest > 1 and values.size == 1 and self._passes(self._with_values(each, -values)):
-            return f"only when {each.name} is {side if values.item() > 0 else 'below'} {math.copysign(edge, values.item()):.3g}"
+            return f"only when {each.name} is {'above ' if values.item() > 0 else 'below -'}{edge:.3g}"
         return f"only when the largest |{each.name}| is {side} {edge:.3g}"
 
     def values(self) -> Iterator[str]:

@@ -87,7 +87,7 @@ def _dealt(triage: Triage, dtype: str, budget: Budget) -> Iterator[Dealt]:
         others = None if budget.signatures is None else budget.signatures - small
         sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
     seed = f"{budget.seed} {triage.op.name} {dtype}"
-    return itertools.islice(recipes(domain, FORMATS[dtype], seed, sharing), 4 * budget.examples + 40)
+    return itertools.islice(recipes(domain, FORMATS[dtype], seed, budget.examples, sharing), 4 * budget.examples + 40)
 
 
 def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> str:

@@ -1,6 +1,7 @@
 """Turns a plan of triggers into cases."""
 
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, p
 from .dealer import Dealer, deal
 
 _BATCH = 40
+_TOP_UP = 8  # for the cases that turned out to be undecided
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ class Sharing:
     renewed_after: int  # cases; then new signatures are drawn, in case these decide too little
 
 
-def recipes(domain: Domain, fmt: Format, seed: str, sharing: Sharing | None = None) -> Iterator[Dealt]:
-    """Recipes without end."""
+def recipes(domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharing | None = None) -> Iterator[Dealt]:
+    """Recipes without end, of which about `wanted` will be used."""
     dealer, triggers = Dealer(seed), plan(domain, fmt, seed)
     if sharing is not None and sharing.others is not None:
         affordable = [Extent(), *_affordable_extents(domain, fmt, seed, sharing.others)]
@@ -95,5 +97,5 @@ def recipes(domain: Domain, fmt: Format, seed: str, sharing: Sharing | None = No
         recipe = draw_recipe(draw, domain, fmt, signature, trigger)
         return Dealt(recipe, (*signature_choices, *dealer.choices))
 
-    while True:
-        yield from deal(dealer, [partial(build, trigger) for trigger in itertools.islice(triggers, _BATCH)])
+    for count in itertools.chain([_BATCH] * math.ceil(wanted / _BATCH), itertools.repeat(_TOP_UP)):
+        yield from deal(dealer, [partial(build, trigger) for trigger in itertools.islice(triggers, count)])

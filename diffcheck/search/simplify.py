@@ -26,7 +26,7 @@ def to_digits(values: Array, digits: int) -> Array:
     """Rounded to significant digits."""
     exponents = np.floor(np.log10(np.where(np.isfinite(values) & (values != 0), np.abs(values), 1))) - digits + 1
     unit = 10.0 ** np.minimum(np.abs(exponents), 300)  # 0.1 is inexact, 10 is not
-    return np.where(exponents < 0, np.round(values * unit) / unit, np.round(values / unit) * unit)
+    return np.asarray(np.where(exponents < 0, np.round(values * unit) / unit, np.round(values / unit) * unit))
 
 
 def _simpler_numbers(value: float) -> Iterator[float]:

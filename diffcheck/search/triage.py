@@ -21,6 +21,7 @@ from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.formats import FORMATS
 
 SHARED_AT = 0.25  # of the allowance: the framework's own op is this far off too
+_GLANCE_SAMPLES = 4
 
 
 @contextmanager
@@ -96,14 +97,14 @@ class Triage:
             return SHARED if type(theirs) is type(ours) else None
         if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or mismatch.failing is None:
             return None
-        unexplained, names = mismatch.failing, []
-        for deviation in self.deviations:
-            left = unexplained & deviation.unexplained(
-                self.op, expectation.case, mismatch, ours.results, self.precision
-            )
-            names += [deviation.name] if left.sum() < unexplained.sum() else []
-            if not (unexplained := left).any():
-                return names[-1]
+        for samples in (
+            _GLANCE_SAMPLES,
+            expectation.samples,
+        ):  # ruling a cause out takes far more samples than finding it
+            unexplained, facts = mismatch.failing, (self.op, expectation.case, mismatch, ours.results, self.precision)
+            for deviation in self.deviations:
+                if not (unexplained := unexplained & deviation.unexplained(*facts, samples)).any():
+                    return deviation.name
         if isinstance(theirs, Outcome) and expectation.closeness(mismatch, theirs.results) > SHARED_AT:
             return SHARED
         return None

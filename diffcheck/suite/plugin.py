@@ -104,7 +104,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def outbox(request: pytest.FixtureRequest) -> Record:
-    return request.node.stash.setdefault(OUTBOX, {"checks": [], "findings": [], "notes": [], "problems": []})  # type: ignore[no-any-return]
+    empty: Record = {"checks": [], "findings": [], "notes": [], "problems": []}
+    request.node.stash[OUTBOX] = empty
+    return empty
 
 
 @pytest.hookimpl(wrapper=True)

@@ -45,7 +45,7 @@ def run_suite(chosen: Selection, effort: str, workers: str, console: Console) ->
     suite = Path(__file__).parent
     lists = {name: ",".join(getattr(chosen, name)) for name in ("ops", "backends", "dtypes")}
     settings = lists | {name: getattr(chosen, name) for name in ("device", "examples", "seed", "out")}
-    arguments = [str(suite / "test_catalogue.py"), f"--config-file={suite / 'pytest.ini'}", f"--rootdir={suite}"]
+    arguments = [str(suite / "test_catalogue.py"), f"--config-file={suite / 'isolated.ini'}", f"--rootdir={suite}"]
     arguments += ["--noconftest", "--import-mode=importlib", "--assert=plain", "--capture=no"]
     for plugin in ("no:cacheprovider", "no:terminal", "xdist.plugin", "diffcheck.suite.plugin"):
         arguments += ["-p", plugin]

@@ -12,8 +12,12 @@ from diffcheck.errors import UsageError, require_known
 from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
 
 DEFAULT_OUT = "diffcheck-findings"
-# effort: judged cases per op and backend, and signatures that jax compiles per share of them (None: one per trigger)
-EFFORTS: dict[str, tuple[int, int | None]] = {"quick": (48, 1), "default": (240, 2), "deep": (1200, None)}
+# effort: judged cases per op and backend, and the signatures that jax compiles in each dtype (absent: one per trigger)
+EFFORTS: dict[str, tuple[int, dict[str, int]]] = {
+    "quick": (48, {"float64": 1, "float32": 1, "bfloat16": 1, "float16": 1}),
+    "default": (204, {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}),
+    "deep": (1200, {}),
+}
 
 
 def import_user_module(name: str) -> Any:
@@ -39,7 +43,7 @@ class Selection:
     dtypes: list[str]
     device: str
     examples: int
-    signatures: int | None
+    signatures: dict[str, int]
     seed: int
     strict: bool
     out: Path

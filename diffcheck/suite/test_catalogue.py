@@ -9,15 +9,14 @@ from diffcheck.frameworks.backends import version
 from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
-from diffcheck.search.explore import Budget, examples_by_dtype, explore, share
+from diffcheck.search.explore import Budget, examples_by_dtype, explore
 from diffcheck.search.replay import own_triage, replay_own
 from diffcheck.suite.plugin import SELECTION
 
 
 def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest.Config) -> None:
     (name, backend, dtype), chosen = op_check, pytestconfig.stash[SELECTION]
-    signatures = chosen.signatures and chosen.signatures * share(dtype) + 1
-    budget = Budget(examples_by_dtype(chosen.examples, chosen.dtypes)[dtype], chosen.seed, signatures)
+    budget = Budget(examples_by_dtype(chosen.examples, chosen.dtypes)[dtype], chosen.seed, chosen.signatures.get(dtype))
     found: list[Finding] = []
     try:
         triage = own_triage(CATALOGUE[name], backend, chosen.device, strict=chosen.strict)
