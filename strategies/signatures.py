@@ -88,7 +88,7 @@ def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature
         elif isinstance(option, SizeOf):
             options[name] = sizes[option.dim]
         elif not isinstance(option, FromShape):
-            options[name] = pick(draw, option)
+            options[name] = option[-1] if extent.name == "last options" else pick(draw, option)
 
     thinned = _broadcast(draw, domain, rank, extent)
     shapes = {}

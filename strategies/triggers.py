@@ -4,14 +4,14 @@ import bisect
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .discrete import MASK_PATTERNS, mask_fills
 from .domain import Domain, product
 from .formats import Format
 from .spec import BATCH, BROADCAST_BATCH
-from .values import CONSTANT, ONE_SIGNED, ORDINARY, Values, hard_values
+from .values import CONSTANT, ONE_SIGNED, ORDINARY, ZEROS, Values, hard_values, near_one
 
 BLOCKS = (8, 16, 32, 64, 128, 256)
 BLOCK_EDGES = tuple(block + step for block in BLOCKS for step in (-1, 0, 1))
@@ -24,7 +24,7 @@ MAX_ELEMENTS = 300_000  # in one input, unless a limit asks for more
 class Extent:
     """What a trigger asks of the shapes. Dimensions that it doesn't name stay small."""
 
-    name: str = "small"  # "ones", "rank 0", "broadcast" and "square" change how those are drawn
+    name: str = "small"  # "ones", "rank 0", "broadcast", "square" and "last options" change what is drawn
     sizes: tuple[tuple[str, int], ...] = ()
 
     @property
@@ -88,6 +88,9 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
     dims, masks = _sizable(domain), _masks(domain, fmt)
     triggers = [Trigger(), Trigger(Extent("ones")), Trigger(upstream="last")]
     triggers += [Trigger(values=values) for values in hard_values(fmt) if values.essential]
+    if any(isinstance(option, Sequence) and len(option) > 1 for option in domain.options.values()):
+        # The last value of each option is its most unusual; a tiny eps matters only where all else is 0.
+        triggers += [Trigger(Extent("last options"), values) for values in (ORDINARY, ZEROS, CONSTANT)]
     if any(each.batch == BROADCAST_BATCH for each in domain.inputs):
         triggers.append(Trigger(Extent("broadcast")))
     if BATCH in domain.dims and 0 in domain.batch_ranks:
@@ -100,7 +103,8 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
             triggers.append(Trigger(extent, ONE_SIGNED, ids="same", upstream="positive"))
         if fmt.max < VERY_LONG and dim in domain.reduces:
             for extent in _sized(domain, "very long", {dim: VERY_LONG}):
-                triggers += [Trigger(extent, replace(CONSTANT, level=0.5), upstream="positive"), Trigger(extent)]
+                # Values so alike that even a sum of exp(x - max) passes 65,504, yet with a variance.
+                triggers.append(Trigger(extent, Values("near one", near_one, 0.01), upstream="positive"))
         if isinstance(domain.sizes.get(dim), tuple):  # sizes that were listed one by one are each meant
             triggers += [Trigger(Extent("stated size", ((dim, size),))) for size in domain.sizes[dim][-16:]]
     if masks:
@@ -114,6 +118,12 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
 def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[Trigger]:
     dims = _sizable(domain)
     triggers = [Trigger(values=values) for values in hard_values(fmt) if not values.essential]
+    if len(domain.floats) > 1:  # essential values go to all inputs at once; here they may go to one
+        triggers += [
+            Trigger(values=replace(each, essential=False))
+            for each in hard_values(fmt)
+            if each.trigger in ("zeros", "huge scale", "tiny scale") and each.essential
+        ]
     triggers += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
     rng.shuffle(triggers)
     extents = [Extent("square"), Extent("ones")]

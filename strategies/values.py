@@ -103,6 +103,7 @@ def planted(rng: Generator, shape: Shape, value: float) -> Array:
 ORDINARY = Values("ordinary", normal)
 ONE_SIGNED = Values("one sign", around, sign=1, essential=True)
 CONSTANT = Values("constant", constant, essential=True)
+ZEROS = Values("zeros", constant, 0.0, essential=True)
 COPIED = Values("equal operands", normal, essential=True)  # a recipe copies these from one argument to the next
 
 
@@ -119,15 +120,16 @@ def hard_values(fmt: Format) -> tuple[Values, ...]:
         *(Values("saturation", saturated, top, sign) for top in (20, 100) for sign in (1, -1)),
         *(Values("overflow", around, log_max * 1.05, sign, essential=True) for sign in (1, -1)),
         *(Values("overflow", around, level) for level in (log_max, log_max / 2, 110.0)),
-        *(Values("overflow", planted, level) for level in (2 * log_max, -2 * log_max, root_max * 4, -fmt.max / 16)),
+        *(Values("overflow", planted, level) for level in (2 * log_max, -2 * log_max, root_max * 4, -fmt.max / 1024)),
         Values("huge scale", around, root_max * 2, essential=True),
         Values("tiny scale", around, root_tiny / 64, essential=True),
+        Values("tiny scale", around, fmt.tiny * 1024),
         *(
             Values("huge scale" if scale > 1 else "tiny scale", normal, scale)
-            for scale in (*mild, *extreme, root_tiny / 1e6, fmt.max / 32, fmt.tiny * 64)
+            for scale in (*mild, *extreme, root_tiny / 1e6, fmt.max / 1024)
         ),
         Values("mixed scales", spread, 1e3, essential=True),
-        *(Values("mixed scales", spread, top) for top in (30.0, root_max, fmt.max / 16)),
+        *(Values("mixed scales", spread, top) for top in (30.0, root_max, fmt.max / 1024)),
         Values("mixed scales", row_scales, 1e4),
         *(Values("offset", offset, sign * max(cancels, 200), essential=True) for sign in (1, -1)),
         *(Values("offset", offset, sign * centre) for centre in offsets for sign in (1, -1)),
@@ -144,6 +146,6 @@ def hard_values(fmt: Format) -> tuple[Values, ...]:
         Values("zeros", planted, 0.0, essential=True),
         Values("zeros", with_zeros, 0.5),
         Values("zeros", zero_rows, 0.5),
-        Values("zeros", constant, 0.0, essential=True),
+        ZEROS,
     )
     return tuple(each for each in recipes if each.level == 0 or fmt.subnormal * 8 < abs(each.level) < fmt.max / 1.5)

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from diffcheck.case import Case, is_gradient
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op, Reference
 from diffcheck.oracle.expectation import Expectation
-from diffcheck.oracle.verdict import Kind, Mismatch
-from diffcheck.strategies.formats import FORMATS, Array
+from diffcheck.oracle.verdict import Mismatch
+from diffcheck.strategies.formats import FORMATS
 
 OUTPUTS, GRADIENTS = "outputs", "gradients"
 HALVES = ("bfloat16", "float16")
@@ -34,26 +32,12 @@ class Deviation:
     def fixture(self) -> Path:
         return Path(__file__).with_name("known") / f"{self.name}.json"
 
-    def _covers(self, op: Op, mismatch: Mismatch) -> bool:
+    def covers_mismatch(self, op: Op, case: Case, mismatch: Mismatch) -> bool:
         slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
-        return any(
-            slot in self.covers or (GRADIENTS if is_gradient(slot) else OUTPUTS) in self.covers for slot in slots
-        )
+        kinds = {GRADIENTS if is_gradient(slot) else OUTPUTS for slot in slots}
+        return case.dtype in self.dtypes and not {*slots, *kinds}.isdisjoint(self.covers) and self.when(case)
 
-    def unexplained(
-        self,
-        op: Op,
-        case: Case,
-        mismatch: Mismatch,
-        results: Mapping[str, Array | None],
-        precision: Precision,
-        samples: int,
-    ) -> Array | np.bool_:
-        """The elements of a mismatch's slot that are wrong even by the standard of the faulty algorithm."""
-        if case.dtype not in self.dtypes or not self._covers(op, mismatch) or not self.when(case):
-            return np.True_
+    def expectation(self, op: Op, case: Case, precision: Precision) -> Expectation:
+        """What the faulty algorithm, soundly implemented, makes of the case."""
         model = replace(op, reference=self.ops[op.name] or op.reference)
-        expectation = Expectation(model, case, replace(precision, **self.arithmetic), samples)
-        for left in expectation.compare(results, only={mismatch.slot}).mismatches:
-            return left.failing if left.kind in (Kind.VALUE, Kind.INVARIANT) and left.failing is not None else np.True_
-        return np.False_
+        return Expectation(model, case, replace(precision, **self.arithmetic))

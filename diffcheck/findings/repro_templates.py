@@ -64,7 +64,7 @@ def _jax(subject: Subject, case: Case, interleaved: bool) -> str:
     settings.append(f"jax.config.update('jax_default_device', jax.devices({subject.device!r})[0])")
     if subject.device != "cpu" and subject.callee.origin is None:
         settings.append("jax.config.update('jax_default_matmul_precision', 'highest')")
-    both_passes = "both_passes" if subject.notes else "jax.jit(both_passes)"
+    both_passes = "both_passes" if getattr(subject, "is_eager", False) else "jax.jit(both_passes)"
     return (
         "\n"
         + "\n".join(settings)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffcheck.case import Case, Outcome
+from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import Array
 
@@ -23,6 +23,10 @@ _NEEDS_VALUES = (
     jax.errors.TracerIntegerConversionError,
 )
 _EAGER = "The function needs concrete values, so it ran without jit."
+# Equations in a program. Compiling takes minutes from a few thousand on, and tracing from some ten thousand.
+_MOST_COMPILED, _MOST_TRACED = 1500, 25_000
+_UNROLLED = "The function unrolls a Python loop, so its longest cases ran without jit."
+_SKIPPED = "Some long cases were left out: the function's Python loop would take minutes to trace."
 
 
 def has_gpu() -> bool:
@@ -30,6 +34,10 @@ def has_gpu() -> bool:
         return bool(jax.devices("cuda"))
     except RuntimeError:
         return False
+
+
+def _longest_axis(case: Case) -> int:
+    return max(max(array.shape, default=1) for array in case.args)
 
 
 def cotangent(output: jax.Array, upstream: jax.Array) -> Any:
@@ -41,6 +49,7 @@ def cotangent(output: jax.Array, upstream: jax.Array) -> Any:
 @dataclass(eq=False)
 class JaxSubject(Subject):
     _programs: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    _lengths: list[tuple[int, int]] = field(default_factory=list)  # of each program: its longest axis, its equations
 
     backend = "jax"
     compiles = True
@@ -82,9 +91,27 @@ class JaxSubject(Subject):
                 return outputs, None
             return outputs, vjp(tuple(map(cotangent, outputs, map(jnp.asarray, upstream))))
 
-        if _EAGER not in self.notes:
+        if not self.is_eager:
+            self._refuse_if_unrolled_too_far(case)
             try:
-                return jax.jit(both_passes).lower(case.args, case.upstream).compile()
+                traced = jax.jit(both_passes).trace(case.args, case.upstream)
             except _NEEDS_VALUES:
                 self.notes.append(_EAGER)
+                return both_passes
+            self._lengths.append((_longest_axis(case), len(traced.jaxpr.eqns)))
+            if len(traced.jaxpr.eqns) <= _MOST_COMPILED:
+                return traced.lower().compile()
+            self.notes += [_UNROLLED] * (_UNROLLED not in self.notes)
         return both_passes
+
+    @property
+    def is_eager(self) -> bool:
+        return _EAGER in self.notes
+
+    def _refuse_if_unrolled_too_far(self, case: Case) -> None:
+        """A Python loop over an axis makes the program grow with it. Earlier programs tell how fast."""
+        shortest = min((length for _, length in self._lengths), default=0)
+        growth = max(((length - shortest) / size for size, length in self._lengths if size > 200), default=0)
+        if growth * _longest_axis(case) > _MOST_TRACED and max(length for _, length in self._lengths) > 3 * shortest:
+            self.notes += [_SKIPPED] * (_SKIPPED not in self.notes)
+            raise Unsupported(_SKIPPED)

@@ -57,6 +57,7 @@ class Rounder:
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
         self._max = (self._fmt if precision.narrow_range else self._fmt.accumulator).max
         self._flushes = sample % 2 == 1
+        self._flushes_below = self._fmt.tiny * (HEADROOM if sample % 4 == 1 else 1)
         self._keeps_ties = sample % 3 == 2
         self._random = random.Random(sample)
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
@@ -136,5 +137,5 @@ class Rounder:
         spaced = np.copysign(np.abs(size + noise * fmt.subnormal / 2), result)
         result = np.where(small & (size < fmt.tiny), spaced, result)
         if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
-            return np.where(size < (fmt.subnormal if keeps_subnormals else HEADROOM * fmt.tiny), result * 0, result)
+            return np.where(size < (fmt.subnormal if keeps_subnormals else self._flushes_below), result * 0, result)
         return result

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import Invariant, Rule, op
-from .softmax import shifted_exponentials
+from .softmax import shifted_exponentials, through_maximum
 
 
 def causal_mask(xp: Namespace, scores: Tensor) -> Tensor:
@@ -22,6 +22,7 @@ def attend(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, weights: Callable[[Te
 
     def vjp(g: Tensor) -> tuple[Tensor, ...]:
         by_scores = p * (g @ v.mT - xp.sum(g * y, -1, keepdims=True))
+        by_scores = through_maximum(xp, p, by_scores, 0, -1)
         return by_scores @ k * scale, by_scores.mT @ q * scale, p.mT @ g
 
     return y, vjp

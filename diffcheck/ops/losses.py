@@ -5,7 +5,7 @@ from typing import Any
 from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import Invariant, Rule, op
-from .softmax import shifted_exponentials
+from .softmax import shifted_exponentials, through_maximum
 
 
 def _jax_cross_entropy(
@@ -43,9 +43,9 @@ def cross_entropy(
     surprise = xp.log(total) - (logits - top)
     losses = xp.sum(xp.where(is_target, surprise, 0), -1)
     if label_smoothing:  # not 0 x inf where a class is masked
-        losses = (1 - label_smoothing) * losses + label_smoothing * xp.mean(surprise, -1)
+        losses = (1 - label_smoothing) * losses + label_smoothing * ((top + xp.log(total))[:, 0] - xp.mean(logits, -1))
     losses = xp.where(kept > 0, losses, 0)
     wanted = (1 - label_smoothing) * is_target.astype(logits.dtype) + label_smoothing / classes
     count = xp.sum(kept) if reduction == "mean" else 1
     y = losses if reduction == "none" else xp.sum(losses) / count
-    return y, lambda g: (p - wanted) * (g * kept / count)[:, None]
+    return y, lambda g: through_maximum(xp, p, p - wanted, 0, -1) * (g * kept / count)[:, None]

@@ -10,7 +10,7 @@ from diffcheck.strategies.formats import Format
 
 from .declaration import Rule, op
 
-_EPS = (1e-5, 1e-6, 1e-3, 1e-5, 1e-8, 0.1)
+_EPS = (1e-5, 1e-6, 1e-3, 0.1, 1e-8, 1e-12)
 
 
 def _machine_eps(fmt: Format) -> float:

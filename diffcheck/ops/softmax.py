@@ -1,5 +1,7 @@
 """Ops that normalise exponentials."""
 
+import math
+
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis
 
@@ -18,6 +20,16 @@ def shifted_exponentials(xp: Namespace, x: Tensor, axis: int) -> tuple[Tensor, T
     return top, weights / total, total
 
 
+def through_maximum(xp: Namespace, p: Tensor, gradient: Tensor, total: Tensor, axis: int) -> Tensor:
+    """Adds what autodiff sends back through the subtracted maximum: 0, but for the rounding of the whole row.
+
+    `total` is what the gradient sums to along the axis.
+    """
+    is_top = (p == xp.max(p, axis, keepdims=True)).astype(p.dtype)
+    missing = total - xp.sum(gradient, axis, keepdims=True)
+    return gradient + is_top * (missing / xp.sum(is_top, axis, keepdims=True))
+
+
 @op(
     "x[..., N]: logits",
     axis=Axis(),
@@ -27,7 +39,7 @@ def shifted_exponentials(xp: Namespace, x: Tensor, axis: int) -> tuple[Tensor, T
 )
 def softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
     _, p, _ = shifted_exponentials(xp, x, axis)
-    return p, lambda g: p * g - p * xp.sum(p * g, axis, keepdims=True)
+    return p, lambda g: through_maximum(xp, p, p * g - p * xp.sum(p * g, axis, keepdims=True), 0, axis)
 
 
 @op(
@@ -39,7 +51,7 @@ def softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
 )
 def log_softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
     top, p, total = shifted_exponentials(xp, x, axis)
-    return x - top - xp.log(total), lambda g: g - p * xp.sum(g, axis, keepdims=True)
+    return x - top - xp.log(total), lambda g: through_maximum(xp, p, g - p * xp.sum(g, axis, keepdims=True), 0, axis)
 
 
 @op(
@@ -52,7 +64,8 @@ def log_softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
 )
 def logsumexp(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
     top, p, total = shifted_exponentials(xp, x, axis)
-    return reduced(xp, xp.where(xp.isinf(top), top, top + xp.log(total)), axis, keepdims, p)
+    y = xp.where(xp.isinf(top), top, top + xp.log(total))
+    return reduced(xp, y, axis, keepdims, through_maximum(xp, p, p, 1, axis))
 
 
 def _scan_steps(length: int) -> list[int]:
@@ -86,7 +99,8 @@ def logcumsumexp(xp: Namespace, x: Tensor, axis: int) -> Rule:
         for step in _scan_steps(len(row)):
             carried = later[:-step] + _decayed(xp, later[step:], top[:-step], top[step:])
             later = xp.concatenate([carried, later[-step:]])
-        return xp.moveaxis(own * later, 0, axis)
+        # A row that starts masked has infinite outputs, and so no gradient.
+        return xp.moveaxis(xp.where(xp.isinf(row[:1]), math.nan, own * later), 0, axis)
 
     # A sequential scan is sound too, and rounds at every step. A running product of ones carries just that error.
     y = xp.where(xp.isinf(top), top, (top + xp.log(total)) * xp.cumprod(xp.ones_like(row), 0))

@@ -17,6 +17,7 @@ CONSTANT = 4.0  # times the largest simulated deviation; the same for every op a
 FAILS_AT = 4.0  # times the allowance; in between is undecided, so that no verdict flickers between machines
 FULL_SAMPLES = 48
 QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
+GLANCE_SAMPLES = 4
 
 Results = dict[str, Array]
 

@@ -13,8 +13,20 @@ from diffcheck.native.rounding import Rounder
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, is_float
 
-from .allowance import FAILS_AT, FULL_SAMPLES, Allowance, Results, evaluate, own_roundoff, simulate, widen
+from .allowance import (
+    FAILS_AT,
+    FULL_SAMPLES,
+    GLANCE_SAMPLES,
+    Allowance,
+    Results,
+    evaluate,
+    own_roundoff,
+    simulate,
+    widen,
+)
 from .verdict import Kind, Mismatch, Status, Verdict
+
+_PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
 
 
 @dataclass(frozen=True)
@@ -151,6 +163,16 @@ class Expectation:
             return np.asarray(False)
         return np.asarray(np.isfinite(truth) & ((size > largest) | ((size > largest / 2) & np.isinf(got))))
 
+    def _has_no_digit_left(self) -> bool:
+        """Whether rounding can swamp an output. Errors then stop being proportional to it, and samples can't bound them."""
+        outputs = (
+            (np.abs(truth), self.allowance.bounds[slot]) for slot, truth in self.truth.items() if not is_gradient(slot)
+        )
+        largest = ((size.max(initial=0, where=np.isfinite(size)), bounds) for size, bounds in outputs)
+        return any(
+            size > self.case.format.tiny and (np.isfinite(bounds) & (bounds > size)).any() for size, bounds in largest
+        )
+
     def _error(self, allowance: Allowance, slot: str, got: Array, ignored: Array | np.bool_) -> _Error:
         expected, largest = allowance.truth[slot], self.case.format.max
         error = np.abs(got - expected)
@@ -166,7 +188,12 @@ class Expectation:
             bounds = allowance.bounds[slot]
             unbounded = bounds > largest
             ratios = np.where(unbounded, 0, error / bounds)
-            if ratios.max(initial=0) <= 1 or not allowance.refine(self.samples):
+            worst = ratios.max(initial=0)
+            is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG
+            if worst <= 1 or is_plain or not allowance.refine(self.samples):
+                if worst > FAILS_AT and allowance is self.allowance and self._has_no_digit_left():
+                    unbounded = unbounded | (np.isfinite(got) & (bounds > np.abs(expected)))
+                    ratios = np.where(unbounded, 0, ratios)
                 excused = (
                     unbounded & (error > own_roundoff(expected, self.case.format)) if unbounded.any() else unbounded
                 )

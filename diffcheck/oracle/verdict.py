@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+import numpy as np
+
 from diffcheck.strategies.formats import Array
 
 
@@ -40,7 +42,7 @@ class Mismatch:
     got: float = math.nan
     expected: float = math.nan
     allowed: float = math.nan  # the error beyond which it is a failure
-    failing: Array | None = None  # every element that is beyond it
+    failing: Array = field(default_factory=lambda: np.asarray(True))  # every element that is beyond it
 
     @property
     def key(self) -> tuple[Kind, str]:

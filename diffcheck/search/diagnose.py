@@ -53,7 +53,7 @@ class _Diagnosis:
             forward = (
                 "; the forward pass is right" if all(map(is_gradient, wrong)) and self._op.knows != "shapes" else ""
             )
-            yield f"{' and '.join(sorted(wrong))} only{forward}"
+            yield f"{', '.join(sorted(wrong))} only{forward}"
         got, expected = self._mismatch.got, self._mismatch.expected
         ratio = got / expected if expected and math.isfinite(got) and math.isfinite(expected) else 0
         for factor in (-1, 2, 0.5):
@@ -110,7 +110,7 @@ class _Diagnosis:
         return f"only when the largest |{each.name}| is {side} {edge:.3g}"
 
     def values(self) -> Iterator[str]:
-        for each in self._op.domain.inputs:
+        for each in self._op.domain.inputs if self._mismatch.kind is not Kind.SIDE_EFFECT else ():
             array = self._case.inputs[each.name]
             if each.kind == "ids" and len(np.unique(array)) < array.size:
                 yield f"{each.name} repeats an id {np.unique(array, return_counts=True)[1].max()} times"
@@ -123,7 +123,7 @@ class _Diagnosis:
             elif 0 < np.ptp(values) < abs(centre) / 20 and self._passes(
                 self._with_values(each, values - values.min() + 0.5)
             ):
-                yield f"only with a large common offset in {each.name}, here {number(float(f'{centre:.3g}'))}"
+                yield f"only with a common offset in {each.name}, here {number(float(f'{centre:.3g}'))}"
             elif threshold := self._threshold(each, values):
                 yield threshold
             elif (
@@ -160,7 +160,8 @@ class _Diagnosis:
                 )
                 verdict = expectation.compare(outcome.results, {self._mismatch.slot} if options else None)
                 overflows = precision.narrow_range and verdict.status is Status.OUT_OF_RANGE
-                if verdict.status is not Status.PASSED and not overflows:
+                is_telling = self._mismatch.slot in verdict.exercised or not options or case is self._case
+                if not (verdict.status is Status.PASSED and is_telling) and not overflows:
                     return False
             return True
 

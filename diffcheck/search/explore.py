@@ -115,7 +115,7 @@ def explore(
             if reported.is_enough or (check.cases >= budget.examples and slots <= exercised):
                 break
             case = build_case(triage.op, dealt.recipe, gradients=budget.gradients, layouts=subject.has_layouts)
-            assessment = triage.assess(case)
+            assessment = triage.assess(case, reported=reported.keys)
             verdict = assessment.verdict
             check.counts[verdict.status] += 1
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:

@@ -15,7 +15,7 @@ from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.recipes import bounds
 
 from .generate import option_value
-from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, without_axis
+from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, with_one_batch_axis, without_axis
 
 # Faults that depend on a size come and go round powers of two, so bisection alone would miss the smallest.
 _SIZES = sorted({1, 2, 3, 4, 5, 6} | {2**power + step for power in range(3, 31) for step in (-1, 0, 1)})
@@ -89,6 +89,7 @@ class Simplifier:
         return dimension_sizes(self._op.domain, self.case)
 
     def _fewer_elements(self) -> None:
+        self._accept(with_one_batch_axis(self._op, self.case))
         for label in sorted(self._sizes(), key=self._sizes().__getitem__):  # small ones first: each cut is then cheaper
             self._shorten(label)
         for label in batch_labels(self._sizes()):

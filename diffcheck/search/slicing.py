@@ -1,5 +1,6 @@
 """Smaller cases that are still valid calls: a dimension is cut in every array that has it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from diffcheck.case import Case
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.domain import Axis, Domain, FromShape, SizeOf, batch_label, is_batch
 from diffcheck.strategies.formats import Array, Shape
-from diffcheck.strategies.spec import Dim, Input
+from diffcheck.strategies.spec import BATCH, Dim, Input
 
 from .generate import output_shapes
 
@@ -98,6 +99,27 @@ def without_axis(op: Op, case: Case, label: str) -> Case | None:
             if domain.options[name] != Axis() and options[name] != axis:
                 return None
     return rebuilt(op, case, inputs, options)
+
+
+def with_one_batch_axis(op: Op, case: Case) -> Case | None:
+    """The same elements with the batch axes merged, so that their total can shrink one by one."""
+    domain, sizes = op.domain, dimension_sizes(op.domain, case)
+    batch = tuple(sizes[label] for label in batch_labels(sizes))
+    has_rows_last = domain.axis_option is None or case.options[domain.axis_option] == -1
+    if (
+        len(batch) < 2
+        or 1 not in domain.batch_ranks
+        or math.prod(batch) not in domain.allowed(BATCH)
+        or not has_rows_last
+    ):
+        return None
+    inputs = dict(case.inputs)
+    for each in (each for each in domain.inputs if each.batch):
+        start, shape = each.dims.index((each.batch or "",)), inputs[each.name].shape
+        if shape[start : start + len(batch)] != batch or len(shape) != each.fixed_rank + len(batch):
+            return None
+        inputs[each.name] = inputs[each.name].reshape(*shape[:start], math.prod(batch), *shape[start + len(batch) :])
+    return rebuilt(op, case, inputs, case.options)
 
 
 def with_last_axis(op: Op, case: Case) -> Case | None:

@@ -1,9 +1,10 @@
 """Judges a case, and tells new failures from known deviations and from those that the framework shares."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from diffcheck.findings.finding import SHARED
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.ops.declaration import Op
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
@@ -21,7 +22,6 @@ from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.formats import FORMATS
 
 SHARED_AT = 0.25  # of the allowance: the framework's own op is this far off too
-_GLANCE_SAMPLES = 4
 
 
 @contextmanager
@@ -58,53 +58,61 @@ class Triage:
         is_the_reference = subject.backend == "numpy" and subject.callee.origin is None and case.dtype == "float64"
         return (AnchoredExpectation if is_the_reference else Expectation)(self.op, case, self.precision, QUICK_SAMPLES)
 
-    def assess(self, case: Case, *, quick: bool = False) -> Assessment:
-        """With `quick`, a failure rests on few samples: good enough to guide shrinking, not to report."""
+    def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
+        """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
         expectation, trial = self._expectation(case), Trial(self.subject, case)
-        assessment = self._sort(case, expectation, trial)
-        in_doubt = assessment.errors or (assessment.verdict.closeness > 1 and not assessment.excused)
+        excuses = _Excuses(self, case, expectation, trial.first)
+        assessment = excuses.sort(trial.judge(expectation.compare), GLANCE_SAMPLES)
+        is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
+        in_doubt = is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches)
         if in_doubt and not quick and isinstance(expectation, Expectation):
             expectation.samples = FULL_SAMPLES
-            assessment = self._sort(case, expectation, trial)
+            assessment = excuses.sort(trial.judge(expectation.compare), FULL_SAMPLES)
         return assessment
 
-    def _sort(self, case: Case, expectation: Expectation | Consistency, trial: Trial) -> Assessment:
-        verdict = trial.judge(expectation.compare)
-        assessment = Assessment(case, verdict)
-        if not verdict.mismatches:
-            return assessment
-        theirs = Trial(self.baseline, case).first if self.baseline else None
-        if isinstance(theirs, Unsupported) and isinstance(trial.first, Exception):
-            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(theirs)))
+
+class _Excuses:
+    """What may excuse the failures of one case. Each is worked out once, and only when needed."""
+
+    def __init__(
+        self, triage: Triage, case: Case, expectation: Expectation | Consistency, ours: Outcome | Exception
+    ) -> None:
+        self._triage, self._case, self._expectation, self._ours = triage, case, expectation, ours
+        self._models: dict[str, Expectation] = {}
+
+    @cached_property
+    def _theirs(self) -> Outcome | Exception | None:
+        return Trial(self._triage.baseline, self._case).first if self._triage.baseline else None
+
+    def sort(self, verdict: Verdict, samples: int) -> Assessment:
+        assessment = Assessment(self._case, verdict)
+        if isinstance(self._ours, Exception) and isinstance(self._theirs, Unsupported):
+            return Assessment(self._case, Verdict(Status.UNSUPPORTED, reason=str(self._theirs)))
         for mismatch in verdict.mismatches:
-            if excuse := self._excuse(expectation, mismatch, trial.first, theirs):
+            if not self._triage.strict and (excuse := self._excuse(mismatch, samples)):
                 assessment.excused.append((excuse, mismatch))
             else:
                 assessment.errors.append(mismatch)
-        verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
+        if verdict.mismatches:
+            verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
         return assessment
 
-    def _excuse(
-        self,
-        expectation: Expectation | Consistency,
-        mismatch: Mismatch,
-        ours: Outcome | Exception,
-        theirs: Outcome | Exception | None,
-    ) -> str | None:
-        if self.strict or isinstance(expectation, Consistency):
+    def _excuse(self, mismatch: Mismatch, samples: int) -> str | None:
+        if isinstance(self._ours, Exception):
+            return SHARED if type(self._theirs) is type(self._ours) else None
+        if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Expectation):
             return None
-        if isinstance(ours, Exception):
-            return SHARED if type(theirs) is type(ours) else None
-        if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or mismatch.failing is None:
-            return None
-        for samples in (
-            _GLANCE_SAMPLES,
-            expectation.samples,
-        ):  # ruling a cause out takes far more samples than finding it
-            unexplained, facts = mismatch.failing, (self.op, expectation.case, mismatch, ours.results, self.precision)
-            for deviation in self.deviations:
-                if not (unexplained := unexplained & deviation.unexplained(*facts, samples)).any():
-                    return deviation.name
-        if isinstance(theirs, Outcome) and expectation.closeness(mismatch, theirs.results) > SHARED_AT:
-            return SHARED
-        return None
+        op, unexplained = self._triage.op, mismatch.failing
+        for deviation in (each for each in self._triage.deviations if each.covers_mismatch(op, self._case, mismatch)):
+            if deviation.name not in self._models:
+                self._models[deviation.name] = deviation.expectation(op, self._case, self._triage.precision)
+            self._models[deviation.name].samples = samples
+            # Only elements that are wrong even by the standard of the faulty algorithm remain.
+            left = self._models[deviation.name].compare(self._ours.results, only={mismatch.slot}).mismatches
+            if not left or not (unexplained := unexplained & left[0].failing).any():
+                return deviation.name
+        is_shared = (
+            isinstance(self._theirs, Outcome)
+            and self._expectation.closeness(mismatch, self._theirs.results) > SHARED_AT
+        )
+        return SHARED if is_shared else None

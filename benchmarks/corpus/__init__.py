@@ -1,0 +1,6 @@
+"""Faulty kernels with their repaired twins, and sound kernels that are built unlike the references."""
+
+from . import faults_formula, faults_memory, faults_numerics, faults_shape, sound
+from .kit import ENTRIES, Entry
+
+__all__ = ["ENTRIES", "Entry", "faults_formula", "faults_memory", "faults_numerics", "faults_shape", "sound"]
