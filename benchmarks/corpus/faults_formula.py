@@ -199,7 +199,7 @@ def embedding_gradient_overwrites_between_chunks(xp, bug, table, ids):
 
 @entry("softplus", TIES, autodiff=True)
 def softplus_has_no_slope_at_zero(xp, bug, x):
-    return (xp.where(x > 0, x, 0) if bug else (x / 2 + xp.abs(x) / 2)) + xp.log1p(xp.exp(-xp.abs(x)))
+    return (xp.where(x > 0, x, 0) if bug else xp.maximum(x, xp.zeros_like(x))) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
 @entry("logaddexp", TIES)

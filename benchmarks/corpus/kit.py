@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
 
-_SHARED = "abs clip cumsum exp expm1 log log1p logaddexp maximum mean minimum moveaxis ones_like sqrt stack sum tanh where zeros_like"
+_SHARED = """abs clip cumsum exp expm1 log log1p logaddexp maximum mean minimum moveaxis ones_like sqrt stack sum tanh
+where zeros_like"""
 
 
 @cache

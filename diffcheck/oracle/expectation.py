@@ -9,11 +9,12 @@ import numpy as np
 from diffcheck.case import Case, is_gradient
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import STRICT, Precision
-from diffcheck.native.rounding import Rounder
+from diffcheck.native.rounding import JITTER, Rounder
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, is_float
 
 from .allowance import (
+    CONSTANT,
     FAILS_AT,
     FULL_SAMPLES,
     GLANCE_SAMPLES,
@@ -164,7 +165,7 @@ class Expectation:
         return np.asarray(np.isfinite(truth) & ((size > largest) | ((size > largest / 2) & np.isinf(got))))
 
     def _has_no_digit_left(self) -> bool:
-        """Whether rounding can swamp an output. Errors then stop being proportional to it, and samples can't bound them."""
+        """Whether rounding can swamp an output. Errors are then far from linear, and samples can't bound them."""
         outputs = (
             (np.abs(truth), self.allowance.bounds[slot]) for slot, truth in self.truth.items() if not is_gradient(slot)
         )
@@ -186,7 +187,10 @@ class Expectation:
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
         while True:
             bounds = allowance.bounds[slot]
-            unbounded = bounds > largest
+            # An allowance beyond the roundoff of the largest number means terms that cancel, but are too large to store.
+            unbounded = bounds > np.where(
+                np.isfinite(got), largest, largest * CONSTANT * JITTER * self.case.format.roundoff
+            )
             ratios = np.where(unbounded, 0, error / bounds)
             worst = ratios.max(initial=0)
             is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG

@@ -92,6 +92,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if not metafunc.module.__name__.endswith("test_catalogue"):
+        return
     chosen = metafunc.config.stash[SELECTION]
     if "op_check" in metafunc.fixturenames:
         pairs = [(op, backend) for backend in chosen.backends for op in chosen.ops]

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from diffcheck.search.triage import quietly
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def overflow_is_expected():
+    with quietly():
+        yield
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in a fresh process, in the test's own folder."""
+
+    def run(*arguments, **environment):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture
+def cli(python):
+    return lambda *arguments, **environment: python("-m", "diffcheck", *arguments, **environment)

@@ -1,0 +1,58 @@
+import sys
+from dataclasses import replace
+
+import cupy_stand_in
+import numpy as np
+import pytest
+from helpers import make_case
+
+from diffcheck.frameworks.backends import own_subject, why_unavailable
+from diffcheck.ops import CATALOGUE
+from diffcheck.search.explore import Budget, explore
+from diffcheck.search.replay import own_triage
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    for name, module in cupy_stand_in.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_op_runs_on_the_stand_in(name, stand_in):
+    for dtype in ("float32", "bfloat16"):
+        check = explore(own_triage(CATALOGUE[name], "cupy", "cuda"), dtype, Budget(24))
+        assert not check.findings, check.findings[0]
+        assert not check.inconclusive
+
+
+@pytest.mark.parametrize(
+    "numpy_only",
+    [
+        lambda xp, x: xp.maximum.accumulate(x),
+        lambda xp, x: xp.logaddexp.accumulate(x),
+        lambda xp, x: xp.multiply.at(x, 0, 1),
+        lambda xp, x: xp.vecdot(x, x),
+        lambda xp, x: xp.errstate(),
+        lambda xp, x: xp.sum(x, where=x > 0),
+        lambda xp, x: xp.max(x, initial=0),
+        lambda xp, x: xp.exp([1.0]),
+        lambda xp, x: np.asarray(x),
+        lambda xp, x: x + np.ones(2),
+    ],
+)
+def test_the_stand_in_refuses_what_cupy_refuses(numpy_only, stand_in):
+    op = replace(CATALOGUE["exp"], reference=lambda xp, x: (numpy_only(xp, x), None))
+    with pytest.raises(
+        (AttributeError, TypeError), match="has no attribute|unexpected keyword|Unsupported type|Implicit"
+    ):
+        own_subject(op, "cupy", "cuda").run(make_case("exp", x=[1, 2]))
+
+
+@pytest.mark.parametrize("backend", ["cupy", "torch", "jax"])
+def test_softmax_on_a_real_gpu(backend):
+    if reason := why_unavailable(backend, "cuda"):
+        pytest.skip(reason)
+    check = explore(own_triage(CATALOGUE["softmax"], backend, "cuda"), "float32", Budget(40, signatures=3))
+    assert check.cases == 40
+    assert not check.findings
