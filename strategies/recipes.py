@@ -150,8 +150,10 @@ def draw_recipe(
     # Hard values go to all operands at once, or to one; an accumulator shows only if all terms have one sign.
     is_plain = trigger.upstream == "positive" or trigger.values.trigger in ("ordinary", COPIED.trigger)
     alone = [(name,) for name in floats]
-    together = len(floats) == 1 or is_plain or trigger.values.essential
-    targets = floats if together else pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
+    if trigger.target or len(floats) == 1 or is_plain or trigger.values.essential:
+        targets = (trigger.target,) if trigger.target else floats
+    else:
+        targets = pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
     opposed = len(targets) > 1 and not is_plain and pick(draw, (False, True, False))
     patterns = {
         each.name: pick(draw, MASK_PATTERNS) if each.kind == "mask" else trigger.ids or pick(draw, _ID_PATTERNS)

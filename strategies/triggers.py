@@ -41,6 +41,7 @@ class Trigger:
     mask: tuple[str, float] | None = None  # pattern and fill, for logits
     ids: str | None = None
     upstream: str | None = None
+    target: str | None = None  # the one input that gets the values
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -115,31 +116,29 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
     return triggers
 
 
-def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[Trigger]:
+def _further_shapes(domain: Domain, rng: random.Random) -> list[Trigger]:
+    """The likeliest to matter first."""
     dims = _sizable(domain)
-    triggers = [Trigger(values=values) for values in hard_values(fmt) if not values.essential]
-    if len(domain.floats) > 1:  # essential values go to all inputs at once; here they may go to one
-        triggers += [
-            Trigger(values=replace(each, essential=False))
-            for each in hard_values(fmt)
-            if each.trigger in ("zeros", "huge scale", "tiny scale") and each.essential
-        ]
-    triggers += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
-    rng.shuffle(triggers)
-    extents = [Extent("square"), Extent("ones")]
-    for dim in dims:
-        extents += _sized(domain, "ones", {dim: 1})
-        for size in (256, rng.choice(BLOCK_EDGES[:9]), rng.choice(BLOCK_EDGES[9:])):
-            extents += _sized(domain, "block edge", {dim: size})
-    for pair in rng.sample(pairs := list(itertools.combinations(dims, 2)), min(len(pairs), 10)):
-        extents += _sized(domain, "block edge", {dim: rng.choice((33, 65, 70, 129)) for dim in pair})
-    shaped = [Trigger(extent) for extent in extents]
-    for dim in dims[:1]:
-        shaped += [Trigger(extent, upstream="last") for extent in _sized(domain, "block edge", {dim: 65})]
-    rng.shuffle(shaped)
+    full = [Trigger(extent) for dim in dims for extent in _sized(domain, "block edge", {dim: 256})]
+    full += [Trigger(extent, upstream="last") for dim in dims[:1] for extent in _sized(domain, "block edge", {dim: 65})]
+    wanted = [{dim: rng.choice(sizes)} for dim in dims for sizes in (BLOCK_EDGES[:9], BLOCK_EDGES[9:])]
+    pairs = list(itertools.combinations(dims, 2))
+    wanted += [{dim: rng.choice((33, 65, 70)) for dim in pair} for pair in rng.sample(pairs, min(len(pairs), 10))]
+    others = [Trigger(extent) for sizes in wanted for extent in _sized(domain, "block edge", sizes)]
+    return [*full, Trigger(Extent("square")), Trigger(Extent("ones")), *rng.sample(others, len(others))]
+
+
+def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[Trigger]:
+    hard = [Trigger(values=values) for values in hard_values(fmt) if not values.essential]
+    hard += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
+    # Essential values go to all inputs at once. Some faults need them in one alone.
+    essential = {values.trigger: values for values in reversed(hard_values(fmt)) if values.essential}
+    kinds = [essential[kind] for kind in ("offset", "zeros", "huge scale", "tiny scale")] * (len(domain.floats) > 1)
+    alone = [Trigger(values=values, target=name) for values in kinds for name in domain.floats]
+    ordinary = [Trigger(values=replace(ORDINARY, level=scale)) for scale in (1.0, 3.0, 1.0, 0.3) * 2]
+    hard, shaped = rng.sample(hard, len(hard)), _further_shapes(domain, rng)
     # Alternate, so that a small budget gets some of each, and keep a good share of cases ordinary.
-    ordinary = [Trigger(values=replace(ORDINARY, level=scale)) for scale in (1.0, 3.0, 1.0, 0.3) * 3]
-    rows = itertools.zip_longest(triggers[0::3], shaped, triggers[1::3], ordinary, triggers[2::3])
+    rows = itertools.zip_longest(hard[0::3], shaped[0::2], alone, hard[1::3], ordinary, hard[2::3], shaped[1::2])
     return [trigger for row in rows for trigger in row if trigger is not None]
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import scipy.special
 
 # Only names that CuPy is known to have. Check CuPy's reference before adding one.
-FUNCTIONS = """abs arange broadcast_to clip concatenate copysign cumprod cumsum exp expand_dims flip hypot isinf log log1p
-max maximum mean moveaxis ones_like prod sign sqrt square squeeze stack sum take tanh transpose where zeros_like""".split()
+FUNCTIONS = """abs arange broadcast_to clip concatenate copysign cumprod cumsum exp expand_dims flip hypot isinf log
+log1p max maximum mean moveaxis ones_like prod sign sqrt square squeeze stack sum take tanh transpose where
+zeros_like""".split()
 METHODS = ("any", "astype", "copy", "reshape", "sum", "swapaxes")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)

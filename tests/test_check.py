@@ -93,7 +93,7 @@ def test_a_failure_that_the_framework_shares_is_a_warning_unless_strict(torch):
 
 
 def test_sharing_needs_no_known_deviation_and_hides_no_other_failure(torch, monkeypatch):
-    monkeypatch.setattr("diffcheck.own.prepare.deviations_for", lambda op, backend: [])
+    monkeypatch.setattr("diffcheck.own.prepare.deviations_for", lambda op, backend, is_users: [])
     report = check(lambda x: torch.logsumexp(x, -1), "logsumexp", **QUICK)
     assert report.ok and "shared with the framework" in str(report)
     finding = check(lambda x: torch.logsumexp(x, -1).clamp(max=50), "logsumexp", **QUICK).findings[0]

@@ -37,9 +37,9 @@ def test_the_example_is_sound(python):
         ),
         (
             "h[row * H + j] = gate",
-            "if (row < 2) h[row * H + j] = gate",
+            "if (previous < B) h[row * H + j] = gate",
             "output has an element that was never written",
-            None,
+            (3, 1, 1),
         ),
         ("T * B * I * sizeof", "(T * B * I + 1) * sizeof", "gradient of x was written out of bounds", (1, 1, 1)),
         (START, "    if (B > 2) *(volatile int *)0 = 1;\n" + START, "crashes with ProcessDied", (1, 3, 1)),
@@ -53,9 +53,7 @@ def test_a_planted_fault_is_a_shrunk_finding(right, wrong, title, shape, tmp_pat
     (tmp_path / "lstm.c").write_text(source.replace(right, wrong))
     report = c_lstm.check(c_lstm.build(tmp_path / "lstm.c", tmp_path), timeout=2, examples=40)
     assert title in report.findings[0].title
-    assert report.findings[0].case.args[0].shape == shape or (
-        shape is None and report.findings[0].case.args[0].size == 3
-    )
+    assert report.findings[0].case.args[0].shape == shape
     if "crashes" in title:
         assert report.counts["passed"] > 0 and report.counts["failed"] > 1  # the run went on
 

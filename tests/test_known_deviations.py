@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from helpers import WITHOUT_DIFFCHECK, make_case
 
-
 from diffcheck.case import Outcome
 from diffcheck.findings import fixture
 from diffcheck.findings.known_deviations import DEVIATIONS

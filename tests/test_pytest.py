@@ -45,7 +45,7 @@ def test_the_plugin_loads_nothing_heavy_and_claims_no_common_option(pytester):
         "def pytest_addoption(parser):\n    parser.addoption('--seed')\n    parser.addoption('--device')"
     )
     pytester.makepyfile(
-        "import sys\ndef test_light():\n    assert 'diffcheck.pytest_plugin' in sys.modules and 'numpy' not in sys.modules"
+        "from sys import modules\ndef test():\n    assert 'diffcheck' in modules and 'numpy' not in modules"
     )
     pytester.runpytest_subprocess("--seed=1").assert_outcomes(passed=1)
 

@@ -27,6 +27,7 @@ class Deviation:
     dtypes: tuple[str, ...] = tuple(FORMATS)
     arithmetic: Mapping[str, Any] = field(default_factory=dict)  # fields of `Precision`
     when: Callable[[Case], bool] = lambda case: True
+    is_customary: bool = False  # both frameworks do it, so it is only a warning in a user's NumPy or CuPy kernel too
 
     @property
     def fixture(self) -> Path:

@@ -48,8 +48,8 @@ def logcumsumexp_undefined_where_masked(xp: Namespace, x: Tensor, axis: int) -> 
 
 def attention_rebuilt(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
     def weights(scores: Tensor) -> Tensor:
-        scores = masked(xp, scores, causal)
-        return xp.exp(scores - softmax.logsumexp(xp, scores, -1, True)[0])
+        recomputed = masked(xp, q @ k.mT / math.sqrt(q.shape[-1]), causal)
+        return xp.exp(recomputed - softmax.logsumexp(xp, masked(xp, scores, causal), -1, True)[0])
 
     return attend(xp, q, k, v, weights)
 

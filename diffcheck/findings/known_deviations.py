@@ -120,6 +120,7 @@ DEVIATIONS = (
         _TORCH,
         (GRADIENTS,),
         when=_is_tanh_gelu,
+        is_customary=True,
     ),
     Deviation(
         "torch-hypot-gradient-at-origin",
@@ -207,6 +208,7 @@ DEVIATIONS = (
         "jax",
         faulty.TEXTBOOK_NORMS,
         _JAX,
+        is_customary=True,
     ),
     Deviation(
         "jax-gelu-tanh-gradient-overflows",
@@ -246,5 +248,8 @@ DEVIATIONS = (
 )
 
 
-def deviations_for(op: str, backend: str) -> list[Deviation]:
-    return [each for each in DEVIATIONS if each.backend == backend and op in each.ops]
+def deviations_for(op: str, backend: str, *, is_users: bool = False) -> list[Deviation]:
+    borrows = is_users and backend in ("numpy", "cupy")
+    return [
+        each for each in DEVIATIONS if op in each.ops and (each.is_customary if borrows else each.backend == backend)
+    ]

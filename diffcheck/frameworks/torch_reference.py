@@ -43,6 +43,11 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def _variance(x: torch.Tensor, dims: list[int], correction: float = 1, output_dtype: Any = None) -> torch.Tensor:
+    squares = (x - x.mean(dims, keepdim=True)).square().sum(dims)
+    return squares / (x.numel() / max(squares.numel(), 1) - correction)
+
+
 class _Float64Rounding(TorchDispatchMode):
     def __init__(self, rounder: Rounder | None, notes: list[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -59,6 +64,9 @@ class _Float64Rounding(TorchDispatchMode):
             return func(*args, **kwargs)
         if name in _CONTRACTIONS:
             return self._contraction(rounder, func, args, kwargs)
+        if func is torch.ops.prims.var.default:  # the one step of the norms' decompositions that hides a cancellation
+            with self:
+                return _variance(*args, **kwargs)
         if name not in _ELEMENTARY and func in decomposition_table and func not in self._decomposing:
             self._decomposing.add(func)
             try:

@@ -187,7 +187,7 @@ class Expectation:
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
         while True:
             bounds = allowance.bounds[slot]
-            # An allowance beyond the roundoff of the largest number means terms that cancel, but are too large to store.
+            # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
             unbounded = bounds > np.where(
                 np.isfinite(got), largest, largest * CONSTANT * JITTER * self.case.format.roundoff
             )

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 from diffcheck.case import Case, Outcome, Unsupported
+from diffcheck.errors import UsageError
 from diffcheck.strategies.formats import Array
 
 from .verdict import Kind, Mismatch, Status, Verdict
@@ -47,6 +48,8 @@ class Trial:
     def _attempt(self, *, interleaved: bool) -> Outcome | Exception:
         try:
             return self._subject.run(self._case, interleaved=interleaved)
+        except UsageError:
+            raise
         except Exception as error:
             return error
 

@@ -158,8 +158,8 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
         low, high = bounds(each, fmt)
         if not max(low, -fmt.max) < min(high, fmt.max):
             raise UsageError(f"The range ({each.low}, {each.high}) leaves {each} no values in {fmt.name}. Widen it.")
-    for dim, allowed in sizes.items():
-        if (count := elements(domain, {dim: allowed[-1 if isinstance(allowed, tuple) else 0]})) > MAX_STATED_ELEMENTS:
+    for stated in ({}, *({dim: allowed[-1]} for dim, allowed in sizes.items() if isinstance(allowed, tuple))):
+        if (count := elements(domain, stated)) > MAX_STATED_ELEMENTS:
             raise UsageError(f"These sizes need {count:,} elements in one input; the limit is {MAX_STATED_ELEMENTS:,}.")
     return domain
 

@@ -139,7 +139,7 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome |
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
         )
     precision = Precision.named(as_list(request.precision, str))
-    deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework)
+    deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework, is_users=True)
     triage = Triage(op, subject, precision, deviations, baseline, request.strict, dtypes)
     left_out = [f"dtypes {', '.join(others)}"] if (others := [each for each in FORMATS if each not in dtypes]) else []
     left_out += [f"accuracy beyond the {name} model" for name in precision.names]

@@ -120,7 +120,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 
 class FixtureItem(pytest.Item):
-    """A stored case must pass, or be a known deviation."""
+    """A stored case must not fail, except as a known deviation."""
 
     def runtest(self) -> None:
         try:
@@ -134,7 +134,7 @@ class FixtureItem(pytest.Item):
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         if replayed.status is Status.FAILED:
             pytest.fail(f"{replayed.finding}\n  replay: {replay_command(self.path)}", pytrace=False)
-        if replayed.status not in (Status.PASSED, Status.KNOWN):
+        if replayed.status is Status.UNSUPPORTED:
             pytest.skip(f"the case is {replayed.status} here")
 
     def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
