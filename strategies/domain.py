@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from .formats import Shape
+from .formats import Format, Shape
 from .spec import BATCH, BROADCAST_BATCH, Dim, Input, SpecError, dimension_names
 
 LARGEST_SIZE = 2**31
@@ -31,6 +31,17 @@ class FromShape:
     """An option whose valid values, the default first, depend on the first input's shape."""
 
     choices: Callable[[Shape], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class ByDtype:
+    """One of an option's listed values, which depends on the dtype under test."""
+
+    value: Callable[[Format], Any]
+
+
+def option_value(listed: Any, fmt: Format) -> Any:
+    return listed.value(fmt) if isinstance(listed, ByDtype) else listed
 
 
 Option: TypeAlias = Sequence[Any] | Axis | SizeOf | FromShape  # a sequence lists the values, the default first

@@ -26,6 +26,19 @@ def test_the_framework_is_the_one_in_which_the_function_runs(torch, jax):
         assert report.ok and report.subject.endswith(f"on {framework}")
 
 
+def test_a_crash_in_the_backward_is_not_taken_for_another_framework(torch):
+    class Multiply(torch.autograd.Function):  # its forward would run on NumPy arrays too
+        @staticmethod
+        def forward(context, a, b):
+            return a * b
+
+        @staticmethod
+        def backward(context, g):
+            raise NotImplementedError
+
+    assert "on torch, float32: crashes with NotImplementedError" in str(check(Multiply, "multiply").findings[0])
+
+
 def test_an_autograd_function_with_an_option(torch):
     class Softmax(torch.autograd.Function):
         @staticmethod

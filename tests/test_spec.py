@@ -138,6 +138,12 @@ def test_options_are_drawn_from_their_lists():
     assert "equals custom with slope=0.01" in report.findings[0].diagnosis
 
 
+@pytest.mark.parametrize("values", [0.5, [], [np.tanh], [[1, 2]]])
+def test_option_values_must_be_listed_and_storable(values):
+    with pytest.raises(UsageError, match="Option slope"):
+        Spec("x[N]", options={"slope": values})
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [

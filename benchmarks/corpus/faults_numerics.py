@@ -156,7 +156,7 @@ def _online_softmax(xp, x, start, guards):
     return y, parts.softmax_backward(xp, y)
 
 
-@entry("softmax", MASKS, jax=True, needs=129)
+@entry("softmax", MASKS, needs=129)
 def online_softmax_meets_a_masked_block_first(xp, bug, x):
     return _online_softmax(xp, x, -math.inf, guards=not bug)
 
@@ -180,7 +180,7 @@ def attention_takes_the_maximum_before_masking(xp, bug, q, k, v, causal):
     return powers / keep(xp.sum, powers) @ v
 
 
-@entry("cross_entropy", MASKS, autodiff=True)
+@entry("cross_entropy", MASKS, autodiff=True, jax=True)
 def cross_entropy_multiplies_by_a_one_hot(xp, bug, logits, target):
     hot, logs = parts.is_target(xp, logits, target), parts.log_softmax(xp, logits)
     return -xp.sum(hot * logs if bug else xp.where(hot, logs, 0)) / len(target)

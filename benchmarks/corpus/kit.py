@@ -39,10 +39,8 @@ def namespace(framework):
     import jax.numpy as jnp
 
     return SimpleNamespace(
-        **{
-            name: getattr(jnp, name)
-            for name in [*_SHARED.split(), "max", "concat", "flip", "arange", "cumprod", "float16"]
-        },
+        **{name: getattr(jnp, name) for name in [*_SHARED.split(), "max", "flip", "arange", "cumprod", "float16"]},
+        concat=jnp.concatenate,
         erf=jax.lax.erf,
         sigmoid=jax.nn.sigmoid,
         rsqrt=jax.lax.rsqrt,

@@ -117,7 +117,7 @@ def group_norm_from_channel_moments(xp, x, weight, bias, num_groups, eps):
     return (unit.reshape(*x.shape[:2], -1) * weight[:, None] + bias[:, None]).reshape(x.shape)
 
 
-@entry("matmul", autodiff=True, jax=True)
+@entry("matmul", autodiff=True)
 def split_k_matmul(xp, a, b):
     return sum(a[..., part] @ b[..., part, :] for part in parts.blocks(a.shape[-1], 1 + a.shape[-1] // 4))
 

@@ -9,7 +9,7 @@ import numpy as np
 from diffcheck.case import Case, gradient_slot, output_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import Axis, Domain, FromShape, Option, SizeOf
+from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
 from diffcheck.strategies.spec import BATCH, SpecError, dimension_names, parse_spec
 
 Rule: TypeAlias = tuple[Tensor, Any]  # the outputs, and their vector-Jacobian product
@@ -89,6 +89,12 @@ def find_op(name: str) -> Op:
     return CATALOGUE[require_known("op", name, CATALOGUE)]
 
 
+def _is_storable(value: Any) -> bool:
+    return (
+        all(map(_is_storable, value)) if type(value) is tuple else isinstance(value, int | float | str | ByDtype | None)
+    )
+
+
 def make_domain(
     spec: str,
     options: Mapping[str, Option],
@@ -106,6 +112,8 @@ def make_domain(
             require_known("dimension", option.dim, dims)
         elif not isinstance(option, Axis | FromShape) and not (isinstance(option, list | tuple) and option):
             raise UsageError(f"Option {name} must list its values, the default first, such as {name}=[{option!r}].")
+        elif isinstance(option, list | tuple) and not all(map(_is_storable, option)):
+            raise UsageError(f"Option {name} has a value that no fixture can hold. Use numbers, strings or tuples.")
     for each in inputs:
         if each.ignored:
             require_known("option", each.ignored, options)

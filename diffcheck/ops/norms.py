@@ -5,17 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import SizeOf
-from diffcheck.strategies.formats import Format
+from diffcheck.strategies.domain import ByDtype, SizeOf
 
 from .declaration import Rule, op
 
 _EPS = (1e-5, 1e-6, 1e-3, 0.1, 1e-8, 1e-12)
-
-
-def _machine_eps(fmt: Format) -> float:
-    """What torch's rms_norm takes when it is given no eps."""
-    return 2 * fmt.accumulator.roundoff
+_MACHINE_EPS = ByDtype(lambda fmt: 2 * fmt.accumulator.roundoff)  # what torch's rms_norm takes when given no eps
 
 
 def normalized(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
@@ -65,7 +60,7 @@ def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> 
 
 @op(
     "x[..., N], weight[N]",
-    eps=(_machine_eps, *_EPS),
+    eps=(_MACHINE_EPS, *_EPS),
     torch=lambda F, x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     jax=_jax_rms_norm,
 )

@@ -75,7 +75,7 @@ def check(
     """Checks `fn`'s values, gradients and side effects on hard inputs, and shrinks what fails.
 
     like: the op of the catalogue that `fn` implements, or a `Spec`.
-    framework: "torch", "jax", "numpy" or "cupy". By default the first of those imported in which `fn` runs.
+    framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
     dtypes: by default float32, bfloat16 and float16, about 3:1:1.
     strict: failures that the framework's own op shares are errors too, not warnings.
     backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.

@@ -13,7 +13,7 @@ from diffcheck.case import Case, gradient_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import widen
-from diffcheck.strategies.domain import Axis, Domain, FromShape, Option, SizeOf
+from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import BATCH, BROADCAST_BATCH, Input
@@ -98,7 +98,7 @@ def _fixed_option(name: str, option: Option, values: list[Any]) -> Option:
         return FromShape(lambda shape: values)
     if isinstance(option, SizeOf):
         return option
-    declared = [value for value in option if not callable(value)]
+    declared = [value for value in option if not isinstance(value, ByDtype)]
     for value in values:
         if isinstance(declared[0], str):
             require_known(f"value of {name}", value, dict.fromkeys(declared))

@@ -25,7 +25,6 @@ from diffcheck.oracle.judge import Trial
 from diffcheck.search.generate import ordinary_case
 from diffcheck.search.triage import Triage
 from diffcheck.strategies.formats import FORMATS, format_name
-from diffcheck.strategies.spec import SpecError
 
 from .limits import Limits, as_list, exemptions, in_place_names, restricted, untested
 from .signature import expected_call, fit
@@ -79,7 +78,8 @@ def _frameworks(request: Request) -> list[str]:
         return [named]
     if request.backward is not None:
         return [native]
-    return [*(each for each in ("torch", "jax") if each in sys.modules), *([native] if is_installed(native) else [])]
+    loaded = [each for each in ("torch", "jax") if each in sys.modules]
+    return [each for each in dict.fromkeys([*loaded, native, "torch", "jax"]) if each in loaded or is_installed(each)]
 
 
 def _op(
@@ -104,7 +104,16 @@ def _fit_backward(backward: Any, op: Op, options: Iterable[str], outputs: int) -
         raise UsageError(f"The backward must name the forward's options too: {', '.join(sorted(missing))}.")
 
 
-def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome | Exception]:
+def _left_out(triage: Triage, limits: Limits) -> list[str]:
+    others, knows = [each for each in FORMATS if each not in triage.dtypes], triage.op.knows
+    left_out = [f"dtypes {', '.join(others)}"] * bool(others)
+    left_out += [f"accuracy beyond the {name} model" for name in triage.precision.names]
+    left_out += ["the output's values, for want of a reference"] * (knows == "shapes")
+    return left_out + ["gradients at extreme scales"] * (knows != "gradients" and not limits.forward_only)
+
+
+def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
+    """The check in one framework, and whether the function seems to be written in that one."""
     like, device = request.like, request.device or ("cuda" if framework == "cupy" else "cpu")
     require_available(framework, device)
     declared = like if isinstance(like, Spec) else find_op(like)
@@ -120,7 +129,7 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome |
         case = ordinary_case(op, dtypes[0], gradients=not limits.forward_only)
     except UsageError:
         raise
-    except (SpecError, ValueError, IndexError) as error:
+    except (ValueError, IndexError) as error:
         raise UsageError(
             f"The limits allow no valid call of {op.name}: {error}. {expected_call(op.name, op.domain)}"
         ) from None
@@ -141,11 +150,10 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, Outcome |
     precision = Precision.named(as_list(request.precision, str))
     deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework, is_users=True)
     triage = Triage(op, subject, precision, deviations, baseline, request.strict, dtypes)
-    left_out = [f"dtypes {', '.join(others)}"] if (others := [each for each in FORMATS if each not in dtypes]) else []
-    left_out += [f"accuracy beyond the {name} model" for name in precision.names]
-    left_out += {"shapes": ["the output's values, for want of a reference"]}.get(op.knows, [])
-    left_out += ["gradients at extreme scales"] * (op.knows != "gradients" and not limits.forward_only)
-    return Prepared(triage, not limits.forward_only, [*untested(op, limits), *left_out], notes), probed
+    prepared = Prepared(triage, not limits.forward_only, [*untested(op, limits), *_left_out(triage, limits)], notes)
+    if isinstance(probed, Exception) and "numpy" not in str(probed).lower():  # a crash in the backward alone is a fault
+        probed = Trial(subject, replace(case, upstream=())).first
+    return prepared, isinstance(probed, Outcome)
 
 
 def prepare(request: Request) -> Prepared:
@@ -158,8 +166,8 @@ def prepare(request: Request) -> Prepared:
         raise UsageError(f"limits is {request.limits!r}. Give a diffcheck.Limits(...).")
     first = None
     for framework in _frameworks(request) or ["cupy"]:
-        prepared, probed = _in_framework(request, framework)
-        if isinstance(probed, Outcome):
+        prepared, runs = _in_framework(request, framework)
+        if runs:
             return prepared
         prepared.triage.subject.close()
         first = first or prepared

@@ -9,11 +9,10 @@ from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
 from diffcheck.findings.store import fixture_paths
 from diffcheck.oracle.allowance import widen
-from diffcheck.search.generate import option_value
 from diffcheck.search.replay import Replayed, replay_case, replay_own, stored_op, validated
 from diffcheck.search.slicing import dimension_sizes
 from diffcheck.search.triage import quietly
-from diffcheck.strategies.domain import Axis, FromShape, SizeOf, is_batch
+from diffcheck.strategies.domain import Axis, FromShape, SizeOf, is_batch, option_value
 from diffcheck.strategies.recipes import bounds
 
 from .limits import Limits

@@ -16,12 +16,11 @@ from diffcheck.oracle.allowance import QUICK_SAMPLES, widen
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Status
-from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import FORMATS, Array, is_float
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import Input
 
-from .generate import option_value
 from .shrink import OutOfBudget, Probe
 from .slicing import describe_dimension, dimension_sizes, rebuilt, take
 from .triage import Assessment, Triage
@@ -59,6 +58,10 @@ class _Diagnosis:
         for factor in (-1, 2, 0.5):
             if abs(ratio / factor - 1) < 1e-3 and self._mismatch.kind in _NUMERIC:
                 yield f"it is {factor} times the right value"
+
+    def remedy(self) -> Iterator[str]:
+        if self._mismatch.kind is Kind.CRASH and self._triage.subject.callee.origin is not None:
+            yield "if the function isn't meant to take such input, say so with dtypes=, device= or limits="
 
     def sizes(self) -> Iterator[str]:
         for label, size in dimension_sizes(self._op.domain, self._case).items():
@@ -205,7 +208,7 @@ def diagnose(triage: Triage, shrunk: Assessment, first_found: Assessment) -> tup
     diagnosis, notes = _Diagnosis(triage, shrunk, first_found), list[str]()
     steps = (diagnosis.results, diagnosis.explanations, diagnosis.layouts, diagnosis.options, diagnosis.sizes)
     with suppress(OutOfBudget):
-        for step in (*steps, diagnosis.dtypes, diagnosis.values):
+        for step in (*steps, diagnosis.dtypes, diagnosis.values, diagnosis.remedy):
             for note in step():
                 notes.append(note)  # one by one: the budget may end at any of them
     return tuple(notes)

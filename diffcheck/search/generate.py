@@ -15,7 +15,7 @@ from diffcheck.case import Case, upstream_slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import widen
-from diffcheck.strategies.domain import Domain
+from diffcheck.strategies.domain import Domain, option_value
 from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.layouts import CONTIGUOUS
 from diffcheck.strategies.recipes import Recipe, draw_recipe
@@ -37,11 +37,6 @@ class Dealt:
 def output_shapes(op: Op, inputs: Mapping[str, Array], options: Mapping[str, Any]) -> list[Shape]:
     wide = {name: widen(array) for name, array in inputs.items()}
     return [output.shape for output in op.evaluate(Namespace(), wide, options, ()).values()]
-
-
-def option_value(value: Any, fmt: Format) -> Any:
-    """A declared value may depend on the dtype."""
-    return value(fmt) if callable(value) else value
 
 
 def build_case(op: Op, recipe: Recipe, *, gradients: bool = True, layouts: bool = True) -> Case:

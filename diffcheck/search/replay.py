@@ -14,10 +14,10 @@ from diffcheck.frameworks.backends import own_subject, require_available
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.verdict import Status
-from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import is_float
 
-from .generate import option_value, output_shapes
+from .generate import output_shapes
 from .slicing import dimension_sizes
 from .triage import Triage, quietly
 from .writeup import write_up

@@ -10,11 +10,10 @@ import numpy as np
 from diffcheck.case import Case
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.verdict import Mismatch
-from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.recipes import bounds
 
-from .generate import option_value
 from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, with_one_batch_axis, without_axis
 
 # Faults that depend on a size come and go round powers of two, so bisection alone would miss the smallest.

@@ -1,0 +1,35 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example(code, python, tmp_path):
+    for framework in re.findall(r"^import (torch|jax)$", code, re.MULTILINE):
+        pytest.importorskip(framework)
+    (tmp_path / "example.py").write_text(code)
+    result = python("example.py")
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_readme_shows_a_finding_as_it_is_printed(cli, torch, jax):
+    command, shown = re.search(r"```\n\$ diffcheck (.*?)\n(.*?)```", PAGES[0].read_text(), re.DOTALL).groups()
+    assert shown in cli(*shlex.split(command)).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in {title.lower().replace(" ", "-") for title in titles}
