@@ -166,7 +166,7 @@ def online_softmax_starts_from_minus_1e9(xp, bug, x):
     return _online_softmax(xp, x, -1e9 if bug else -math.inf, guards=True)
 
 
-@entry("attention", MASKS, autodiff=True)
+@entry("attention", MASKS, autodiff=True, jax=True)
 def attention_masks_with_minus_1e4(xp, bug, q, k, v, causal):
     seen = parts.visible(xp, q, k) | (not causal)
     return parts.softmax(xp, xp.where(seen, parts.scores(q, k), -1e4 if bug else -math.inf)) @ v
@@ -180,7 +180,7 @@ def attention_takes_the_maximum_before_masking(xp, bug, q, k, v, causal):
     return powers / keep(xp.sum, powers) @ v
 
 
-@entry("cross_entropy", MASKS, autodiff=True, jax=True)
+@entry("cross_entropy", MASKS, autodiff=True)
 def cross_entropy_multiplies_by_a_one_hot(xp, bug, logits, target):
     hot, logs = parts.is_target(xp, logits, target), parts.log_softmax(xp, logits)
     return -xp.sum(hot * logs if bug else xp.where(hot, logs, 0)) / len(target)

@@ -176,6 +176,13 @@ def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool, terms: slice 
     return sum((x * inverse, xp.broadcast_to(-middle * inverse, x.shape))[terms]), vjp
 
 
+def _saving_the_inverse(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    unit, vjp = norms.normalized(xp, x, eps, centre)
+    shifted = x - x[..., :1]
+    inverse = 1 / xp.maximum(xp.max(xp.abs(shifted), -1, keepdims=True), math.sqrt(eps))
+    return unit + 0 * inverse, lambda g: vjp(g) + 0 * inverse
+
+
 def _one_pass(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     middle = xp.mean(x, -1, keepdims=True)
     variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
@@ -202,5 +209,6 @@ def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
 
 TEXTBOOK_NORMS = _norms_with(_textbook)
 ONE_PASS_GROUP_NORM = partial(norms.group_norm, norm=_one_pass)
+NORMS_THAT_SAVE_THE_INVERSE = _norms_with(_saving_the_inverse)
 WELFORD_NORMS = _norms_with(partial(_textbook, squares_mean=True))
 UNCENTRED_NORMS = {each.__name__: partial(_uncentred_layer, each) for each in (norms.layer_norm, norms.group_norm)}

@@ -90,6 +90,17 @@ DEVIATIONS = (
         _TORCH,
     ),
     Deviation(
+        "torch-float16-norm-saves-its-inverse",
+        "The inverse deviation is saved for the backward pass in float16, where a tiny eps makes it infinite.",
+        "torch",
+        {name: faulty.NORMS_THAT_SAVE_THE_INVERSE[name] for name in ("layer_norm", "group_norm")},
+        _TORCH,
+        (GRADIENTS,),
+        _FLOAT16,
+        _NARROW_RANGE,
+        when=lambda case: case.options["eps"] < case.format.max**-2,
+    ),
+    Deviation(
         "torch-norm-not-centred-first",
         "The mean is subtracted after scaling, not before, so a large offset cancels late.",
         "torch",

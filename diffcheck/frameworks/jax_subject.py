@@ -100,7 +100,8 @@ class JaxSubject(Subject):
                 return both_passes
             self._lengths.append((_longest_axis(case), len(traced.jaxpr.eqns)))
             if len(traced.jaxpr.eqns) <= _MOST_COMPILED:
-                return traced.lower().compile()
+                compiled: Callable[..., Any] = traced.lower().compile()
+                return compiled
             self.notes += [_UNROLLED] * (_UNROLLED not in self.notes)
         return both_passes
 
