@@ -131,7 +131,9 @@ def check_function(
         import_user_module(module)
     given = {"subject": function, "like": like, "limits": settings["limits"], "backward": settings["backward"]}
     settings |= {name: _imported(settings[name]) for name in ("backward", "limits")}
-    report = check(_imported(function), Spec(spec, _imported(reference)) if spec else _op(like), **settings)
+    report = check(
+        _imported(function), Spec(spec, _imported(reference)) if spec else _op(like), fixtures=out, **settings
+    )
     click.echo(report)
     flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
     flags += [f"--module={module}" for module in modules] + ["--isolate"] * settings["isolate"]

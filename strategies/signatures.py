@@ -36,7 +36,7 @@ def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> 
     if wanted in allowed:
         return wanted
     start = min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)
-    return pick(draw, [size for size in allowed[start : start + 3] if size <= 32] or allowed[start : start + 1])
+    return pick(draw, [size for size in allowed[start : start + 3] if size <= 32] or allowed[:1])
 
 
 def _batch_rank(draw: st.DrawFn, domain: Domain, extent: Extent) -> int:

@@ -123,7 +123,9 @@ def test_what_the_framework_refuses_is_unsupported(torch):
 
 def test_assert_correct_shows_the_finding():
     assert diffcheck.assert_correct(softmax, "softmax", framework="numpy", **QUICK).cases == 40
-    with pytest.raises(AssertionError, match=r"(?s)wrong output.*got nan, expected 1, allowed error.*numpy's own 1"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)wrong output.*got nan, expected 1, allowed error.*beside it: numpy 1"
+    ):
         diffcheck.assert_correct(naive_softmax, "softmax", framework="numpy", **QUICK)
 
 

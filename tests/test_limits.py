@@ -43,6 +43,11 @@ def test_each_stated_size_is_tried():
     assert {x.shape[-1] for (x,) in seen} == {3, 768, 50_000}
 
 
+def test_large_batch_sizes_do_not_multiply():
+    _, seen = calls("softmax", Limits(sizes={"...": [512, 1024]}), softmax)
+    assert {x.shape[:-1] for (x,) in seen} == {(), (512,), (1024,)}
+
+
 def test_without_broadcasting_shapes_are_equal():
     report, seen = calls("add", Limits(broadcast=False), lambda a, b: (a + b, lambda g: (g, g)))
     assert report.ok and all(a.shape == b.shape for a, b in seen)
@@ -95,6 +100,7 @@ def test_an_intended_deviation_leaves_the_rest_checked():
         (Limits(sizes={"N": 0}), "from 1 up"),
         (Limits(sizes={"N": 2.5}), "whole numbers"),
         (Limits(sizes={"N": 10**12}), "the limit is"),
+        (Limits(sizes={"...": 4096}, ranks=5), "the limit is"),
         (Limits(ranks=0), "has 1 to 8 axes"),
         (Limits(ranks=2, options={"axis": 2}), "none of the allowed ranks"),
         (Limits(options={"axes": 0}), "Did you mean axis"),

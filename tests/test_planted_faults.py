@@ -1,7 +1,5 @@
 """The whole path: a fault is found, shrunk, saved, replayed as failing, and replayed as passing once it is gone."""
 
-from pathlib import Path
-
 import planted_kernels
 import pytest
 from click.testing import CliRunner
@@ -43,7 +41,6 @@ def test_found_shrunk_kept_and_replayed(name, like, framework, most, title, tmp_
     path = finding.save(tmp_path)
     replay = ["replay", str(path), "--subject", f"planted_kernels:{name}"]
     repro = ["-c", WITHOUT_DIFFCHECK, path.with_suffix(".py")]
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     assert CliRunner().invoke(main, replay).exit_code == 1
     failing = python(*repro)
     assert failing.returncode == 1

@@ -50,10 +50,10 @@ class Finding:
         first, *others = map(describe_mismatch, self.mismatches)
         lines = [*describe_case(self.case, self.subject.callee.taken(self.case.options)), first]
         if self.peers:
-            own = "'s own" if self.subject.callee.origin else ""
-            lines.append(
-                "beside it: " + ", ".join(f"{name}{own} {number(value)}" for name, value in self.peers.items())
-            )
+            # Beside a user's function, the framework's name alone would be ambiguous.
+            own = {self.subject.backend: "'s own"} if self.subject.backend in self.op.bindings else {}
+            values = (f"{name}{own.get(name, '')} {number(value)}" for name, value in self.peers.items())
+            lines.append("beside it: " + ", ".join(values))
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
         if self.excuse is not None:
             lines.append(self.excuse if self.excuse == SHARED else f"known deviation: {self.excuse}")

@@ -8,6 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,13 +94,15 @@ def _user_source(function: Callable[..., Any], variable: str) -> list[str]:
     if (found := importable_name(function)) is None:
         return [f"{variable} = None  # FILL IN: this function can't be imported by name"]
     module, name = found
-    return [f"{variable} = importlib.import_module({module!r}).{name}"]
+    source = Path(getattr(sys.modules[module], "__file__", None) or "").absolute()
+    root = source.parents[min(module.count(".") + (source.stem == "__init__"), len(source.parents) - 1)]
+    return [f"sys.path += [os.getcwd(), {str(root)!r}]", f"{variable} = importlib.import_module({module!r}).{name}"]
 
 
 def _subject_source(op: Op, subject: Subject) -> list[str]:
     callee = subject.callee
     if callee.origin is not None:
-        lines = ["", "sys.path.append(os.getcwd())", *_user_source(callee.function, "subject")]
+        lines = ["", *_user_source(callee.function, "subject")]
         return lines + (_user_source(callee.backward, "backward") if callee.backward else [])
     if subject.backend in op.bindings:
         return _binding_source(op.bindings[subject.backend])

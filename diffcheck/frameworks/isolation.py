@@ -9,13 +9,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from diffcheck.case import Case, Outcome
+from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
 
 from .subject import Subject
 
 _STARTUP_SECONDS = 120.0
 _LEAST_TIMEOUT = 0.25
+_MEANINGFUL: dict[str, type[Exception]] = {"TypeError": TypeError, "Unsupported": Unsupported}
 
 
 class ProcessDied(Exception):
@@ -108,7 +109,8 @@ class Isolated(Subject):
             ) from None
         self._slowest = max(self._slowest, time.monotonic() - started)
         if not isinstance(answer, Outcome):
-            raise type(answer[0], (TypeError if answer[0] == "TypeError" else Exception,), {})(answer[1])
+            name, message = answer  # the exception itself might not survive pickling
+            raise type(name, (_MEANINGFUL.get(name, Exception),), {})(message)
         if answer.side_effects:  # the child's heap may be damaged too
             self.close()
         return answer

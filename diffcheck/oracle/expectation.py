@@ -174,36 +174,36 @@ class Expectation:
             size > self.case.format.tiny and (np.isfinite(bounds) & (bounds > size)).any() for size, bounds in largest
         )
 
-    def _error(self, allowance: Allowance, slot: str, got: Array, ignored: Array | np.bool_) -> _Error:
-        expected, largest = allowance.truth[slot], self.case.format.max
+    def _distance(self, slot: str, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
         error = np.abs(got - expected)
         if not np.isfinite(error).all() or ignored.any():
-            error = np.abs(np.where(np.isinf(got) & np.isfinite(expected), np.sign(got) * largest, got) - expected)
-            error = np.where(
-                (got == expected) | np.isnan(expected) | ignored, 0, np.where(np.isnan(error), np.inf, error)
-            )
+            overflowed = np.isinf(got) & np.isfinite(expected)  # it is at least the largest number
+            error = np.abs(np.where(overflowed, np.sign(got) * self.case.format.max, got) - expected)
+            agrees = (got == expected) | np.isnan(expected) | ignored
+            error = np.where(agrees, 0, np.where(np.isnan(error), np.inf, error))
         if slot in self.subgradients:
             low, high, radius = self.subgradients[slot]
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
+        return np.asarray(error)
+
+    def _error(self, allowance: Allowance, slot: str, got: Array, ignored: Array | np.bool_) -> _Error:
+        """Draws samples until the slot is within its allowance, or there are none left."""
+        expected, fmt = allowance.truth[slot], self.case.format
+        error = self._distance(slot, got, expected, ignored)
+        # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
+        widest = np.where(np.isfinite(got), fmt.max, fmt.max * (CONSTANT * JITTER * fmt.roundoff))
         while True:
             bounds = allowance.bounds[slot]
-            # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
-            unbounded = bounds > np.where(
-                np.isfinite(got), largest, largest * CONSTANT * JITTER * self.case.format.roundoff
-            )
-            ratios = np.where(unbounded, 0, error / bounds)
-            worst = ratios.max(initial=0)
+            worst = np.where(bounds > widest, 0, error / bounds).max(initial=0)
             is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG
             if worst <= 1 or is_plain or not allowance.refine(self.samples):
-                if worst > FAILS_AT and allowance is self.allowance and self._has_no_digit_left():
-                    unbounded = unbounded | (np.isfinite(got) & (bounds > np.abs(expected)))
-                    ratios = np.where(unbounded, 0, ratios)
-                excused = (
-                    unbounded & (error > own_roundoff(expected, self.case.format)) if unbounded.any() else unbounded
-                )
-                return _Error(
-                    got, expected, ratios, np.where(ignored, np.inf, bounds) if ignored.any() else bounds, excused
-                )
+                break
+        unbounded = bounds > widest
+        if worst > FAILS_AT and allowance is self.allowance and self._has_no_digit_left():
+            unbounded = unbounded | (np.isfinite(got) & (bounds > np.abs(expected)))
+        excused = unbounded & (error > own_roundoff(expected, fmt)) if unbounded.any() else unbounded
+        ratios = np.where(unbounded, 0, error / bounds)
+        return _Error(got, expected, ratios, np.where(ignored, np.inf, bounds) if ignored.any() else bounds, excused)
 
     def _record(self, verdict: Verdict, kind: Kind, slot: str, error: _Error) -> None:
         worst = float(error.ratios.max(initial=0))

@@ -111,8 +111,9 @@ def _default_only(option: FromShape) -> FromShape:
     return FromShape(lambda shape: option.choices(shape)[:1])
 
 
-def _batch_ranks(domain: Domain, limits: Limits, options: Mapping[str, Option]) -> Sequence[int]:
-    first, ranks = domain.inputs[0], list(domain.batch_ranks)
+def _batch_ranks(domain: Domain, limits: Limits, options: Mapping[str, Option], least_size: int) -> Sequence[int]:
+    # Several batch axes of a large stated size would multiply into far more than anyone meant.
+    first, ranks = domain.inputs[0], [rank for rank in domain.batch_ranks if rank < 2 or least_size**rank <= 64]
     if limits.ranks is not None:
         stated = [rank - first.fixed_rank for rank in _whole_numbers("ranks", limits.ranks, 0)[: MAX_RANK + 2]]
         if not all(0 <= rank <= (MAX_RANK - first.fixed_rank if first.batch else 0) for rank in stated):
@@ -152,13 +153,17 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
                 options[name] = _default_only(option)
             else:
                 options[name] = Axis(-1) if isinstance(option, Axis) else option[:1]
-    ranks, passed = _batch_ranks(domain, limits, options), frozenset({*named, *limits.options})
+    least_batch = max(sizes.get(BATCH, (1,))[0], 1)
+    ranks, passed = _batch_ranks(domain, limits, options, least_batch), frozenset({*named, *limits.options})
     domain = Domain(_inputs(domain, limits), options, sizes, ranks, domain.reduces, passed, limits.contiguous)
     for each, fmt in ((each, FORMATS[dtype]) for each in domain.inputs if each.is_float for dtype in dtypes):
         low, high = bounds(each, fmt)
         if not max(low, -fmt.max) < min(high, fmt.max):
             raise UsageError(f"The range ({each.low}, {each.high}) leaves {each} no values in {fmt.name}. Widen it.")
-    for stated in ({}, *({dim: allowed[-1]} for dim, allowed in sizes.items() if isinstance(allowed, tuple))):
+    for stated in (
+        {BATCH: least_batch ** max(ranks)},
+        *({dim: allowed[-1]} for dim, allowed in sizes.items() if isinstance(allowed, tuple)),
+    ):
         if (count := elements(domain, stated)) > MAX_STATED_ELEMENTS:
             raise UsageError(f"These sizes need {count:,} elements in one input; the limit is {MAX_STATED_ELEMENTS:,}.")
     return domain

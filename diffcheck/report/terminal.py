@@ -54,7 +54,10 @@ def _closing_lines(results: Results) -> list[str]:
         lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
     stopped = "Interrupted. " * results.interrupted
     problems = f", {len(results.problems)} checks without a verdict" * bool(results.problems)
-    return [*lines, f"{stopped}Seed {results.seed}: {len(results.errors)} findings{problems}."]
+    return [
+        *lines,
+        f"{stopped}Seed {results.seed}: {len(results.errors)} finding{'s' * (len(results.errors) != 1)}{problems}.",
+    ]
 
 
 def show(results: Results, console: Console) -> None:
