@@ -8,6 +8,8 @@ from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.allowance import FAILS_AT
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.verdict import Kind, Status
+from diffcheck.search.explore import Budget, explore
+from diffcheck.search.replay import own_triage
 
 SUM = {"axis": -1, "keepdims": False}
 
@@ -106,6 +108,13 @@ def test_precision_models_accept_their_own_error_only():
         for name in ("strict", "tf32", "fast-math"):
             expected = Status.PASSED if name == accepted else Status.FAILED
             assert status(function, case, precision=Precision.named([name])) is expected
+
+
+def test_a_compiled_signature_that_decides_nothing_is_replaced(jax):
+    """With this seed the first three have too few elements for a variance."""
+    check = explore(own_triage(CATALOGUE["var"], "jax", "cpu"), "float64", Budget(34, seed=5, signatures=1))
+    assert check.counts[Status.UNDECIDED] > 34
+    assert check.cases >= 34 and not check.inconclusive
 
 
 def test_no_pass_when_every_case_is_out_of_range():

@@ -166,7 +166,7 @@ def online_softmax_starts_from_minus_1e9(xp, bug, x):
     return _online_softmax(xp, x, -1e9 if bug else -math.inf, guards=True)
 
 
-@entry("attention", MASKS, autodiff=True, jax=True)
+@entry("attention", MASKS, autodiff=True)
 def attention_masks_with_minus_1e4(xp, bug, q, k, v, causal):
     seen = parts.visible(xp, q, k) | (not causal)
     return parts.softmax(xp, xp.where(seen, parts.scores(q, k), -1e4 if bug else -math.inf)) @ v

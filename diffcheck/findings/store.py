@@ -50,4 +50,4 @@ def save(folder: Path, files: Files) -> Path:
 
 
 def fixture_paths(path: Path) -> list[Path]:
-    return sorted(path.rglob("*.json")) if path.is_dir() else [path]
+    return sorted(path.rglob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]

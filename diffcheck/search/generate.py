@@ -25,6 +25,7 @@ from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, p
 from .dealer import Dealer, deal
 
 _BATCH = 40
+_RENEWED_EVERY = 12
 _TOP_UP = 8  # for the cases that turned out to be undecided
 
 
@@ -68,7 +69,7 @@ class Sharing:
 
     small: int  # signatures that the cases of small extent take in turn; every other extent has one
     others: int | None  # how many other extents to try at all; None means every one
-    renewed_after: int  # cases; then new signatures are drawn, in case these decide too little
+    renewed_after: int  # cases; from then on small signatures are renewed often, as these may decide nothing
 
 
 def recipes(domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharing | None = None) -> Iterator[Dealt]:
@@ -83,7 +84,10 @@ def recipes(domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharin
     def build(trigger: Trigger, draw: st.DrawFn) -> Dealt:
         key: object = trigger.extent
         if sharing is not None and trigger.extent == Extent():
-            key = (uses[trigger.extent] % sharing.small, uses.total() // sharing.renewed_after)
+            key = (
+                uses[trigger.extent] % sharing.small,
+                max((uses.total() - sharing.renewed_after) // _RENEWED_EVERY, -1),
+            )
         uses[trigger.extent] += 1
         if sharing is None or key not in shared:
             shared[key] = draw_signature(draw, domain, trigger.extent), dealer.choices
