@@ -101,7 +101,7 @@ def test_a_failure_that_the_framework_shares_is_a_warning_unless_strict(torch):
         return torch.logsumexp(x, -1)
 
     report = check(logsumexp, "logsumexp", **QUICK)
-    assert report.ok and report.warnings
+    assert report.ok and "exp(x - result)" in str(report.warnings[0])
     assert not check(logsumexp, "logsumexp", strict=True, **QUICK).ok
 
 

@@ -13,6 +13,7 @@ from diffcheck.ops.declaration import Op
 from diffcheck.oracle.verdict import Mismatch
 
 from . import fixture, store
+from .known_deviations import DEVIATIONS
 from .repro import repro_script
 from .wording import describe_case, describe_mismatch, number, title
 
@@ -43,6 +44,11 @@ class Finding:
     def title(self) -> str:
         return title(self.mismatches[0])
 
+    @property
+    def excuse_text(self) -> str:
+        known = next((each for each in DEVIATIONS if each.name == self.excuse), None)
+        return SHARED if known is None else f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
+
     def __repr__(self) -> str:
         return f"<Finding {self.headline}>"
 
@@ -55,8 +61,7 @@ class Finding:
             values = (f"{name}{own.get(name, '')} {number(value)}" for name, value in self.peers.items())
             lines.append("beside it: " + ", ".join(values))
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
-        if self.excuse is not None:
-            lines.append(self.excuse if self.excuse == SHARED else f"known deviation: {self.excuse}")
+        lines += [self.excuse_text] if self.excuse is not None else []
         return "\n  ".join([self.headline, *lines])
 
     def repro(self) -> str:

@@ -37,6 +37,6 @@ class Report:
     def __str__(self) -> str:
         lines = [*(f"{finding}\n" for finding in self.findings), repr(self)]
         lines += [f"  no verdict: {problem}" for problem in self.problems]
-        lines += [f"  warning: {each.case.dtype}: {each.title}: {each.excuse}" for each in self.warnings]
+        lines += [f"  warning: {each.case.dtype}: {each.title}: {each.excuse_text}" for each in self.warnings]
         lines += [f"  {note}" for note in self.notes]
         return "\n".join(lines + ([f"  not tested: {'; '.join(self.not_tested)}"] if self.not_tested else []))
