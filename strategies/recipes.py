@@ -167,6 +167,7 @@ def draw_recipe(
         return CONTIGUOUS if domain.contiguous else pick(draw, _LAYOUTS)
 
     layouts = {each.name: layout() for each in domain.inputs}
+    layouts |= {domain.inputs[0].name: trigger.layout} if trigger.layout else {}
     scaled = ("large", "small") if trigger.values.trigger == "ordinary" else ()
     upstream = trigger.upstream or pick(draw, _UPSTREAMS + scaled)
     upstream_layout = layout()

@@ -31,7 +31,7 @@ def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> 
     elif extent.largest > 10_000:
         wanted = 1
     else:
-        wanted = pick(draw, _BESIDE_LARGE if extent.largest > 8 else _SMALL)
+        wanted = pick(draw, _BESIDE_LARGE if extent.largest > 8 or extent.name == "image" else _SMALL)
     allowed = domain.allowed(label)
     if wanted in allowed:
         return wanted
@@ -43,8 +43,8 @@ def _batch_rank(draw: st.DrawFn, domain: Domain, extent: Extent) -> int:
     if BATCH not in domain.dims:
         return 0
     named = domain.inputs[0].fixed_rank
-    if extent.name == "rank 0":
-        wanted = [0]
+    if extent.name in ("rank 0", "image"):
+        wanted = [0 if extent.name == "rank 0" else 4 - named]
     elif extent.largest > 8:
         wanted = [1] if extent.largest > 10_000 or named > 1 else [1, 2]
     else:

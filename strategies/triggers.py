@@ -24,7 +24,7 @@ MAX_ELEMENTS = 300_000  # in one input, unless a limit asks for more
 class Extent:
     """What a trigger asks of the shapes. Dimensions that it doesn't name stay small."""
 
-    name: str = "small"  # "ones", "rank 0", "broadcast", "square" and "last options" change what is drawn
+    name: str = "small"  # signatures.py knows what each name changes about the rest
     sizes: tuple[tuple[str, int], ...] = ()
 
     @property
@@ -41,6 +41,7 @@ class Trigger:
     mask: tuple[str, float] | None = None  # pattern and fill, for logits
     ids: str | None = None
     upstream: str | None = None
+    layout: str | None = None  # of the first input
     target: str | None = None  # the one input that gets the values
 
     @property
@@ -96,6 +97,10 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
         triggers.append(Trigger(Extent("broadcast")))
     if BATCH in domain.dims and 0 in domain.batch_ranks:
         triggers.append(Trigger(Extent("rank 0")))
+    first = domain.inputs[0]
+    if first.fixed_rank == 2 and first.dims[-1] == (BATCH,) and not domain.contiguous:
+        # [N, C, ...] is an image, and kernels take another path for channels-last ones, at rank 4 alone.
+        triggers.append(Trigger(Extent("image"), layout="channels last"))
     if BATCH in dims:
         triggers += map(Trigger, _sized(domain, "empty", {BATCH: 0}))
     for dim in dims:

@@ -115,6 +115,12 @@ def test_layouts_are_drawn_independently_and_a_good_share_of_cases_is_ordinary()
     assert len(ordinary) > len(drawn) / 3
 
 
+@pytest.mark.parametrize("seed", "012")
+def test_an_image_op_always_meets_a_channels_last_image(seed):
+    images = [case for case in cases("group_norm", "float16", 40, seed) if case.args[0].ndim == 4]
+    assert any(case.layout("x") == "channels last" and min(case.args[0].shape) > 1 for case in images)
+
+
 def test_options_are_crossed():
     seen = Counter(
         (c.options["reduction"], c.options["label_smoothing"] > 0) for c in cases("cross_entropy", "float32", 120)
