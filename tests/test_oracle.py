@@ -29,6 +29,14 @@ def test_a_tiny_wrong_gradient_fails_and_a_large_rounding_error_passes():
     assert status(sum_plus(0.25), make_case("sum", x=[1e6, -1e6, 1], options=SUM)) is Status.PASSED
 
 
+@pytest.mark.parametrize(("x", "expected"), [(-85, Status.PASSED), (-80, Status.FAILED)])
+def test_a_gradient_may_be_flushed_only_where_the_upstream_gradient_brings_a_factor_to_underflow(x, expected):
+    def silu_with_flushed_gradient(x):
+        return x / (1 + np.exp(-x)), lambda g: 0 * g
+
+    assert status(silu_with_flushed_gradient, make_case("silu", x=x, upstream=0.07)) is expected
+
+
 def test_between_one_and_four_allowances_is_undecided():
     case = make_case("sum", x=[1e3, -1e3, 1], options=SUM)
     expectation = Expectation(CATALOGUE["sum"], case)

@@ -19,6 +19,9 @@ _POOL = 2**16
 # sample leaves the inputs alone and moves all of an operation's results alike, and these two round to nearest: in the
 # dtype, and in its accumulator.
 _NEAREST_SAMPLES = (4, 6)
+# Backward rules often multiply by the upstream gradient first, where ours do so last. A small one then brings each
+# intermediate of its shape closer to underflow. This sample models that.
+_UPSTREAM_FIRST_SAMPLE = 7
 _FLOAT64 = FORMATS["float64"]
 
 
@@ -56,11 +59,17 @@ class Rounder:
         self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
         self._max = (self._fmt if precision.narrow_range else self._fmt.accumulator).max
+        self._keeps_subnormals = self._fmt.tiny > self._fmt.accumulator.tiny  # all hardware does so for float16
         self._flushes = sample % 2 == 1
         self._flushes_below = self._fmt.tiny * (HEADROOM if sample % 4 == 1 else 1)
         self._keeps_ties = sample % 3 == 2
         self._random = random.Random(sample)
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
+        self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
+        self._damping: dict[tuple[int, ...], Array] = {}
+
+    def lead_with(self, upstream: Array) -> None:
+        self._damping[upstream.shape] = np.where(upstream == 0, 1, np.minimum(np.abs(upstream), 1))
 
     def noise(self, shape: tuple[int, ...]) -> Any:
         if self._nearest or self._keeps_ties:
@@ -92,11 +101,12 @@ class Rounder:
         limit = min(self._max * (1 + 4 * self._fmt.roundoff) / headroom, _FLOAT64.max)
         if not np.maximum.reduce(size, None) <= limit / 2:
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
-        if np.minimum.reduce(size, None) >= HEADROOM * self._fmt.tiny:
+        damping = self._damping.get(exact.shape, 1.0)
+        if np.minimum.reduce(size * damping if self._damping else size, None) >= HEADROOM * self._fmt.tiny:
             return result
         if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
             size = np.where((size == 0) & _all_regular(operands), _FLOAT64.subnormal, size)
-        return self._underflow(result, size, noise)
+        return self._underflow(result * damping, size * damping, noise) / damping
 
     def transcendental(self, exact: Array, operands: tuple[Any, ...], *, absolute: bool) -> Array:
         """Likewise for a library function. `absolute` marks those whose fast versions are imprecise near zero."""
@@ -129,8 +139,7 @@ class Rounder:
         return np.where(too_large, np.nan, result)
 
     def _underflow(self, result: Array, size: Array, noise: Any) -> Array:
-        fmt = self._fmt
-        keeps_subnormals = fmt.tiny > fmt.accumulator.tiny  # all hardware does so for float16
+        fmt, keeps_subnormals = self._fmt, self._keeps_subnormals
         small = (size < HEADROOM * fmt.tiny) & (size > 0)
         if not small.any():  # only exact zeros
             return result

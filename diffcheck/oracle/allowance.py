@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case
+from diffcheck.case import Case, is_gradient
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.rounding import JITTER, Rounder
@@ -46,11 +46,15 @@ def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool) -> Re
         originals[id(jittered)] = wide
         return jittered
 
+    leading = case.upstream if rounder.takes_upstream_first else ()
+    for array in leading:
+        rounder.lead_with(widen(array))
     inputs = {name: rounded(array) for name, array in case.inputs.items()}
     upstream = [rounded(array) for array in case.upstream]
     with rounding_with(rounder):
         xp = Namespace(exact=lambda array: originals.get(id(array), array))
-        return {slot: np.asarray(result) for slot, result in op.evaluate(xp, inputs, case.options, upstream).items()}
+        results = op.evaluate(xp, inputs, case.options, upstream)
+    return {slot: np.asarray(result) for slot, result in results.items() if is_gradient(slot) or not leading}
 
 
 def own_roundoff(values: Array, fmt: Format) -> Array:
