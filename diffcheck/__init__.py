@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from diffcheck.own.report import Report
     from diffcheck.own.spec import Spec
     from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+    from diffcheck.tracing.api import NonFiniteError, check_numerics, read_trace, trace, traced
 
 __all__ = [
     "Axis",
@@ -21,14 +22,19 @@ __all__ = [
     "Intended",
     "Invariant",
     "Limits",
+    "NonFiniteError",
     "Report",
     "SizeOf",
     "Spec",
     "UsageError",
     "assert_correct",
     "check",
+    "check_numerics",
     "op",
     "output_buffer",
+    "read_trace",
+    "trace",
+    "traced",
 ]
 
 _HOMES = {
@@ -41,6 +47,7 @@ _HOMES = {
     "own.report": ("Report",),
     "own.spec": ("Spec",),
     "strategies.domain": ("Axis", "FromShape", "SizeOf"),
+    "tracing.api": ("NonFiniteError", "check_numerics", "read_trace", "trace", "traced"),
 }
 
 

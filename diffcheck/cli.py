@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from diffcheck.errors import UsageError, require_known
+from diffcheck.soak.command import soak
 from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, select
+from diffcheck.tracing.commands import compare, trace
 
 CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -199,6 +201,10 @@ def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isol
         click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
         status = max(status, FINDINGS if replayed.status is Status.FAILED else CLEAN)
     sys.exit(status)
+
+
+for _command in (trace, compare, soak):
+    main.add_command(_command)
 
 
 def _op(like: str | None) -> Any:

@@ -1,0 +1,1 @@
+"""Trains a small model on every backend, and checks each step."""

@@ -1,0 +1,1 @@
+"""Finds where a NaN or Inf is born."""

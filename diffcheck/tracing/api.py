@@ -1,0 +1,154 @@
+"""The tracer's public names."""
+
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar, Unpack
+
+import numpy as np
+
+from diffcheck.errors import UsageError
+from diffcheck.frameworks.backends import is_installed
+from diffcheck.native.namespace import Tensor
+
+from .checks import check_array, postponing
+from .error import NonFiniteError, explain
+from .log import read_trace
+from .measure import namespace
+from .native import catalogue_op, known_taint, set_name
+from .record import Record
+from .settings import Options, read_settings
+from .tracer import Tracer, activated
+from .watched import Watched
+
+__all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
+
+T = TypeVar("T")
+
+
+class Trace:
+    """A traced block. It can be entered again, and then goes on counting steps and writing its log."""
+
+    def __init__(self, tracer: Tracer, sees_torch: bool) -> None:
+        self._tracer, self._torch = tracer, None
+        self._entered: ExitStack | None = None
+        self._failed_checks: list[Callable[[], None]] = []
+        tracer.memories.append(known_taint)
+        if sees_torch:
+            from .torch_training import TorchWatcher
+
+            self._torch = TorchWatcher(tracer)
+
+    @property
+    def records(self) -> deque[Record]:
+        """The latest thousand records. The log has them all."""
+        return self._tracer.records
+
+    @property
+    def counts(self) -> Counter[tuple[str, str, str]]:
+        """How often each (op, role, dtype) ran."""
+        return self._tracer.counts
+
+    @property
+    def findings(self) -> int:
+        """How often a NaN or Inf has done harm. Level 0 raises each time."""
+        return self._tracer.findings
+
+    def step(self) -> None:
+        """Ends a step. From the first call on, steps are counted in no other way."""
+        self._tracer.counts_steps = False
+        self._settle()
+        self._tracer.next_step()
+
+    def watch(self, array: Any, name: str | None = None) -> Any:
+        """A view of a NumPy array. Every op on it, and on what is computed from it, is traced."""
+        if not isinstance(array, np.ndarray):
+            raise UsageError(
+                f"watch takes a NumPy array, not {type(array).__name__}. torch tensors are traced as they are; "
+                "for jax use diffcheck.traced, and for CuPy the block's op() or check_numerics."
+            )
+        if name:
+            set_name(array, name)
+        return array.view(Watched)
+
+    def op(self, name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Callable[..., list[Tensor]]]:
+        """Runs a catalogue op on NumPy or CuPy arrays. Returns its output and its vector-Jacobian product."""
+        return catalogue_op(name, *arrays, **options)
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise UsageError("This trace is running already. Call diffcheck.trace() again for another block or thread.")
+        with ExitStack() as stack:
+            stack.callback(self._tracer.close)
+            stack.enter_context(activated(self._tracer))
+            self._failed_checks = stack.enter_context(postponing())
+            if self._torch:
+                stack.enter_context(self._torch.watching())
+            self._entered = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        stack, self._entered = self._entered, None
+        assert stack is not None
+        with stack:
+            stack.callback(self._tracer.unread.clear)
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._settle()
+                self._tracer.warn_of_idle_filters()
+            elif not isinstance(error, NonFiniteError) and (trails := self._tracer.unread_trails()):
+                error.add_note("diffcheck: before this, " + "\n".join(explain(trails[-1])))
+
+    def _settle(self) -> None:
+        if jax := sys.modules.get("jax"):
+            jax.effects_barrier()
+        while self._failed_checks:
+            self._failed_checks.pop(0)()
+        with activated(None):
+            if self._torch:
+                self._torch.check_parameters()
+            if not self._tracer.saw_backward:
+                self._tracer.report(self._tracer.unread_trails())
+
+
+def trace(level: int | None = None, **options: Unpack[Options]) -> Trace:
+    """`with trace():` finds where a NaN or Inf is born in this thread's torch and native code."""
+    if callable(level):
+        raise UsageError("trace takes no function. Write `with diffcheck.trace():`, or for jax diffcheck.traced(fn).")
+    return Trace(Tracer(read_settings(level, **options)), is_installed("torch"))
+
+
+def traced(function: Callable[..., Any] | None = None, /, level: int | None = None, **options: Unpack[Options]) -> Any:
+    """A jax function that finds where a NaN or Inf in its outputs was born. Each call is a step."""
+    if function is None:
+        return partial(traced, level=level, **options)
+    if not callable(function):
+        raise UsageError(f"traced takes a function, not {type(function).__name__}. Write traced(fn)(*args).")
+    try:
+        from .jax_traced import Traced
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"traced needs jax: {error}. Run: pip install jax. For torch, use diffcheck.trace()."
+        ) from None
+    return Traced(function, Tracer(read_settings(level, **options)), joins_block=level is None and not options)
+
+
+def check_numerics(x: T, op: str = "check_numerics", name: str | None = None) -> T:
+    """Returns `x`, an array of any backend, or raises `NonFiniteError` if it holds a NaN or Inf."""
+    if (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.Tensor):
+        from .torch_check import check_tensor
+
+        check_tensor(x, op, name)
+    elif (jax := sys.modules.get("jax")) is not None and isinstance(x, jax.Array):
+        from .jax_traced import check_jax_array
+
+        check_jax_array(x, op, name)
+    elif namespace(x) is not np:
+        check_array(x, op, name)
+    elif isinstance(x, np.ndarray | np.generic | int | float | complex):
+        check_array(np.asarray(x), op, name)
+    else:
+        raise UsageError(f"check_numerics takes one array or number, not {type(x).__name__}. Check each by itself.")
+    return x

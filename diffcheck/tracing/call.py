@@ -1,0 +1,82 @@
+"""One executed op, as each framework describes it to the tracer."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from diffcheck.native.namespace import Tensor
+
+from .measure import Kind
+
+if TYPE_CHECKING:
+    from .blame import Trail
+
+Taint: TypeAlias = Mapping[Kind, "Trail"]  # how each kind of value came to be in an array; empty if it is finite
+
+_FRAMEWORKS = ("diffcheck", "torch", "jax", "jaxlib", "optax", "flax", "numpy", "cupy")
+
+
+class Site(NamedTuple):
+    role: str
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    gradient_of: str | None = None
+    rule: str | None = None
+
+
+@dataclass
+class Operand:
+    array: Tensor | None  # None once the op has overwritten it
+    name: str | None = None
+    taint: Taint = field(default_factory=dict)
+    is_constant: bool = False  # a number in the program's text
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """How to call the op again, on other values of the operands that aren't constants."""
+
+    backend: str
+    run: Callable[[Sequence[Tensor]], Tensor]
+    source: Callable[[Sequence[str]], str]  # the same call as Python, given the names of the arrays
+    checks_shapes: bool = True  # whether operands that don't fit together are refused, and never read out of bounds
+
+
+@dataclass
+class Call:
+    op: str
+    site: Site
+    operands: Sequence[Operand] = ()
+    is_pointwise: bool = False
+    rerun: Rerun | None = None
+    device: str | None = None  # where it ran, if its arrays are copies on the host
+    takes_false_first: bool = False  # the order of a `where`'s cases
+
+
+@cache
+def _framework_folders() -> tuple[str, ...]:
+    specs = (importlib.util.find_spec(name) for name in _FRAMEWORKS if name not in sys.modules)
+    files = [spec.origin for spec in specs if spec] + [getattr(sys.modules.get(n), "__file__", "") for n in _FRAMEWORKS]
+    return tuple(str(Path(file).parent / "_")[:-1] for file in files if file)
+
+
+@cache
+def is_users(file: str) -> bool:
+    """Whether a source file is part of the traced program, and not of a framework or Python's plumbing."""
+    return not file.startswith((*_framework_folders(), "<frozen", "<eval_with_key>")) and Path(file).name not in (
+        "contextlib.py",
+        "functools.py",
+    )
+
+
+def calling_site(role: str) -> Site:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Site(role, frame.f_code.co_filename, frame.f_lineno) if frame else Site(role)

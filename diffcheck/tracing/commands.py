@@ -1,0 +1,103 @@
+"""`diffcheck trace` and `diffcheck compare`."""
+
+import math
+import runpy
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffcheck.errors import UsageError
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_POSITIVE = click.FloatRange(0, math.inf, min_open=True, max_open=True)
+
+
+def _names(flag: str, what: str) -> Any:
+    return click.option(flag, metavar="NAMES", multiple=True, callback=lambda _, __, given: given or None, help=what)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=_FILE)
+@click.argument("arguments", metavar="[ARGUMENT]...", nargs=-1)
+@click.option(
+    "--level",
+    type=click.IntRange(0, 3),
+    help="0 stops at a NaN or Inf that does harm; 1 logs and goes on; 2 adds what float16 can't hold; 3 logs every "
+    "tensor.  [default: 0]",
+)
+@click.option("--immediate", is_flag=True, help="Stop at the very op, also if its value would be discarded.")
+@_names("--only-ops", "OP or OP:VARIABLE, separated by commas.")
+@_names("--skip-ops", "Likewise.")
+@_names("--only-roles", "forward, backward, loss, optimizer.")
+@_names("--skip-roles", "Likewise.")
+@click.option("--steps", metavar="FIRST:STOP", help="Trace only these steps. They count from 0, and STOP is left out.")
+@click.option("--log", metavar="FILE", help="Write the records here, as JSON Lines.")
+@click.option("--repro", metavar="FOLDER", help="Save the guilty op's shrunk inputs here, with a script.")
+@click.option("--counts", is_flag=True, help="Print how often each op ran, by role and dtype.")
+def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any) -> None:
+    """Run a torch script, and find where a NaN or Inf is born.
+
+    What follows SCRIPT is passed to it.
+    """
+    from . import api
+
+    block, status = api.trace(**options), 0
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        with block:
+            runpy.run_path(str(script), run_name="__main__")
+    except api.NonFiniteError as error:
+        click.echo(f"NonFiniteError: {error}", err=True)
+        status = 1
+    except SystemExit as stop:
+        if stop.code:
+            click.echo(f"Error: {script} exited with {stop.code}", err=True)
+            status = 2
+    except UsageError:
+        raise
+    except Exception as error:
+        traceback.print_exception(error)
+        status = 2
+    if counts:
+        _print_counts(block.counts)
+    if not (status or block.counts or block.records):
+        click.echo(f"diffcheck: saw no op of {script}. For jax, wrap the function in diffcheck.traced.", err=True)
+    sys.exit(1 if block.findings else status)
+
+
+def _print_counts(counts: Counter[tuple[str, str, str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table("op", "role", "dtype", Column("calls", justify="right"), box=None)
+    for key, count in sorted(counts.items()):
+        table.add_row(*key, str(count))
+    Console(highlight=False, markup=False, width=120).print(table)
+
+
+@click.command()
+@click.argument("a", type=_FILE)
+@click.argument("b", type=_FILE)
+@click.option(
+    "--loss-scale", type=_POSITIVE, help="By which one run multiplied its loss. A GradScaler's is in the log."
+)
+@click.option(
+    "--tolerance",
+    type=_POSITIVE,
+    help="As a share of a tensor's largest value.  [default: half the digits of the narrowest dtype so far]",
+)
+def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None) -> None:
+    """Show where two runs first part.
+
+    A and B are logs of `diffcheck trace --level 3 --log FILE`, or the output of PaddlePaddle's tensor checker.
+    """
+    from .compare import compare_logs
+
+    comparison = compare_logs(a, b, loss_scale, tolerance)
+    click.echo(comparison)
+    sys.exit(1 if comparison.differing else 0)

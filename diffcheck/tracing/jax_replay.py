@@ -1,0 +1,205 @@
+"""Runs a jaxpr one equation at a time, and shows each to the tracer. Calls, loops and branches are entered."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+
+from diffcheck.strategies.formats import Array, format_name
+
+from .call import Call, Operand, Rerun, Site, Taint
+from .jax_sites import CHECK_SCOPE, Place, Sites, residuals
+from .measure import kinds_in
+from .names import FROM_OUTSIDE, op_name
+from .repro import arguments
+from .tracer import Tracer, activated, active
+
+_CALLS = frozenset("closed_call core_call checkpoint custom_jvp_call custom_vjp_call jit remat2".split())
+_PRINTS = frozenset({"debug_callback", "debug_print"})
+_POINTWISE = frozenset(
+    """abs acos acosh add asin asinh atan atan2 atanh cast cbrt clip cos cosh digamma divide erf erf_inv erfc exp exp2
+    expm1 lgamma log log1p multiply negative pow rem rsqrt sigmoid sin sinh sqrt square subtract tan tanh where""".split()
+) | {"max", "min"}
+
+
+@dataclass
+class Value:
+    array: Any
+    taint: Taint = field(default_factory=dict)
+    name: str | None = None
+    follows_gradient: bool = False
+    is_literal: bool = False
+
+
+def on_host(array: Any) -> Array | None:
+    """None for what holds no numbers: a key, a token or a reference."""
+    is_array = isinstance(array, jax.Array | np.ndarray | np.generic | int | float | complex) or hasattr(array, "val")
+    dtype = getattr(array, "dtype", np.float64)
+    return np.asarray(array) if is_array and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_) else None
+
+
+def device_of(array: Any) -> str:
+    device = min(array.devices(), key=lambda each: each.id) if isinstance(array, jax.Array) else None
+    return "cpu" if device is None or device.platform == "cpu" else str(device)
+
+
+def _bind(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+    with equation.ctx.manager:
+        result = equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(equation.params))
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def _rerun(equation: JaxprEqn, inputs: Sequence[Value], position: int) -> Rerun:
+    public = [name for name, each in vars(primitives).items() if each is equation.primitive]
+    literals = [
+        np.asarray(v.array, x.aval.dtype) if v.is_literal else None
+        for v, x in zip(inputs, equation.invars, strict=True)
+    ]
+
+    def filled(arrays: Sequence[Any]) -> list[Any]:
+        given = iter(arrays)
+        return [next(given) if each is None else each for each in literals]
+
+    index = f"[{position}]" * equation.primitive.multiple_results
+    function = f"jax.extend.core.primitives.{public[0]}.bind" if public else "FILL_IN"
+    return Rerun(
+        "jax",
+        lambda arrays: np.asarray(_bind(equation, filled(arrays))[position]),
+        lambda names: f"{function}({arguments(filled(names), equation.params)}){index}",
+    )
+
+
+def _merged(values: Sequence[Value], array: Any) -> Value:
+    taint = {kind: trail for each in reversed(values) for kind, trail in each.taint.items()}
+    return Value(array, taint, None, any(each.follows_gradient for each in values))
+
+
+class Replay:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._sites = tracer, Sites()
+        self._plans: dict[tuple[int, Place, Collection[int]], list[tuple[JaxprEqn, Place, frozenset[int]]]] = {}
+
+    def run(self, jaxpr: Any, inputs: Sequence[Value], outer: Place, residual: Collection[int] = ()) -> list[Value]:
+        """`residual` lists the outputs that only the backward pass needs."""
+        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        values: dict[Any, Value] = dict(zip(jaxpr.constvars, map(Value, constants), strict=True))
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+        last_uses = {x: each for each in jaxpr.eqns for x in each.invars if not isinstance(x, Literal)}
+        outputs = {x for x in jaxpr.outvars if not isinstance(x, Literal)}
+
+        def read(x: Any) -> Value:
+            return Value(x.val, is_literal=True) if isinstance(x, Literal) else values[x]
+
+        for equation, place, residual_results in self._plan(jaxpr, outer, residual):
+            results = self._equation(equation, [read(x) for x in equation.invars], place, residual_results)
+            values.update(zip(equation.outvars, results, strict=False))
+            for x in equation.invars:
+                if not isinstance(x, Literal) and last_uses[x] is equation and x not in outputs:
+                    values.pop(x, None)
+        return [read(x) for x in jaxpr.outvars]
+
+    def taint_of(self, value: Value, site: Site) -> Taint:
+        """What the value holds. A slice may hold less than its array, and an input has not been looked at yet."""
+        if (array := on_host(value.array)) is not None:
+            outside = Call(FROM_OUTSIDE, site, device=device_of(value.array))
+            value.taint = self._tracer.taint_of(array, value.taint, outside, value.name)
+        return value.taint
+
+    def _plan(
+        self, jaxpr: Jaxpr, outer: Place, residual: Collection[int]
+    ) -> list[tuple[JaxprEqn, Place, frozenset[int]]]:
+        if (key := (id(jaxpr), outer, residual)) not in self._plans:  # a loop's body is planned once
+            only_for_backward, plan = residuals(jaxpr, residual), []
+            for equation in jaxpr.eqns:
+                found = frozenset(i for i, x in enumerate(equation.outvars) if x in only_for_backward)
+                plan.append((equation, outer.within(equation, 0 < len(found) == len(equation.outvars)), found))
+            self._plans[key] = plan
+        return self._plans[key]
+
+    def _equation(self, equation: JaxprEqn, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, place, residual)
+        if name == "cond":
+            branches = params["branches"]
+            return self.run(branches[np.clip(int(inputs[0].array), 0, len(branches) - 1)], inputs[1:], place, residual)
+        if name == "scan" and params["length"]:
+            return self._scan(equation, inputs, place, residual)
+        if name == "while":
+            return self._while(params, inputs, place)
+        if name not in _PRINTS:
+            return self._primitive(equation, inputs, place)
+        if CHECK_SCOPE in place.stack:  # any other has printed already, in the real call
+            self._tracer.memories.append(lambda _: inputs[0].taint)
+            active.is_replaying = True
+            try:
+                with activated(self._tracer):
+                    _bind(equation, [each.array for each in inputs])
+            finally:
+                self._tracer.memories.pop()
+                active.is_replaying = False
+        return []
+
+    def _scan(self, equation: JaxprEqn, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
+        body, steps = equation.params["jaxpr"], range(equation.params["length"])
+        # jax's versions name the groups of operands differently, but only what is scanned has an extra axis.
+        carried = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.outvars, body.out_avals, strict=True))
+        whole = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.invars, body.in_avals, strict=True))
+        constants, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], []
+        residual = frozenset(position for position in residual if position >= carried)
+        order = -1 if equation.params["reverse"] else 1
+        for step in steps[::order]:
+            take = partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
+            slices = [Value(take(each.array), each.taint, each.name, each.follows_gradient) for each in inputs[whole:]]
+            results = self.run(body, [*constants, *carry, *slices], place, residual)
+            carry = results[:carried]
+            rows.append(results[carried:])
+        columns = zip(zip(*rows, strict=True), body.out_avals[carried:], strict=True)
+        return carry + [
+            _merged(column, jnp.stack([jnp.asarray(each.array, aval.dtype) for each in column[::order]]))
+            for column, aval in columns
+        ]
+
+    def _while(self, params: dict[str, Any], inputs: list[Value], place: Place) -> list[Value]:
+        test, body = params["cond_jaxpr"], params["body_jaxpr"]
+        start, tested = len(inputs) - len(body.out_avals), len(test.in_avals) - len(body.out_avals)
+        carry = inputs[start:]
+        while (goes_on := np.asarray(self.run(test, [*inputs[:tested], *carry], place)[0].array)).any():
+            results = self.run(body, [*inputs[tested:start], *carry], place)
+            if not goes_on.all():  # under vmap, the rows that are done keep their values
+                for position, (new, old) in enumerate(zip(results, carry, strict=True)):
+                    rows = goes_on.reshape(goes_on.shape + (1,) * (np.ndim(new.array) - goes_on.ndim))
+                    results[position] = _merged([old, new], jnp.where(rows, new.array, old.array))
+            carry = results
+        return carry
+
+    def _primitive(self, equation: JaxprEqn, inputs: list[Value], place: Place) -> list[Value]:
+        tracer, op = self._tracer, op_name(equation.primitive.name)
+        follows_gradient = any(each.follows_gradient for each in inputs)
+        site = self._sites.of(place, op, follows_gradient)
+        results = [
+            Value(array, follows_gradient=follows_gradient or site.role == "backward")
+            for array in _bind(equation, [each.array for each in inputs])
+        ]
+        for position, result in enumerate(results):
+            if (array := on_host(result.array)) is None:
+                continue
+            tracer.counts[op, site.role, format_name(array.dtype)] += not position
+            if op != "empty" and (tracer.sees_finite_results or kinds_in(array)):
+                operands = [self._operand(each, site) for each in inputs]
+                rerun = _rerun(equation, inputs, position) if tracer.settings.repro else None
+                is_pointwise = op in _POINTWISE and not equation.primitive.name.startswith("reduce")
+                call = Call(op, site, operands, is_pointwise, rerun, device_of(result.array), takes_false_first=True)
+                result.taint = tracer.observe(call, array)
+        return results
+
+    def _operand(self, value: Value, site: Site) -> Operand:
+        array = on_host(value.array)
+        if value.is_literal:
+            return Operand(array, is_constant=True)
+        return Operand(array, value.name, self.taint_of(value, site))

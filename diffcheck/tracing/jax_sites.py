@@ -1,0 +1,82 @@
+"""Where a jax equation comes from: its role, line and scope."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from .call import Site, is_users
+
+CHECK_SCOPE = "diffcheck_check_numerics"
+
+_OPTAX = re.compile(r"[/\\]optax[/\\](losses)?")
+_OURS_OR_JAXS = ("", "checkpoint", "rematted_computation", CHECK_SCOPE)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An equation's position, with what it inherits from the calls and loops round it."""
+
+    stack: str = ""  # of named scopes and transformations
+    call: tuple[Any, ...] = (None, None)  # the user's file and line, and the offset of the call in its bytecode
+    library_role: str | None = None
+    library_function: str | None = None  # the jitted function of jax's that the user called
+    is_residual: bool = False
+
+    def within(self, equation: JaxprEqn, is_residual: bool) -> "Place":
+        traceback = equation.source_info.traceback
+        frames = traceback.frames if traceback else []
+        depth = next((depth for depth, frame in enumerate(frames) if is_users(frame.file_name)), None)
+        optax = [match for frame in frames[:depth] if (match := _OPTAX.search(frame.file_name))]
+        role = ("loss" if any(match[1] for match in optax) else "optimizer") if optax else None
+        stack = f"{self.stack}/{equation.source_info.name_stack}"
+        name = equation.params.get("name") if equation.primitive.name == "jit" else None
+        if traceback is None or depth is None:  # inside a jitted library function, whose equations know no caller
+            return Place(stack, self.call, role or self.library_role, self.library_function, is_residual)
+        user = frames[depth]
+        call = (user.file_name, user.line_num, traceback.raw_frames()[1][depth])
+        return Place(stack, call, role, name, is_residual)
+
+    @property
+    def is_recomputed(self) -> bool:
+        return "rematted_computation" in self.stack.rpartition("transpose(")[2]
+
+    @property
+    def scopes(self) -> list[str]:
+        return [scope for scope in re.sub(r"\w+\(|\)", "", self.stack).split("/") if scope not in _OURS_OR_JAXS]
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._forward_ops: dict[tuple[Any, ...], dict[str, None]] = {}
+
+    def of(self, place: Place, op: str, follows_gradient: bool) -> Site:
+        forward_ops, scopes = self._forward_ops.setdefault(place.call, {}), place.scopes
+        at = (*place.call[:2], ".".join(scopes) or None)
+        # A checkpoint's backward pass runs its forward ops again, mixed with those of their derivatives.
+        is_backward = op not in forward_ops if place.is_recomputed else "transpose(" in place.stack or place.is_residual
+        if is_backward:
+            only_op = next(iter(forward_ops)) if len(forward_ops) == 1 else None
+            return Site("backward", *at, gradient_of=only_op or place.library_function)
+        if place.library_function is None or op not in ("broadcast", "cast"):
+            forward_ops[op] = None
+        named = next((scope for scope in reversed(scopes) if scope in ("loss", "optimizer")), None)
+        is_update = follows_gradient and "jvp(" not in place.stack
+        return Site(named or place.library_role or ("optimizer" if is_update else "forward"), *at)
+
+
+def residuals(jaxpr: Jaxpr, residual_outputs: Collection[int]) -> set[Any]:
+    """The variables that only the backward pass needs. jax computes such parts of a derivative in the forward pass."""
+    for_backward, for_forward = set(), set()
+    for position, output in enumerate(jaxpr.outvars):
+        if not isinstance(output, Literal):
+            (for_backward if position in residual_outputs else for_forward).add(output)
+    for equation in reversed(jaxpr.eqns):
+        is_backward = "transpose(" in str(equation.source_info.name_stack) or all(
+            each in for_backward and each not in for_forward for each in equation.outvars
+        )
+        inputs = (each for each in equation.invars if not isinstance(each, Literal))
+        (for_backward if is_backward and equation.outvars else for_forward).update(inputs)
+    return for_backward - for_forward

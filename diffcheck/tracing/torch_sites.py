@@ -1,0 +1,141 @@
+"""Where a torch op runs: its role, line and module are read from the Python stack."""
+
+import re
+import sys
+import threading
+from array import array
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from .call import Site, is_users
+from .torch_internals import LOSS_MODULE, MODULE_CALL, next_node_number, node_number, running_node
+from .torch_tensors import Memory
+
+SCALER = "GradScaler"
+_KEPT_NODES = 2**18
+_LOSS_FUNCTION = re.compile(r".*(_loss|cross_entropy.*|kl_div)")
+
+
+class _File(Enum):
+    USER = auto()
+    MODULE = auto()
+    FUNCTIONAL = auto()
+    CUSTOM_FUNCTION = auto()
+    CHECKPOINT = auto()
+    OPTIMIZER = auto()
+    SCALER = auto()
+    ENGINE = auto()
+
+
+_TORCH_FILES = {
+    "nn/modules/module.py": _File.MODULE,
+    "nn/functional.py": _File.FUNCTIONAL,
+    "autograd/function.py": _File.CUSTOM_FUNCTION,
+    "autograd/graph.py": _File.ENGINE,
+    "utils/checkpoint.py": _File.CHECKPOINT,
+    "optim/": _File.OPTIMIZER,
+    "nn/utils/clip_grad.py": _File.OPTIMIZER,
+    "amp/grad_scaler.py": _File.SCALER,
+    "distributed/fsdp/sharded_grad_scaler.py": _File.SCALER,
+}
+
+
+@cache
+def _classify(file: str) -> _File | None:
+    inside = Path(file).as_posix().removeprefix(f"{Path(torch.__file__).parent.as_posix()}/")
+    known = (kind for start, kind in _TORCH_FILES.items() if inside.startswith(start))
+    return _File.USER if is_users(file) else next(known, None)
+
+
+class _Nodes(threading.local):
+    """The site of each recent autograd node, by its number. The size is fixed, so memory doesn't grow with the steps."""
+
+    def __init__(self) -> None:
+        self.numbers = array("q", [-1]) * _KEPT_NODES
+        self.sites: list[Site | None] = [None] * _KEPT_NODES
+        self.shared: dict[Site, Site] = {}
+
+    def put(self, number: int, site: Site) -> None:
+        self.numbers[number % _KEPT_NODES] = number
+        self.sites[number % _KEPT_NODES] = self.shared.setdefault(site, site)
+
+    def get(self, number: int) -> Site | None:
+        return self.sites[number % _KEPT_NODES] if self.numbers[number % _KEPT_NODES] == number else None
+
+
+_nodes = _Nodes()
+
+
+class Locator:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._next_node = next_node_number()
+        self._last_write: Site | None = None
+        self.made_node = False  # whether the op that was located last is part of a graph
+
+    def locate(self, op: str, writes: bool = False) -> Site:
+        node = running_node()
+        role = module = user = caller = function = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame and not (module and caller):
+            kind = _classify(frame.f_code.co_filename)
+            if kind is None:
+                pass
+            elif kind is _File.USER:
+                user, caller = user or frame, caller or frame
+            elif kind is _File.ENGINE and node:
+                break
+            elif kind is _File.MODULE and module is None and frame.f_code.co_name == MODULE_CALL:
+                called = frame.f_locals["self"]
+                module = self._memory.module_name(called) or self._memory.meet_module(called, _outermost(frame))
+                role = role or ("loss" if isinstance(called, LOSS_MODULE) else "forward")
+            elif kind is _File.CUSTOM_FUNCTION and frame.f_code.co_name == "apply" and "cls" in frame.f_locals:
+                function, caller = frame.f_locals["cls"].__name__, None
+            elif role is None:
+                role = _role(kind, frame.f_code.co_name)
+                module = SCALER if kind is _File.SCALER else module
+            frame = frame.f_back
+
+        place = (user.f_code.co_filename, user.f_lineno) if user else (None, None)
+        if node and role is None:
+            site = _nodes.get(node_number(node)) or Site("backward", gradient_of=node.name())
+            site = site._replace(rule=f"{place[0]}:{place[1]}") if user else site
+        else:
+            site = Site(role or "forward", *place, module)
+
+        number = next_node_number()
+        self.made_node = number != self._next_node and not node
+        if self.made_node and site.role == "optimizer":  # in a closure
+            site = site._replace(role="forward")
+        if number != self._next_node or writes:
+            place = (caller.f_code.co_filename, caller.f_lineno) if function and caller else (site.file, site.line)
+            self._note_nodes(number, Site("backward", *place, site.module, site.gradient_of or function or op), writes)
+        return site
+
+    def _note_nodes(self, next_number: int, site: Site, writes: bool) -> None:
+        # An op's node is made just before it runs. A write to a view makes further ones just after.
+        for number in range(max(self._next_node, next_number - _KEPT_NODES), next_number):
+            _nodes.put(number, site if number == next_number - 1 else self._last_write or site)
+        self._next_node, self._last_write = next_number, site if writes else None
+
+
+def _role(kind: _File, function: str) -> str | None:
+    if kind is _File.SCALER:
+        return "backward" if function in ("scale", "apply_scale") else "optimizer"
+    if kind is _File.FUNCTIONAL:
+        return "loss" if _LOSS_FUNCTION.fullmatch(function) else None
+    if kind is _File.CHECKPOINT:
+        return "forward" if function == "recompute_fn" else None
+    return "optimizer" if kind is _File.OPTIMIZER else None
+
+
+def _outermost(frame: FrameType | None) -> torch.nn.Module:
+    while frame:
+        if frame.f_code.co_name == MODULE_CALL and _classify(frame.f_code.co_filename) is _File.MODULE:
+            module: torch.nn.Module = frame.f_locals["self"]
+        frame = frame.f_back
+    return module
