@@ -50,18 +50,17 @@ class Place:
 
 class Sites:
     def __init__(self) -> None:
-        self._forward_ops: dict[tuple[Any, ...], dict[str, None]] = {}
+        self._forward_ops: dict[tuple[Any, ...], set[str]] = {}
 
     def of(self, place: Place, op: str, follows_gradient: bool) -> Site:
-        forward_ops, scopes = self._forward_ops.setdefault(place.call, {}), place.scopes
+        forward_ops, scopes = self._forward_ops.setdefault(place.call, set()), place.scopes
         at = (*place.call[:2], ".".join(scopes) or None)
         # A checkpoint's backward pass runs its forward ops again, mixed with those of their derivatives.
         is_backward = op not in forward_ops if place.is_recomputed else "transpose(" in place.stack or place.is_residual
         if is_backward:
-            only_op = next(iter(forward_ops)) if len(forward_ops) == 1 else None
-            return Site("backward", *at, gradient_of=only_op or place.library_function)
-        if place.library_function is None or op not in ("broadcast", "cast"):
-            forward_ops[op] = None
+            main_ops = forward_ops - {"broadcast", "cast"} or forward_ops
+            return Site("backward", *at, gradient_of=min(main_ops) if len(main_ops) == 1 else place.library_function)
+        forward_ops.add(op)
         named = next((scope for scope in reversed(scopes) if scope in ("loss", "optimizer")), None)
         is_update = follows_gradient and "jvp(" not in place.stack
         return Site(named or place.library_role or ("optimizer" if is_update else "forward"), *at)

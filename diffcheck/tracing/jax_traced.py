@@ -186,9 +186,12 @@ class Traced:
                 with activated(tracer):
                     for check in failed_checks if tracer.findings == findings else ():
                         check()
-                for position in sorted({position for position, _ in spoilt}):
-                    name, leaf = outputs[position]
-                    if replayed:
+                for position, (name, leaf) in enumerate(outputs):
+                    if not any((position, kind) in spoilt for kind in Kind):
+                        if tracer.settings.level == 3 and _is_inexact(leaf):
+                            call = Call("output", site, device=device_of(leaf))
+                            tracer.arrive("an output", call, np.asarray(leaf), name or None, {})
+                    elif replayed:
                         self._blame_output(tracer, replay, replayed[position], position, name, leaf, site)
                     else:
                         self._guess_origin(tracer, given, position, name, leaf, site)

@@ -163,7 +163,7 @@ class Tracer:
 
     def _record(self, event: str, call: Call, array: Tensor, name: str | None) -> Record:
         fields = fields_of(summarise(array, name, call.device)) | call.site._asdict()
-        scale = self.scale if call.site.role == "backward" else None
+        scale = self.scale if call.site.role == "backward" or call.op == "loss" else None
         return Record(**fields, event=event, op=call.op, step=self.step, scale=scale)
 
     def _origin(self, call: Call, result: Tensor, name: str | None, is_wanted: bool) -> Origin:
