@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -54,7 +55,7 @@ class Rounder:
 
     def __init__(self, fmt: Format, precision: Precision, sample: int) -> None:
         self.precision = precision
-        self.overflowed = False
+        self.sample, self.overflowed = sample, False
         narrower = FORMATS[precision.computed_in or fmt.name]
         self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
@@ -67,6 +68,11 @@ class Rounder:
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
         self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
         self._damping: dict[tuple[int, ...], Array] = {}
+
+    def narrowed(self, name: str) -> "Rounder":
+        narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample)
+        narrower._random = self._random
+        return narrower
 
     def lead_with(self, upstream: Array) -> None:
         self._damping[upstream.shape] = np.where(upstream == 0, 1, np.minimum(np.abs(upstream), 1))

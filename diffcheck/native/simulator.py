@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,6 +38,14 @@ def rounding_with(rounder: Rounder) -> Iterator[None]:
 
 def active_rounder() -> Rounder | None:
     return _rounder.get(None)
+
+
+@contextmanager
+def computing_in(name: str) -> Iterator[None]:
+    """For the part of an algorithm that is meant to run in a narrower format."""
+    rounder = active_rounder()
+    with nullcontext() if rounder is None else rounding_with(rounder.narrowed(name)):
+        yield
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,6 @@
+"""The optimizers. Importing a family registers its steps."""
+
+from . import adam, adaptive, matrix, signs, stochastic
+from .declaration import OPTIMIZERS, Optimizer, find_optimizer
+
+__all__ = ["OPTIMIZERS", "Optimizer", "adam", "adaptive", "find_optimizer", "matrix", "signs", "stochastic"]
