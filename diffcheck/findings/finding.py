@@ -1,30 +1,35 @@
 """A failure, with all that it takes to understand and reproduce it."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from diffcheck.case import Case
 from diffcheck.frameworks.backends import version
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import COURSE
 from diffcheck.oracle.verdict import Mismatch
 
 from . import fixture, store
 from .known_deviations import DEVIATIONS
+from .known_step_deviations import STEP_DEVIATIONS
 from .repro import repro_script
+from .step_repro import step_repro_script
 from .wording import describe_case, describe_mismatch, number, title
 
 SHARED = "shared with the framework"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Finding:
+class Finding(ABC):
     """Public: `case`, `diagnosis`, `repro()`, `save()` and `str()`."""
 
-    op: Op
     subject: Subject
     case: Case
     mismatches: tuple[Mismatch, ...]  # the first is the one that was shrunk
@@ -46,7 +51,7 @@ class Finding:
 
     @property
     def excuse_text(self) -> str:
-        known = next((each for each in DEVIATIONS if each.name == self.excuse), None)
+        known = next((each for each in (*DEVIATIONS, *STEP_DEVIATIONS) if each.name == self.excuse), None)
         return SHARED if known is None else f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
 
     def __repr__(self) -> str:
@@ -54,19 +59,22 @@ class Finding:
 
     def __str__(self) -> str:
         first, *others = map(describe_mismatch, self.mismatches)
-        lines = [*describe_case(self.case, self.subject.callee.taken(self.case.options)), first]
+        lines = [*describe_case(self.case, self._shown_options()), first]
         if self.peers:
             # Beside a user's function, the framework's name alone would be ambiguous.
-            own = {self.subject.backend: "'s own"} if self.subject.backend in self.op.bindings else {}
+            own = {self.subject.backend: "'s own"} if self.subject.backend in ("torch", "jax") else {}
             values = (f"{name}{own.get(name, '')} {number(value)}" for name, value in self.peers.items())
             lines.append("beside it: " + ", ".join(values))
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
         lines += [self.excuse_text] if self.excuse is not None else []
         return "\n  ".join([self.headline, *lines])
 
+    def _shown_options(self) -> dict[str, Any]:
+        return self.subject.callee.taken(self.case.options)
+
+    @abstractmethod
     def repro(self) -> str:
         """A script that needs no diffcheck, prints got and expected, and exits non-zero while the fault exists."""
-        return repro_script(self.op, self.subject, self.case, self.mismatches[0], self.headline)
 
     def files(self) -> store.Files:
         subject = self.subject
@@ -85,3 +93,23 @@ class Finding:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the fixture and, beside it, the repro. Returns the fixture's path."""
         return store.save(Path(folder), self.files())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OpFinding(Finding):
+    op: Op
+
+    def repro(self) -> str:
+        return repro_script(self.op, self.subject, self.case, self.mismatches[0], self.headline)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StepFinding(Finding):
+    optimizer: Optimizer
+
+    def _shown_options(self) -> dict[str, Any]:
+        defaults = self.optimizer.defaults
+        return {k: v for k, v in self.case.options.items() if k in COURSE or k == "lr" or v != defaults[k]}
+
+    def repro(self) -> str:
+        return step_repro_script(self.optimizer, self.subject, self.case, self.mismatches[0], self.headline)

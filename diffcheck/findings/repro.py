@@ -28,7 +28,7 @@ from .wording import shortest
 _LISTED_ELEMENTS = 600
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return "np.nan" if math.isnan(value) else f"{'-' * (value < 0)}np.inf"
     return repr(value)
@@ -37,10 +37,10 @@ def _literal(value: Any) -> str:
 def _nested(array: Array) -> str:
     if array.ndim:
         return "[" + ", ".join(_nested(np.asarray(row)) for row in array) + "]"
-    return _literal(shortest(array[()]) if is_float(array) else array.item())
+    return literal(shortest(array[()]) if is_float(array) else array.item())
 
 
-def _values(array: Array) -> str:
+def values_source(array: Array) -> str:
     """An expression for the array's values, in a type that NumPy has."""
     plain = array.astype(np.float64) if is_float(array) else array
     if not array.size:
@@ -53,7 +53,7 @@ def _values(array: Array) -> str:
     return f"np.frombuffer(zlib.decompress(base64.b64decode({packed!r})), {plain.dtype.name!r}).reshape({array.shape})"
 
 
-def _binding_source(binding: Binding) -> list[str]:
+def binding_source(binding: Binding) -> list[str]:
     """The binding that ran, as a function called `subject`, after the imports that it needs."""
     code, modules = binding.__code__, module_parameters(binding)
     line, _, column, _ = next((p for p in list(code.co_positions())[1:] if p[2] != p[3]), (None,) * 4)
@@ -90,7 +90,7 @@ def importable_name(function: Callable[..., Any]) -> tuple[str, str] | None:
     return None
 
 
-def _user_source(function: Callable[..., Any], variable: str) -> list[str]:
+def user_source(function: Callable[..., Any], variable: str) -> list[str]:
     if (found := importable_name(function)) is None:
         return [f"{variable} = None  # FILL IN: this function can't be imported by name"]
     module, name = found
@@ -102,10 +102,10 @@ def _user_source(function: Callable[..., Any], variable: str) -> list[str]:
 def _subject_source(op: Op, subject: Subject) -> list[str]:
     callee = subject.callee
     if callee.origin is not None:
-        lines = ["", *_user_source(callee.function, "subject")]
-        return lines + (_user_source(callee.backward, "backward") if callee.backward else [])
+        lines = ["", *user_source(callee.function, "subject")]
+        return lines + (user_source(callee.backward, "backward") if callee.backward else [])
     if subject.backend in op.bindings:
-        return _binding_source(op.bindings[subject.backend])
+        return binding_source(op.bindings[subject.backend])
     return [  # the native backend is diffcheck itself
         "from diffcheck.frameworks.backends import own_subject",
         "from diffcheck.ops import find_op",
@@ -118,7 +118,7 @@ def _subject_source(op: Op, subject: Subject) -> list[str]:
 def _array_source(subject: Subject, case: Case, name: str, guarded: bool) -> str:
     array, layout = case.arrays[name], case.layout(name)
     layout = CONTIGUOUS if layout == BROADCAST and name.split()[0] in subject.callee.in_place else layout
-    source = f"array({_values(array)}, {array.dtype.name!r})"
+    source = f"array({values_source(array)}, {array.dtype.name!r})"
     if layout == CONTIGUOUS and not guarded:
         return source
     placed = place(array, layout)
@@ -167,7 +167,7 @@ def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
         return [
             *lines,
             f"got = float({values}[{mismatch.index}])",
-            f"expected, allowed = {_literal(mismatch.expected)}, {_literal(float(f'{mismatch.allowed:.3g}'))}",
+            f"expected, allowed = {literal(mismatch.expected)}, {literal(float(f'{mismatch.allowed:.3g}'))}",
             'print(f"got {got}, expected {expected}, allowed error {allowed}")',
             "sys.exit(0 if got == expected or abs(got - expected) <= allowed else 1)",
         ]
@@ -186,7 +186,7 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
         mismatch.slot
     )
     inputs = "".join(f"    {name!r}: {arrays.pop(name)},\n" for name in case.inputs)
-    options = (f"{key!r}: {_literal(value)}" for key, value in subject.callee.taken(case.options).items())
+    options = (f"{key!r}: {literal(value)}" for key, value in subject.callee.taken(case.options).items())
     setup = [
         f"inputs = {{\n{inputs}}}",
         f"options = {{{', '.join(options)}}}",
@@ -196,9 +196,17 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
     if guarded or case.layouts:
         helpers += GUARDED_VIEW.format(as_strided=dialect.as_strided, full=dialect.full)
     own = [line for line in _subject_source(op, subject) if line not in dialect.imports]
-    body = "\n".join([*dialect.imports, *own, "", helpers, "", *setup, "", *_verdict_source(op, case, mismatch)])
+    verdict = _verdict_source(op, case, mismatch)
+    return assembled(headline, [*dialect.imports, *own, "", helpers, "", *setup, "", *verdict])
+
+
+def assembled(headline: str, lines: list[str]) -> str:
+    """With a docstring, and imports of the standard modules that the lines use."""
+    body = "\n".join(lines)
     standard = [
-        name for name in ("base64", "faulthandler", "importlib", "os", "sys", "zlib") if re.search(rf"\b{name}\.", body)
+        name
+        for name in ("base64", "copy", "faulthandler", "importlib", "os", "sys", "zlib")
+        if re.search(rf"(?<![\w.]){name}\.", body)
     ]
     docstring = repr(f"{headline}. Exits non-zero while the fault exists.")
     return "\n".join([docstring, "", *(f"import {name}" for name in standard), "", body, ""])

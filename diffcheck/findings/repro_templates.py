@@ -59,17 +59,19 @@ def run({"interleaved=False" if interleaved else ""}):
 """
 
 
-def _jax(subject: Subject, case: Case, interleaved: bool) -> str:
-    settings = [f"jax.config.update('jax_enable_x64', {case.dtype == 'float64'})"]
+def jax_settings(subject: Subject, dtype: str) -> str:
+    settings = [f"jax.config.update('jax_enable_x64', {dtype == 'float64'})"]
     settings.append(f"jax.config.update('jax_default_device', jax.devices({subject.device!r})[0])")
     if subject.device != "cpu" and subject.callee.origin is None:
         settings.append("jax.config.update('jax_default_matmul_precision', 'highest')")
+    return "\n" + "\n".join(settings) + "\n"
+
+
+def _jax(subject: Subject, case: Case, interleaved: bool) -> str:
     both_passes = "both_passes" if getattr(subject, "is_eager", False) else "jax.jit(both_passes)"
     return (
-        "\n"
-        + "\n".join(settings)
+        jax_settings(subject, case.dtype)
         + f"""
-
 
 def array(values, dtype):
     return jnp.asarray(np.array(values).astype(jnp.dtype(dtype)))

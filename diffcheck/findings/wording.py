@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffcheck.case import Case
+from diffcheck.oracle.steps import StepMismatch
 from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.layouts import CONTIGUOUS
@@ -66,6 +67,7 @@ def title(mismatch: Mismatch) -> str:
     slot = mismatch.slot
     return {
         Kind.VALUE: f"wrong {slot}",
+        Kind.NON_FINITE: f"non-finite {slot}",
         Kind.SLOPE: f"the {slot} disagrees with finite differences",
         Kind.INVARIANT: f'breaks "{slot}"',
         Kind.SHAPE: "wrong number of outputs" if slot == "outputs" else f"wrong shape of {slot}",
@@ -85,4 +87,13 @@ def describe_mismatch(mismatch: Mismatch) -> str:
     got, expected = number(mismatch.got), number(mismatch.expected)
     if got == expected:
         got, expected = repr(mismatch.got), repr(mismatch.expected)
-    return f"{where}: got {got}, expected {expected}, allowed error {mismatch.allowed:.2g}"
+    values = f"got {got}, expected {expected}, allowed error {mismatch.allowed:.2g}"
+    return _describe_step(mismatch, values) if isinstance(mismatch, StepMismatch) else f"{where}: {values}"
+
+
+def _describe_step(mismatch: StepMismatch, values: str) -> str:
+    tensor, step, *element = mismatch.index
+    text = f"{mismatch.slot} {tensor}{f' at {element}' if element else ''}, step {step + 1}: {values}"
+    if not mismatch.before or not math.isfinite(mismatch.got):
+        return text
+    return f"{text}; it moved by {mismatch.got - mismatch.before:.4g}, not {mismatch.expected - mismatch.before:.4g}"

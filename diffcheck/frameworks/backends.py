@@ -13,7 +13,9 @@ from diffcheck.errors import UsageError, require_known
 
 if TYPE_CHECKING:
     from diffcheck.ops.declaration import Binding, Op
+    from diffcheck.optim.declaration import Optimizer
 
+    from .step_subject import StepSubject
     from .subject import Callee, Subject
 
 DEVICES = ("cpu", "cuda")
@@ -23,6 +25,12 @@ _BACKENDS = {
     "cupy": ("native_subject", "CupySubject", ("cupy",), "cuda12"),
     "torch": ("torch_subject", "TorchSubject", ("torch",), "torch"),
     "jax": ("jax_subject", "JaxSubject", ("jax", "optax"), "jax"),
+}
+_STEP_SUBJECTS = {
+    "numpy": ("step_subject", "NumpySteps"),
+    "cupy": ("step_subject", "CupySteps"),
+    "torch": ("torch_steps", "TorchSteps"),
+    "jax": ("optax_steps", "OptaxSteps"),
 }
 BACKENDS = tuple(_BACKENDS)
 BINDING_MODULES = {"torch": "torch", "F": "torch.nn.functional", "jax": "jax", "jnp": "jax.numpy", "optax": "optax"}
@@ -77,6 +85,12 @@ def module_parameters(binding: "Binding") -> list[str]:
     return list(itertools.takewhile(BINDING_MODULES.__contains__, inspect.signature(binding).parameters))
 
 
+def bound(binding: "Binding", backend: str) -> "Binding":
+    """The binding, given the modules that it asks for."""
+    _module(backend)
+    return partial(binding, *(importlib.import_module(BINDING_MODULES[name]) for name in module_parameters(binding)))
+
+
 def own_subject(op: "Op", backend: str, device: str = "cpu") -> "Subject | None":
     """The backend's own version of an op, if it has one."""
     from diffcheck.native.namespace import Namespace
@@ -89,10 +103,29 @@ def own_subject(op: "Op", backend: str, device: str = "cpu") -> "Subject | None"
     elif backend == "cupy":
         function = native_kernel(op, Namespace(*map(importlib.import_module, ("cupy", "cupyx.scipy.special"))))
     elif backend in op.bindings:
-        _module(backend)
-        binding = op.bindings[backend]
-        modules = [importlib.import_module(BINDING_MODULES[name]) for name in module_parameters(binding)]
-        function = partial(binding, *modules)
+        function = bound(op.bindings[backend], backend)
     else:
         return None
     return make_subject(backend, Callee(function), device)
+
+
+def make_step_subject(backend: str, callee: "Callee", device: str) -> "StepSubject":
+    _module(backend)
+    module, name = _STEP_SUBJECTS[backend]
+    subject: StepSubject = getattr(importlib.import_module(f"{__package__}.{module}"), name)(callee, device)
+    return subject
+
+
+def own_step_subject(optimizer: "Optimizer", backend: str, device: str = "cpu") -> "StepSubject | None":
+    """The backend's own version of an optimizer, if it has one."""
+    from .subject import Callee
+
+    if backend in ("numpy", "cupy"):
+        return make_step_subject(backend, Callee(optimizer.step), device)
+    if backend not in optimizer.bindings:
+        return None
+    factory = bound(optimizer.bindings[backend], backend)
+    parameters = inspect.signature(factory).parameters
+    named = tuple(name for name in optimizer.hyperparameters if name in parameters or "options" in parameters)
+    callee = Callee(factory, None, named, optimizer.writes, takes_params="params" in parameters)
+    return make_step_subject(backend, callee, device)

@@ -1,7 +1,7 @@
 """Runs a case on jax: forward and backward under one outermost jit."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,14 @@ from diffcheck.strategies.formats import Array
 
 from .subject import Subject, by_slot, fits_upstream
 
-_KEPT_PROGRAMS = 64  # jax's own caches are too large to help: each program holds about 2 MB and 28 memory maps
-_NEEDS_VALUES = (
+KEPT_PROGRAMS = 64  # jax's own caches are too large to help: each program holds about 2 MB and 28 memory maps
+NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-_EAGER = "The function needs concrete values, so it ran without jit."
+EAGER = "The function needs concrete values, so it ran without jit."
 # Equations in a program. Compiling takes minutes from a few thousand on, and tracing from some ten thousand.
 _MOST_COMPILED, _MOST_TRACED = 1500, 25_000
 _UNROLLED = "The function unrolls a Python loop, so its longest cases ran without jit."
@@ -34,6 +34,18 @@ def has_gpu() -> bool:
         return bool(jax.devices("cuda"))
     except RuntimeError:
         return False
+
+
+@contextmanager
+def configured(subject: Subject, dtype: str) -> Iterator[None]:
+    # jax's own float32 matmul is TF32 on a GPU unless asked otherwise.
+    own_op_on_gpu = subject.device != "cpu" and subject.callee.origin is None
+    with (
+        jax.enable_x64(dtype == "float64"),
+        jax.default_device(jax.devices(subject.device)[0]),
+        jax.default_matmul_precision("highest") if own_op_on_gpu else nullcontext(),
+    ):
+        yield
 
 
 def _longest_axis(case: Case) -> int:
@@ -57,20 +69,14 @@ class JaxSubject(Subject):
     refusals = ("is not supported by dot_general",)
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
-        # jax's own float32 matmul is TF32 on a GPU unless asked otherwise.
-        own_op_on_gpu = self.device != "cpu" and self.callee.origin is None
-        with (
-            jax.enable_x64(case.dtype == "float64"),
-            jax.default_device(jax.devices(self.device)[0]),
-            jax.default_matmul_precision("highest") if own_op_on_gpu else nullcontext(),
-        ):
+        with configured(self, case.dtype):
             outputs, gradients = self._program(case)(case.args, case.upstream)
             return Outcome(by_slot(case, map(np.array, outputs), gradients and map(np.array, gradients)))
 
     def _program(self, case: Case) -> Callable[..., Any]:
         key = repr((case.dtype, [array.shape for array in case.arrays.values()], case.options))
         if key not in self._programs:
-            if len(self._programs) >= _KEPT_PROGRAMS:
+            if len(self._programs) >= KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[key] = self._compile(case)
         return self._programs[key]
@@ -95,8 +101,8 @@ class JaxSubject(Subject):
             self._refuse_if_unrolled_too_far(case)
             try:
                 traced = jax.jit(both_passes).trace(case.args, case.upstream)
-            except _NEEDS_VALUES:
-                self.notes.append(_EAGER)
+            except NEEDS_VALUES:
+                self.notes.append(EAGER)
                 return both_passes
             self._lengths.append((_longest_axis(case), len(traced.jaxpr.eqns)))
             if len(traced.jaxpr.eqns) <= _MOST_COMPILED:
@@ -107,7 +113,7 @@ class JaxSubject(Subject):
 
     @property
     def is_eager(self) -> bool:
-        return _EAGER in self.notes
+        return EAGER in self.notes
 
     def _refuse_if_unrolled_too_far(self, case: Case) -> None:
         """A Python loop over an axis makes the program grow with it. Earlier programs tell how fast."""

@@ -25,6 +25,7 @@ class Callee:
     in_place: frozenset[str] = frozenset()  # arrays that it may overwrite
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy: (upstream..., arrays..., **options) -> gradients
     positional_options: bool = False  # for an autograd.Function's apply, which takes no keywords
+    takes_params: bool = True  # for an optimizer's factory; optax's has no need of them
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Passes on those of `options` that the function takes."""

@@ -36,7 +36,7 @@ def has_gpu() -> bool:
 
 
 @contextmanager
-def _without_tf32(wanted: bool) -> Iterator[None]:
+def without_tf32(wanted: bool) -> Iterator[None]:
     switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if wanted else []
     before = [switch.allow_tf32 for switch in switches]
     for switch in switches:
@@ -58,7 +58,7 @@ class TorchSubject(Subject):
         flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
         views = {name: flat[name].as_strided(p.shape, p.strides, p.offset) for name, p in buffers.placed.items()}
         inputs = {name: views.pop(name) for name in case.inputs}
-        with _without_tf32(self.device != "cpu" and self.callee.origin is None), torch.enable_grad():
+        with without_tf32(self.device != "cpu" and self.callee.origin is None), torch.enable_grad():
             outputs = self._forward(case, inputs)
             if interleaved:
                 self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})

@@ -86,6 +86,9 @@ class Rounder:
         start = self._random.getrandbits(16)
         return _noise_pool()[start : start + size].reshape(shape)
 
+    def scalar_noise(self) -> float:
+        return self._random.uniform(-JITTER, JITTER)
+
     def input(self, values: Array) -> Array:
         if self._keeps_ties:
             return self.flushed_input(values)

@@ -72,9 +72,9 @@ def _exact_optax_amsgrad(optax: Any, lr: float, betas: Any, eps: float, weight_d
 
 
 @optimizer(
+    "AMSGrad",
     _shared(1e-3) | {"amsgrad": (True,)},
     _WITH_MAXIMUM,
-    name="amsgrad",
     torch=lambda torch, params, **options: torch.optim.Adam(params, **options),
     optax=_optax_amsgrad,
     exact_optax=_exact_optax_amsgrad,
@@ -83,9 +83,9 @@ def _exact_optax_amsgrad(optax: Any, lr: float, betas: Any, eps: float, weight_d
     variants=(*_VARIANTS, adjusting("no running maximum", lambda h: {"amsgrad": False})),
 )
 @optimizer(
+    "AdamW",
     _shared(1e-3, weight_decay=1e-2) | {"amsgrad": OFF_ON},
     _WITH_MAXIMUM,
-    name="adamw",
     torch=lambda torch, params, **options: torch.optim.AdamW(params, **options),
     optax=lambda optax, lr, betas, eps, weight_decay: optax.adamw(lr, *betas, eps, weight_decay=weight_decay),
     paths=_ALL_PATHS,
@@ -93,6 +93,7 @@ def _exact_optax_amsgrad(optax: Any, lr: float, betas: Any, eps: float, weight_d
     decay="decoupled",
 )
 @optimizer(
+    "Adam",
     _shared(1e-3) | {"amsgrad": OFF_ON},
     _WITH_MAXIMUM,
     torch=lambda torch, params, **options: torch.optim.Adam(params, **options),
@@ -118,6 +119,7 @@ def _eps_after_the_maximum(xp: Namespace, p: Tensor, g: Tensor, state: State, h:
 
 
 @optimizer(
+    "Adamax",
     _shared(2e-3),
     {"exp_avg": "mu", "exp_inf": "nu"},
     torch=lambda torch, params, **options: torch.optim.Adamax(params, **options),
@@ -151,6 +153,7 @@ def _constant_momentum(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Set
 
 
 @optimizer(
+    "NAdam",
     _shared(2e-3) | {"momentum_decay": (4e-3, 0.5), "decoupled_weight_decay": OFF_ON},
     _MOMENTS | {"mu_product": None},
     torch=lambda torch, params, **options: torch.optim.NAdam(params, **options),
@@ -166,6 +169,15 @@ def nadam(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Ste
     return _look_ahead(xp, g, new, h, now, ahead, new["mu_product"]), new
 
 
+def rectifier(h: Settings) -> Any:
+    """RAdam's factor, with the second moment's bias correction; 0 while the variance can't be trusted."""
+    longest, kept = 2 / (1 - h.betas[1]) - 1, h.betas[1] ** h.t
+    length = longest - 2 * h.t * kept / (1 - kept)
+    if length <= getattr(h, "threshold", 5):
+        return 0.0
+    return ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length) * (1 - kept)) ** 0.5
+
+
 def _optax_radam(optax: Any, lr: float, betas: Any, eps: float, weight_decay: float) -> Any:
     return optax.chain(optax.add_decayed_weights(weight_decay), optax.radam(lr, *betas, eps))
 
@@ -177,6 +189,7 @@ def _exact_optax_radam(optax: Any, lr: float, betas: Any, eps: float, weight_dec
 
 
 @optimizer(
+    "RAdam",
     _shared(1e-3) | {"decoupled_weight_decay": OFF_ON},
     _MOMENTS,
     torch=lambda torch, params, **options: torch.optim.RAdam(params, **options),
@@ -193,11 +206,6 @@ def _exact_optax_radam(optax: Any, lr: float, betas: Any, eps: float, weight_dec
     ),
 )
 def radam(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
-    new, longest = _moments(state, g, h), 2 / (1 - h.betas[1]) - 1
-    kept = h.betas[1] ** h.t
-    length = longest - 2 * h.t * kept / (1 - kept)
+    new, factor = _moments(state, g, h), rectifier(h)
     update = -h.lr / _correction(h, 0) * new["exp_avg"]
-    if length <= getattr(h, "threshold", 5):
-        return update, new
-    rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)) ** 0.5
-    return rectifier * (1 - kept) ** 0.5 * update / h.root(xp, new["exp_avg_sq"], h.eps), new
+    return (factor * update / h.root(xp, new["exp_avg_sq"], h.eps) if factor else update), new

@@ -18,6 +18,7 @@ def _optax_adagrad(
 
 
 @optimizer(
+    "Adagrad",
     {
         "lr": rates(1e-2),
         "lr_decay": (0.0, 0.0, 0.25),
@@ -39,6 +40,7 @@ def adagrad(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> S
 
 
 @optimizer(
+    "Adadelta",
     {"lr": rates(1.0), "rho": (0.9, 0.99, 0.5), "eps": epsilons(1e-6), "weight_decay": decays(), "maximize": OFF_ON},
     {"square_avg": "e_g", "acc_delta": "e_x"},
     torch=lambda torch, params, **options: torch.optim.Adadelta(params, **options),
@@ -74,6 +76,7 @@ def _rate_inside_the_buffer(xp: Namespace, p: Tensor, g: Tensor, state: State, h
 
 
 @optimizer(
+    "RMSprop",
     {
         "lr": rates(1e-2),
         "alpha": (0.99, 0.5, 0.9),

@@ -23,23 +23,29 @@ class Variant:
     name: str
     apply: Callable[["Optimizer"], "Optimizer"]
     detail: str = ""
+    rounds_input: bool = False  # it computes in a narrower format, which would explain nearly any error
 
 
 @dataclass(frozen=True, eq=False)
 class Optimizer:
-    name: str
+    title: str
     rule: StepRule  # for one tensor, weight decay aside
     hyperparameters: Mapping[str, Sequence[Any]]  # by torch's names; the default first, the most unusual last
     state: Mapping[str, str | None]  # what a step keeps, by torch's name, with optax's
     bindings: Mapping[str, Binding]  # factories; one is given the hyperparameters that it names
-    paths: tuple[str, ...] = ("plain", "foreach")  # of torch
+    paths: tuple[str | None, ...] = ("plain", "foreach")  # of torch; None where it has no choice
     conventions: Mapping[str, Variant] = field(default_factory=dict)  # where a backend's own version differs
     exact_optax: Binding | None = None  # what makes up for optax's convention
     variants: tuple[Variant, ...] = ()  # besides those that every optimizer has
     decay: Decay = "coupled"
     ranks: tuple[int, ...] = (1, 2, 1, 2, 3, 0, 4)
     before: Callable[[Namespace, list[Tensor], Settings], list[Tensor]] = unchanged  # sees all gradients at once
+    writes: frozenset[str] = frozenset()  # "gradients", if it is meant to
     adjustments: tuple[Callable[[Settings], Mapping[str, Any]], ...] = ()  # a variant's changes to the rule's settings
+
+    @property
+    def name(self) -> str:
+        return self.title.lower()
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -94,20 +100,19 @@ def find_optimizer(name: str) -> Optimizer:
 
 
 def optimizer(
+    title: str,
     hyperparameters: Mapping[str, Sequence[Any]],
     state: Mapping[str, str | None],
     *,
     optax: Binding,
     torch: Binding | None = None,
-    name: str | None = None,
     **others: Any,
 ) -> Callable[[StepRule], StepRule]:
     """Adds the decorated step rule to the optimizers. `others` are fields of `Optimizer`."""
     bindings = {"jax": optax} if torch is None else {"torch": torch, "jax": optax}
 
     def register(rule: StepRule) -> StepRule:
-        key = name or rule.__name__
-        OPTIMIZERS[key] = Optimizer(key, rule, hyperparameters, state, bindings, **others)
+        OPTIMIZERS[title.lower()] = Optimizer(title, rule, hyperparameters, state, bindings, **others)
         return rule
 
     return register

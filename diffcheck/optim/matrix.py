@@ -1,5 +1,6 @@
 """Steps that see a parameter as a matrix."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,10 @@ def _outer(rows: Tensor, columns: Tensor, mean: Tensor) -> Tensor:
     return rows / mean * columns  # a product of the two would be a fourth power of the gradient
 
 
+def _floored_root(xp: Namespace, variance: Tensor, floor: float) -> Tensor:
+    return xp.maximum(xp.sqrt(variance), floor)
+
+
 def _optax_adafactor(optax: Any, lr: float, beta2_decay: float, d: float, weight_decay: float) -> Any:
     return optax.adafactor(lr, 0, -beta2_decay, clipping_threshold=d, weight_decay_rate=lr * weight_decay)
 
@@ -49,6 +54,7 @@ def _as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings)
 
 
 @optimizer(
+    "Adafactor",
     {
         "lr": rates(1e-2),
         "beta2_decay": (-0.8, -0.3),
@@ -79,7 +85,8 @@ def adafactor(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) ->
     else:
         mean = xp.maximum(xp.mean(new["row_var"], axis=-2, keepdims=True), floor)
         variance = getattr(h, "outer", _outer)(new["row_var"], new["col_var"], mean)
-    return _clipped_and_scaled(xp, p, g / xp.maximum(xp.sqrt(variance), floor), min(h.lr, h.t**-0.5), h), new
+    root = getattr(h, "floored_root", _floored_root)(xp, variance, floor)
+    return _clipped_and_scaled(xp, p, g / root, min(h.lr, h.t**-0.5), h), new
 
 
 def _newton_schulz(xp: Namespace, x: Tensor, length: Tensor, h: Settings) -> Tensor:
@@ -91,9 +98,13 @@ def _newton_schulz(xp: Namespace, x: Tensor, length: Tensor, h: Settings) -> Ten
     return x.T if is_tall else x
 
 
-def _newton_schulz_in_bfloat16(xp: Namespace, x: Tensor, length: Tensor, h: Settings) -> Tensor:
+def _orthogonalised(xp: Namespace, x: Tensor, h: Settings) -> Tensor:
+    return _newton_schulz(xp, x, xp.maximum(h.norm(xp, x), h.eps), h)
+
+
+def _orthogonalised_in_bfloat16(xp: Namespace, x: Tensor, h: Settings) -> Tensor:
     with computing_in("bfloat16"):
-        return _newton_schulz(xp, x, length, h)
+        return _orthogonalised(xp, x + 0, h)  # the addition stands for the cast
 
 
 def _muon_rate(rows: int, columns: int, h: Settings) -> Any:
@@ -126,6 +137,7 @@ def _muon_as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Sett
 
 
 @optimizer(
+    "Muon",
     {
         "lr": rates(1e-3),
         "weight_decay": decays(0.1),
@@ -140,19 +152,22 @@ def _muon_as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Sett
     torch=lambda torch, params, **options: torch.optim.Muon(params, **options),
     optax=_optax_muon,
     conventions={
-        "torch": adjusting("Newton-Schulz in bfloat16", lambda h: {"newton_schulz": _newton_schulz_in_bfloat16}),
+        "torch": replace(
+            adjusting("Newton-Schulz in bfloat16", lambda h: {"orthogonalised": _orthogonalised_in_bfloat16}),
+            rounds_input=True,
+        ),
         "jax": with_rule(
             "optax's bias correction and scale",
             _muon_as_in_optax,
             "the momentum is bias-corrected; lr is scaled by columns over rows; eps is added to the norm",
         ),
     },
-    paths=("plain",),
+    paths=(None,),
     decay="decoupled",
     ranks=(2,),
 )
 def muon(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
     buffer = average(state, "momentum_buffer", g, h.momentum)
     x = (1 - h.momentum) * g + h.momentum * buffer if h.nesterov else buffer
-    direction = getattr(h, "newton_schulz", _newton_schulz)(xp, x, xp.maximum(h.norm(xp, x), h.eps), h)
+    direction = getattr(h, "orthogonalised", _orthogonalised)(xp, x, h)
     return -_muon_rate(g.shape[0], g.shape[1], h) * direction, {"momentum_buffer": buffer}

@@ -14,6 +14,7 @@ def _average_first(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Setting
 
 
 @optimizer(
+    "Lion",
     {
         "lr": rates(1e-4),
         "betas": ((0.9, 0.99), (0.95, 0.98), (0.5, 0.9), (0.8, 0.6)),
@@ -51,6 +52,7 @@ def _no_pause(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) ->
 
 
 @optimizer(
+    "Rprop",
     {
         "lr": rates(1e-2),
         "etas": ((0.5, 1.2), (0.1, 3.0)),

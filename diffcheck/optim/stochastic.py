@@ -27,6 +27,7 @@ def _rate_inside_the_buffer(xp: Namespace, p: Tensor, g: Tensor, state: State, h
 
 
 @optimizer(
+    "SGD",
     {
         "lr": rates(1e-3),
         "momentum": (0.0, 0.9, 0.99, 0.5),
@@ -75,6 +76,7 @@ def _scaled(xp: Namespace, gradient: Tensor, norm: Tensor, h: Settings) -> Tenso
 
 
 @optimizer(
+    "clip_by_global_norm",
     {"lr": rates(1e-3), "max_norm": (1.0, 100.0, 1e-4, 0.3)},
     {},
     torch=_torch_clipped,
@@ -82,6 +84,7 @@ def _scaled(xp: Namespace, gradient: Tensor, norm: Tensor, h: Settings) -> Tenso
     conventions={"jax": adjusting("nothing added to the norm", lambda h: {"norm_eps": 0}, "torch adds 1e-6")},
     variants=(adjusting("each tensor clipped by its own norm", lambda h: {"one_by_one": True}),),
     before=_clip,
+    writes=frozenset({"gradients"}),
 )
 def clip_by_global_norm(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
     """Plain descent shows the clipped gradient."""

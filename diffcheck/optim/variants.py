@@ -20,7 +20,7 @@ def with_rule(name: str, rule: StepRule, detail: str = "") -> Variant:
     return Variant(name, lambda optimizer: replace(optimizer, rule=rule), detail)
 
 
-def _around(name: str, wrapper: Callable[..., Step]) -> Variant:
+def around(name: str, wrapper: Callable[..., Step]) -> Variant:
     return Variant(name, lambda optimizer: replace(optimizer, rule=lambda *args: wrapper(optimizer.rule, *args)))
 
 
@@ -50,9 +50,9 @@ MISCOUNTS = (
     adjusting("a step count that stays at 1", lambda h: {"t": 1}),
 )
 _OF_ALL = (
-    _around("the update's sign flipped", _uphill),
-    _around("no state kept between steps", lambda rule, xp, p, g, state, h: rule(xp, p, g, {}, h)),
-    _around("each update applied a step late", _late),
+    around("the update's sign flipped", _uphill),
+    around("no state kept between steps", lambda rule, xp, p, g, state, h: rule(xp, p, g, {}, h)),
+    around("each update applied a step late", _late),
 )
 _OTHER_DECAYS = {
     "coupled": (_decaying("decoupled, not coupled, decay", "decoupled"),),

@@ -23,6 +23,7 @@ JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
 
 class Kind(StrEnum):
     VALUE = "value"
+    NON_FINITE = "non-finite"  # an optimizer's; it is reported and shrunk apart from a value that is merely off
     INVARIANT = "invariant"
     SLOPE = "slope"  # a gradient that finite differences contradict
     SHAPE = "shape"

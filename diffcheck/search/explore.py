@@ -1,18 +1,22 @@
-"""One check: an op on one subject in one dtype."""
+"""One check: an op or an optimizer, on one subject, in one dtype."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
 
+from diffcheck.case import Case
 from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.subject import Subject
 from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.triggers import essential_triggers
 
 from .diagnose import diagnose
-from .generate import Dealt, Sharing, build_case, recipes
+from .generate import Sharing, build_case, recipes
 from .shrink import case_size, shrink
 from .triage import Assessment, Triage, quietly
 from .writeup import write_up
@@ -79,15 +83,59 @@ class Reported:
         return self.findings >= _MAX_FINDINGS or self.repeats >= _MAX_REPEATS
 
 
-def _dealt(triage: Triage, dtype: str, budget: Budget) -> Iterator[Dealt]:
-    domain, sharing = triage.op.domain, None
-    if triage.subject.compiles:
-        small = (2 + len(domain.options)) * (1 + budget.examples // 100)
-        small = small if budget.signatures is None else (budget.signatures + 1) // 2
-        others = None if budget.signatures is None else budget.signatures - small
-        sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
-    seed = f"{budget.seed} {triage.op.name} {dtype}"
-    return itertools.islice(recipes(domain, FORMATS[dtype], seed, budget.examples, sharing), 4 * budget.examples + 40)
+@dataclass(frozen=True)
+class Attempt:
+    case: Case
+    triggers: tuple[str, ...]
+    shrink: Callable[[Assessment], Assessment]
+
+
+class Search(Protocol):
+    """What differs between ops and optimizers."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def subject(self) -> Subject: ...
+
+    def attempts(self, dtype: str, budget: Budget) -> Iterator[Attempt]: ...
+
+    def essential_triggers(self, dtype: str) -> set[str]: ...
+
+    def assess(self, case: Case, *, reported: Collection[tuple[Kind, str]] = ()) -> Assessment: ...
+
+    def write_up(self, assessment: Assessment, excuse: str | None = None) -> Finding: ...
+
+    def diagnose(self, shrunk: Assessment, first_found: Assessment) -> tuple[str, ...]: ...
+
+
+class OpSearch:
+    def __init__(self, triage: Triage) -> None:
+        self._triage, self.name, self.subject = triage, triage.op.name, triage.subject
+
+    def attempts(self, dtype: str, budget: Budget) -> Iterator[Attempt]:
+        op, sharing = self._triage.op, None
+        if self.subject.compiles:
+            small = (2 + len(op.domain.options)) * (1 + budget.examples // 100)
+            small = small if budget.signatures is None else (budget.signatures + 1) // 2
+            others = None if budget.signatures is None else budget.signatures - small
+            sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
+        for dealt in recipes(op.domain, FORMATS[dtype], f"{budget.seed} {op.name} {dtype}", budget.examples, sharing):
+            case = build_case(op, dealt.recipe, gradients=budget.gradients, layouts=self.subject.has_layouts)
+            yield Attempt(case, dealt.recipe.trigger.names, partial(shrink, self._triage, dealt=dealt))
+
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return {name for each in essential_triggers(self._triage.op.domain, FORMATS[dtype]) for name in each.names}
+
+    def assess(self, case: Case, *, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
+        return self._triage.assess(case, reported=reported)
+
+    def write_up(self, assessment: Assessment, excuse: str | None = None) -> Finding:
+        return write_up(self._triage, assessment, excuse)
+
+    def diagnose(self, shrunk: Assessment, first_found: Assessment) -> tuple[str, ...]:
+        return diagnose(self._triage, shrunk, first_found)
 
 
 def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> str:
@@ -98,24 +146,21 @@ def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> st
 
 
 def explore(
-    triage: Triage,
+    searched: Triage | Search,
     dtype: str,
     budget: Budget,
     reported: Reported | None = None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
 ) -> Check:
     """Judges cases until `budget.examples` are decided, or further ones would only repeat what was found."""
-    subject, reported = triage.subject, reported or Reported()
-    check = Check(triage.op.name, subject.backend, dtype, subject.device)
+    search, reported = OpSearch(searched) if isinstance(searched, Triage) else searched, reported or Reported()
+    check = Check(search.name, search.subject.backend, dtype, search.subject.device)
     slots: set[str] = set()
     exercised: set[str] = set()
     smallest: dict[str, Assessment] = {}
     with quietly():
-        for dealt in _dealt(triage, dtype, budget):
-            if reported.is_enough or (check.cases >= budget.examples and slots <= exercised):
-                break
-            case = build_case(triage.op, dealt.recipe, gradients=budget.gradients, layouts=subject.has_layouts)
-            assessment = triage.assess(case, reported=reported.keys)
+        for attempt in itertools.islice(search.attempts(dtype, budget), 4 * budget.examples + 40):
+            assessment = search.assess(attempt.case, reported=reported.keys)
             verdict = assessment.verdict
             check.counts[verdict.status] += 1
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
@@ -124,7 +169,7 @@ def explore(
             slots |= verdict.compared
             exercised |= verdict.exercised
             check.conventions |= verdict.conventions
-            check.triggers.update(dealt.recipe.trigger.names if verdict.status in JUDGED else ())
+            check.triggers.update(attempt.triggers if verdict.status in JUDGED else ())
             check.closeness = max(check.closeness, 0 if verdict.mismatches else verdict.closeness)
             for excuse, _ in assessment.excused:
                 smallest[excuse] = min(
@@ -134,13 +179,14 @@ def explore(
             if keys & reported.keys:
                 reported.repeats += 1
             elif keys:
-                shrunk = shrink(triage, assessment, dealt)
+                shrunk = attempt.shrink(assessment)
                 reported.add([*assessment.errors, *shrunk.errors])
-                check.findings.append(replace(write_up(triage, shrunk), diagnosis=diagnose(triage, shrunk, assessment)))
+                check.findings.append(replace(search.write_up(shrunk), diagnosis=search.diagnose(shrunk, assessment)))
                 on_finding(check.findings[-1])
-        check.excused = {excuse: write_up(triage, assessment, excuse) for excuse, assessment in smallest.items()}
-    essential = {name for trigger in essential_triggers(triage.op.domain, FORMATS[dtype]) for name in trigger.names}
-    check.missed = sorted(essential - set(check.triggers))
+            if reported.is_enough or (check.cases >= budget.examples and slots <= exercised):
+                break
+        check.excused = {excuse: search.write_up(assessment, excuse) for excuse, assessment in smallest.items()}
+    check.missed = sorted(search.essential_triggers(dtype) - set(check.triggers))
     if not reported.keys:
         check.inconclusive = _why_inconclusive(check, budget, slots - exercised)
     return check

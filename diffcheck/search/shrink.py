@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 from hypothesis import strategies as st
 
 from diffcheck.case import Case
+from diffcheck.frameworks.subject import Subject
 from diffcheck.oracle.verdict import Mismatch
 from diffcheck.strategies.choices import pick
 from diffcheck.strategies.recipes import Recipe, draw_recipe
@@ -33,10 +35,17 @@ def case_size(case: Case) -> int:
     return sum(array.size for array in case.args)
 
 
+class Assesses(Protocol):
+    @property
+    def subject(self) -> Subject: ...
+
+    def assess(self, case: Case, *, quick: bool = False) -> Assessment: ...
+
+
 class Probe:
     """Asks whether variants of a case fail as it did, within a budget."""
 
-    def __init__(self, triage: Triage, original: Mismatch, budget: int) -> None:
+    def __init__(self, triage: Assesses, original: Mismatch, budget: int) -> None:
         self._triage, self._original, self.budget = triage, original, budget
         self._compiled: set[str] = set()
         self._seen: dict[int, Mismatch | None] = {}
@@ -96,9 +105,15 @@ def shrink(triage: Triage, found: Assessment, dealt: Dealt | None = None) -> Ass
     probe.budget = ARRAY_BUDGET
     with suppress(OutOfBudget):
         Simplifier(triage.op, case, probe.fails(case) or target, probe.fails).run()
+    return confirmed(triage, found, probe)
+
+
+def confirmed(triage: Assesses, found: Assessment, probe: Probe) -> Assessment:
+    """The last of the probe's failures that every sample bears out."""
+    key = found.errors[0].key
     for candidate in probe.failures[:-12:-1]:
-        confirmed = triage.assess(candidate)
-        if any(each.key == target.key for each in confirmed.errors):
-            confirmed.errors.sort(key=lambda each: each.key != target.key)
-            return confirmed
+        assessment = triage.assess(candidate)
+        if any(each.key == key for each in assessment.errors):
+            assessment.errors.sort(key=lambda each: each.key != key)
+            return assessment
     return found

@@ -17,7 +17,7 @@ from diffcheck.strategies.recipes import bounds
 from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, with_one_batch_axis, without_axis
 
 # Faults that depend on a size come and go round powers of two, so bisection alone would miss the smallest.
-_SIZES = sorted({1, 2, 3, 4, 5, 6} | {2**power + step for power in range(3, 31) for step in (-1, 0, 1)})
+SIZES = sorted({1, 2, 3, 4, 5, 6} | {2**power + step for power in range(3, 31) for step in (-1, 0, 1)})
 _ONE_BY_ONE = 24  # arrays up to this size are simplified element by element
 
 
@@ -28,7 +28,7 @@ def to_digits(values: Array, digits: int) -> Array:
     return np.asarray(np.where(exponents < 0, np.round(values * unit) / unit, np.round(values / unit) * unit))
 
 
-def _simpler_numbers(value: float) -> Iterator[float]:
+def simpler_numbers(value: float) -> Iterator[float]:
     yield from (0.0, 1.0, -1.0, 2.0)
     if math.isfinite(value) and value != 0:
         exponent = int(math.log10(abs(value)))
@@ -115,7 +115,7 @@ class Simplifier:
 
     def _shorten(self, label: str) -> None:
         allowed, size = self._op.domain.allowed(label), self._sizes()[label]
-        places = dict.fromkeys(bisect.bisect_left(allowed, wanted) for wanted in _SIZES if wanted < size)
+        places = dict.fromkeys(bisect.bisect_left(allowed, wanted) for wanted in SIZES if wanted < size)
         passes = -1  # positions in `allowed`
         for place in (place for place in places if place < len(allowed) and allowed[place] < size):
             if self._keep_window(label, allowed[place]):
@@ -181,12 +181,12 @@ class Simplifier:
         values = array.astype(np.float64)
         if array.size and (values == values.flat[0]).all():
             if values.flat[0] not in (0, 1):
-                any(self._try_values(name, np.full(array.shape, number)) for number in _simpler_numbers(values.flat[0]))
+                any(self._try_values(name, np.full(array.shape, number)) for number in simpler_numbers(values.flat[0]))
             return
         positions = np.flatnonzero(values != 0)
         for position in positions if len(positions) <= _ONE_BY_ONE else ():
             values = self.case.arrays[name].astype(np.float64)
-            for number in _simpler_numbers(float(values.flat[position])):
+            for number in simpler_numbers(float(values.flat[position])):
                 values.flat[position] = number
                 if self._try_values(name, values):
                     break

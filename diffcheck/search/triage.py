@@ -39,6 +39,10 @@ class Assessment:
     errors: list[Mismatch] = field(default_factory=list)
     excused: list[tuple[str, Mismatch]] = field(default_factory=list)  # by a deviation's name, or SHARED
 
+    def mismatches_of(self, excuse: str | None) -> tuple[Mismatch, ...]:
+        """Those that this excuses, or without one the errors."""
+        return tuple(each for name, each in self.excused if name == excuse) if excuse else tuple(self.errors)
+
 
 @dataclass(frozen=True)
 class Triage:

@@ -1,7 +1,7 @@
 """Turns an assessment into a finding, with the other backends' values beside the wrong one."""
 
 from diffcheck.case import Case, Outcome
-from diffcheck.findings.finding import Finding
+from diffcheck.findings.finding import Finding, OpFinding
 from diffcheck.frameworks.backends import installed_backends, native_backend, own_subject
 from diffcheck.oracle.allowance import widen
 from diffcheck.oracle.judge import Trial
@@ -30,7 +30,7 @@ def _peer_values(triage: Triage, case: Case, mismatch: Mismatch) -> dict[str, fl
 
 def write_up(triage: Triage, assessment: Assessment, excuse: str | None = None) -> Finding:
     """The finding for an assessment's errors or, given an excuse, for what that excuses."""
-    mismatches = [each for name, each in assessment.excused if name == excuse] if excuse else assessment.errors
+    mismatches = assessment.mismatches_of(excuse)
     compared = excuse is None and mismatches[0].kind in (Kind.VALUE, Kind.INVARIANT)
     peers = _peer_values(triage, assessment.case, mismatches[0]) if compared else {}
-    return Finding(triage.op, triage.subject, assessment.case, tuple(mismatches), triage.precision, excuse, peers)
+    return OpFinding(triage.subject, assessment.case, mismatches, triage.precision, excuse, peers, op=triage.op)

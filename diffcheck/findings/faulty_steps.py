@@ -1,0 +1,48 @@
+"""Models of the faulty algorithms behind the optimizers' known deviations."""
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.optim.adam import radam, rectifier
+from diffcheck.optim.declaration import StepRule
+from diffcheck.optim.parts import Settings, State, Step, average
+from diffcheck.optim.signs import resized
+from diffcheck.optim.variants import adjusting, around, with_rule
+
+
+def _difference_of_squares(state: State, g: Tensor, alpha: float) -> Tensor:
+    return average(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
+
+
+def _late_rprop(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
+    previous = state.get("prev", xp.zeros_like(g))
+    agreement = xp.sign(g * previous)
+    size = resized(xp, agreement, state, h)
+    return -xp.where(agreement < 0, 0, previous), {
+        "prev": xp.where(agreement < 0, 0, size * xp.sign(g)),
+        "step_size": size,
+    }
+
+
+def _radam_by_reciprocal(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
+    _, new = radam(xp, p, g, state, h)
+    rate, factor = h.lr / (1 - h.betas[0] ** h.t), rectifier(h)
+    gain = 1 / (h.root(xp, new["exp_avg_sq"], h.eps) / (rate * factor)) + (0 if factor else rate)
+    return -gain * new["exp_avg"], new
+
+
+def _normalising_the_buffer(rule: StepRule, xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
+    update, new = rule(xp, p, g, state, h)
+    return update, {name: buffer / xp.maximum(h.norm(xp, buffer), h.eps) for name, buffer in new.items()}
+
+
+def _root_of_floored(xp: Namespace, variance: Tensor, floor: float) -> Tensor:
+    return xp.sqrt(xp.maximum(variance, xp.ones_like(variance) * floor * floor))
+
+
+RADAM_BY_RECIPROCAL = with_rule("", _radam_by_reciprocal)
+NORMALISED_BUFFER = around("", _normalising_the_buffer)
+SQUARED_FLOOR = adjusting("", lambda h: {"floored_root": _root_of_floored})
+CANCELLING_VARIANCE = adjusting("", lambda h: {"variance": _difference_of_squares})
+LATE_RPROP = with_rule("", _late_rprop)
+SIGN_OF_PRODUCT = adjusting("", lambda h: {"agreement": lambda xp, g, previous: xp.sign(g * previous)})
+UNSCALED_NORM = adjusting("", lambda h: {"norm": lambda xp, values: xp.sqrt(xp.sum(values * values))})
+PRODUCT_OF_FACTORS = adjusting("", lambda h: {"outer": lambda rows, columns, mean: rows * columns / mean})

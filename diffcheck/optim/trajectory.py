@@ -1,0 +1,102 @@
+"""An optimizer's case, taken apart. As a `Case` it is stored, shrunk and reported like an op's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from diffcheck.case import Case
+from diffcheck.native.namespace import Namespace
+from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
+from diffcheck.strategies.layouts import CONTIGUOUS
+
+from .declaration import Optimizer
+from .parts import State
+
+PARAMETER, GRADIENTS, UPDATE, MISSING = "parameter", "gradients", "update", "missing"
+# The options of a case that are no hyperparameters, with the values at which they are left out.
+COURSE: dict[str, Any] = {"path": None, "steps_before": 0, "restore_before": 0, "halve_lr_before": 0, "conventions": ()}
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """One tensor's part."""
+
+    param: Array
+    gradients: Array  # one for each step
+    missing: Array  # for each step, whether it has none after all
+    state: Mapping[str, Array] = field(default_factory=dict)  # to start from
+    layout: str = CONTIGUOUS
+    gradient_layout: str = CONTIGUOUS
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    optimizer: str
+    dtype: str
+    tracks: tuple[Track, ...]
+    hyperparameters: Mapping[str, Any]
+    path: str | None = None  # of torch
+    steps_before: int = 0  # that led to the state
+    restore_before: int = 0  # the step, counted from 1, before which the state moves to a new optimizer
+    halve_lr_before: int = 0
+    conventions: tuple[str, ...] = ()  # that the subject is known to follow
+
+    @property
+    def steps(self) -> int:
+        return len(self.tracks[0].gradients)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.dtype]
+
+    def hyperparameters_at(self, step: int) -> Mapping[str, Any]:
+        is_halved = 0 < self.halve_lr_before <= step
+        return {**self.hyperparameters, "lr": self.hyperparameters["lr"] / 2} if is_halved else self.hyperparameters
+
+    def first_state(self, arrays: Mapping[str, Any]) -> State:
+        return {**arrays, "step": self.steps_before} if self.steps_before else {}
+
+    @property
+    def case(self) -> Case:
+        inputs, layouts = dict[str, Array](), dict[str, str]()
+        for number, track in enumerate(self.tracks):
+            arrays = {PARAMETER: track.param, GRADIENTS: track.gradients, **track.state}
+            arrays |= {MISSING: track.missing} if track.missing.any() else {}
+            inputs |= {f"{name} {number}": array for name, array in arrays.items()}
+            layouts |= {f"{PARAMETER} {number}": track.layout, f"{GRADIENTS} {number}": track.gradient_layout}
+        course = {name: getattr(self, name) for name, usual in COURSE.items() if getattr(self, name) != usual}
+        unusual = {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS}
+        return Case(self.optimizer, self.dtype, inputs, {**self.hyperparameters, **course}, (), unusual)
+
+    @classmethod
+    def of(cls, case: Case) -> "Trajectory":
+        groups: dict[str, dict[str, Array]] = {}
+        for key, array in case.inputs.items():
+            name, _, number = key.rpartition(" ")
+            groups.setdefault(number, {})[name] = array
+        tracks = []
+        for number, arrays in groups.items():
+            param, gradients = arrays.pop(PARAMETER), arrays.pop(GRADIENTS)
+            missing = arrays.pop(MISSING, np.zeros(gradients.shape[:1], bool))
+            layouts = (case.layout(f"{name} {number}") for name in (PARAMETER, GRADIENTS))
+            tracks.append(Track(param, gradients, missing, arrays, *layouts))
+        hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
+        course = {name: value for name, value in case.options.items() if name in COURSE}
+        return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course)
+
+
+def state_after(
+    optimizer: Optimizer, gradients: Array, hyperparameters: Mapping[str, Any], fmt: Format, steps_before: int = 0
+) -> dict[str, Array]:
+    """The declared state that these float64 gradients leave, for a parameter of zeros."""
+    states: list[State] = [{"step": steps_before}]
+    for gradient in gradients:
+        _, states = optimizer.step(Namespace(), [np.zeros_like(gradient)], [gradient], states, hyperparameters, fmt)
+    return {name: np.asarray(value, np.float64) for name, value in states[0].items() if name in optimizer.state}
+
+
+def state_shapes(optimizer: Optimizer, run: Trajectory, shape: Shape) -> dict[str, Shape]:
+    state = state_after(optimizer, np.ones((1, *shape)), run.hyperparameters, run.format) if run.steps_before else {}
+    return {name: array.shape for name, array in state.items()}

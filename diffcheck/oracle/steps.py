@@ -1,0 +1,139 @@
+"""Compares an optimizer's trajectory with the reference, step by step.
+
+Each step of the reference starts from the subject's own parameters, while its state runs free. So the parameters'
+rounding doesn't pile up, and each update is judged by itself.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from diffcheck.case import Case, output_slot
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.native.precision import STRICT, Precision
+from diffcheck.native.scalars import simulated_scalars
+from diffcheck.native.simulator import active_rounder, simulated
+from diffcheck.ops.declaration import Op, Rule
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import PARAMETER, UPDATE, Trajectory
+from diffcheck.strategies.domain import Domain
+from diffcheck.strategies.formats import FORMATS, Array
+
+from .allowance import CONSTANT, FAILS_AT, widen
+from .expectation import Expectation
+from .verdict import Kind, Mismatch, Verdict
+
+
+@dataclass(frozen=True)
+class Model:
+    """An algorithm, and the arithmetic that it may use."""
+
+    optimizer: Optimizer
+    precision: Precision = STRICT
+    scalars: str = "float64"  # the format of bias corrections and the like
+
+
+@dataclass(frozen=True, eq=False)
+class StepMismatch(Mismatch):
+    """`index` is that of the tensor, the step, then the element."""
+
+    before: float = 0.0  # the parameter before that step; 0 for an update
+
+
+class _Signs(Namespace):
+    """A sign may flip wherever its argument is within its own allowed error of 0. Samples alone miss that."""
+
+    def __init__(self, truths: list[Array]) -> None:
+        super().__init__()
+        self._truths = truths
+        self._replayed: Iterator[Array] | None = None if active_rounder() is None else iter(truths)
+
+    def sign(self, values: Tensor) -> Tensor:
+        plain = np.asarray(values)
+        if self._replayed is None:
+            self._truths.append(plain)
+            return np.sign(plain)
+        truth = next(self._replayed)
+        is_in_doubt = (CONSTANT * FAILS_AT * np.abs(plain - truth) > np.abs(truth)) & (np.sign(plain) == np.sign(truth))
+        return simulated(np.where(is_in_doubt, -np.sign(truth), np.sign(plain)))
+
+
+def _as_op(model: Model, run: Trajectory, before: list[Array], with_updates: bool) -> tuple[Op, Case]:
+    """The whole trajectory as one forward call. Its outputs are each tensor's parameters, then each one's updates."""
+    groups = [
+        {"before": old, "gradients": track.gradients, **track.state}
+        for old, track in zip(before, run.tracks, strict=True)
+    ]
+    truths: list[Array] = []
+
+    def reference(_: Namespace, *arrays: Tensor) -> Rule:
+        xp, given, rounder = _Signs(truths), iter(arrays), active_rounder()
+        tracks = [{name: next(given) for name in group} for group in groups]
+        params, gradients = ([track.pop(name) for track in tracks] for name in ("before", "gradients"))
+        states, history = [run.first_state(track) for track in tracks], []
+        settings: Mapping[str, Any] = {}
+        for step in range(run.steps):
+            if step in (0, run.halve_lr_before - 1):
+                settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
+                if rounder is not None:
+                    settings = {name: simulated_scalars(value, rounder, roundoff) for name, value in settings.items()}
+            present = [None if t.missing[step] else each[step] for t, each in zip(run.tracks, gradients, strict=True)]
+            updates, states = model.optimizer.step(xp, [p[step] for p in params], present, states, settings, run.format)
+            history.append(updates)
+        stacked = [xp.stack(updates) for updates in zip(*history, strict=True)]
+        return [p + update for p, update in zip(params, stacked, strict=True)] + stacked * with_updates, None
+
+    inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}
+    return Op(run.optimizer, Domain(()), reference), Case(run.optimizer, run.dtype, inputs, {}, ())
+
+
+class StepExpectation:
+    def __init__(self, model: Model, run: Trajectory, samples: int) -> None:
+        self._model, self._run = model, run
+        self.samples = samples
+        self._known: dict[int, tuple[object, Expectation]] = {}  # by the results that they start from
+
+    def _expectation(self, results: Mapping[str, Any], before: list[Array], with_updates: bool) -> Expectation:
+        if id(results) not in self._known:
+            op, case = _as_op(self._model, self._run, before, with_updates)
+            self._known[id(results)] = results, Expectation(op, case, self._model.precision)
+        expectation = self._known[id(results)][1]
+        expectation.samples = self.samples
+        return expectation
+
+    def compare(self, results: Mapping[str, Any]) -> Verdict:
+        run, count = self._run, len(self._run.tracks)
+        names = [
+            (slot, number) for slot in (PARAMETER, UPDATE) for number in range(count) if f"{slot} {number}" in results
+        ]
+        got = [results[f"{slot} {number}"] for slot, number in names]
+        before = [
+            np.concatenate([track.param[None], after[:-1]]) for track, after in zip(run.tracks, got, strict=False)
+        ]
+        # Nothing can be said of what follows a parameter that isn't finite.
+        before = [np.where(np.isfinite(old), old, np.asarray(np.nan, old.dtype)) for old in before]
+        expectation = self._expectation(results, before, len(got) > count)
+        slots = {output_slot(position, len(got)): name for position, name in enumerate(names)}
+        verdict = expectation.compare(dict(zip(slots, got, strict=True)))
+
+        found: list[Mismatch] = [_located(each, *slots[each.slot], before) for each in verdict.mismatches]
+        # One tensor stands for all, and a wrong update explains a wrong parameter.
+        verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != UPDATE))[:1]
+        moves = (
+            (
+                expectation.truth[key] - (widen(before[number]) if slot == PARAMETER else 0),
+                expectation.allowance.bounds[key],
+            )
+            for key, (slot, number) in slots.items()
+        )
+        verdict.compared = {UPDATE}
+        verdict.exercised = {UPDATE} if any((np.abs(move) > FAILS_AT * bound).any() for move, bound in moves) else set()
+        return verdict
+
+
+def _located(mismatch: Mismatch, slot: str, number: int, before: list[Array]) -> StepMismatch:
+    old = float(before[number][mismatch.index]) if slot == PARAMETER else 0.0
+    kind = Kind.VALUE if np.isfinite(mismatch.got) else Kind.NON_FINITE
+    return replace(StepMismatch(**vars(mismatch)), kind=kind, slot=slot, index=(number, *mismatch.index), before=old)

@@ -1,0 +1,76 @@
+"""Judges a trajectory, and tells new failures from known deviations."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from diffcheck.case import Case, Outcome
+from diffcheck.findings.deviation import StepDeviation, is_numeric
+from diffcheck.frameworks.subject import Subject
+from diffcheck.native.precision import STRICT, Precision
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import Trajectory
+from diffcheck.optim.variants import varied
+from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.steps import Model, StepExpectation
+from diffcheck.oracle.verdict import Kind, Mismatch, Status
+
+from .triage import Assessment
+
+
+@dataclass(frozen=True)
+class StepTriage:
+    optimizer: Optimizer
+    subject: Subject
+    precision: Precision = STRICT
+    deviations: Sequence[StepDeviation] = ()
+    strict: bool = False
+
+    def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
+        """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
+        judging = Judging(self, case, Trial(self.subject, case))
+        assessment = judging.assess(GLANCE_SAMPLES)
+        for samples in (QUICK_SAMPLES,) if quick else (QUICK_SAMPLES, FULL_SAMPLES):
+            is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
+            if is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches):
+                assessment = judging.assess(samples)
+        return assessment
+
+
+class Judging:
+    """One trial against the reference and the deviations' models. Samples are kept from one round to the next."""
+
+    def __init__(self, triage: StepTriage, case: Case, trial: Trial) -> None:
+        self._case, self._trial, self._run = case, trial, Trajectory.of(case)
+        self._sound = Model(varied(triage.optimizer, self._run.conventions), triage.precision)
+        self._deviations = [each for each in triage.deviations if not triage.strict and each.applies(self._run)]
+        self._expectations: dict[tuple[str, ...], StepExpectation] = {}
+
+    def _expectation(self, deviations: Sequence[StepDeviation], samples: int) -> StepExpectation:
+        key = tuple(each.name for each in deviations)
+        if key not in self._expectations:
+            model = reduce(lambda model, deviation: deviation.model(model), deviations, self._sound)
+            self._expectations[key] = StepExpectation(model, self._run, samples)
+        self._expectations[key].samples = samples
+        return self._expectations[key]
+
+    def assess(self, samples: int) -> Assessment:
+        verdict = self._trial.judge(self._expectation((), samples).compare)
+        assessment = Assessment(self._case, verdict)
+        for mismatch in verdict.mismatches:
+            if excuse := next(self._excuses(mismatch, samples), None):
+                assessment.excused.append((excuse, mismatch))
+            else:
+                assessment.errors.append(mismatch)
+        if verdict.mismatches:
+            verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
+        return assessment
+
+    def _excuses(self, mismatch: Mismatch, samples: int) -> Iterator[str]:
+        yield from (each.name for each in self._deviations if each.excuses and each.excuses(mismatch))
+        if is_numeric(mismatch) and isinstance(outcome := self._trial.first, Outcome):
+            modelled = [each for each in self._deviations if each.excuses is None]
+            for group in [*([each] for each in modelled), *[modelled] * (len(modelled) > 1)]:
+                if not self._expectation(group, samples).compare(outcome.results).mismatches:
+                    yield group[0].name
