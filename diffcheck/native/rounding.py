@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -54,7 +55,7 @@ class Rounder:
 
     def __init__(self, fmt: Format, precision: Precision, sample: int) -> None:
         self.precision = precision
-        self.overflowed = False
+        self.sample, self.overflowed = sample, False
         narrower = FORMATS[precision.computed_in or fmt.name]
         self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
@@ -68,6 +69,11 @@ class Rounder:
         self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
         self._damping: dict[tuple[int, ...], Array] = {}
 
+    def narrowed(self, name: str) -> "Rounder":
+        narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample)
+        narrower._random = self._random
+        return narrower
+
     def lead_with(self, upstream: Array) -> None:
         self._damping[upstream.shape] = np.where(upstream == 0, 1, np.minimum(np.abs(upstream), 1))
 
@@ -79,6 +85,9 @@ class Rounder:
             return np.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
         start = self._random.getrandbits(16)
         return _noise_pool()[start : start + size].reshape(shape)
+
+    def scalar_noise(self) -> float:
+        return self._random.uniform(-JITTER, JITTER)
 
     def input(self, values: Array) -> Array:
         if self._keeps_ties:
