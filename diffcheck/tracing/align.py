@@ -1,8 +1,8 @@
 """Pairs the records of two runs in one pass, with a bounded look ahead."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import TypeAlias
 
 from .record import Record
@@ -16,68 +16,66 @@ _RUN = 3  # so many records in a row must match to show that the runs are in ste
 class _Window:
     def __init__(self, records: Iterable[Record], key: Callable[[Record], Hashable]) -> None:
         self._source, self._key = iter(records), key
-        self.records: deque[Record] = deque()
+        self._records: deque[Record] = deque()
         self.keys: deque[Hashable] = deque()
+        self.counts: Counter[Hashable] = Counter()
 
-    def fill(self) -> int:
-        if len(self.records) < LOOK_AHEAD:
-            more = list(islice(self._source, LOOK_AHEAD))
-            self.records += more
-            self.keys += map(self._key, more)
-        return len(self.records)
+    def fill(self) -> bool:
+        if len(self.keys) < LOOK_AHEAD:
+            self._records += (more := list(islice(self._source, LOOK_AHEAD)))
+            self.keys += (keys := list(map(self._key, more)))
+            self.counts.update(keys)
+        return bool(self.keys)
 
     def take(self) -> Record:
-        self.keys.popleft()
-        return self.records.popleft()
+        key = self.keys.popleft()
+        self.counts[key] -= 1
+        if not self.counts[key]:
+            self.counts.pop(key)
+        return self._records.popleft()
+
+    def starts_alone(self, other: "_Window") -> bool:
+        """Whether the next record has no partner ahead in the other run, whose steps only go up."""
+        if not self.keys or self.keys[0] in other.counts:
+            return False
+        steps = (self._records[0].step, other._records[0].step if other.keys else None)
+        return steps[0] is None or steps[1] is None or steps[0] <= steps[1]
+
+    def runs(self, other: "_Window", length: int) -> Iterator[tuple[int, Hashable]]:
+        """Each run of keys that the other window has too, with its position."""
+        recent: deque[tuple[int, Hashable]] = deque(maxlen=length)
+        for position, key in enumerate(self.keys):
+            if key in other.counts:
+                recent.append((position, key))
+                if len(recent) == length:
+                    yield recent[0][0], tuple(each for _, each in recent)
 
 
-def _runs(keys: Iterable[Hashable], length: int) -> Iterator[Hashable]:
-    recent: deque[Hashable] = deque(maxlen=length)
-    for key in keys:
-        recent.append(key)
-        if len(recent) == length:
-            yield tuple(recent)
-
-
-def _nearest(left: Iterable[Hashable], right: Iterable[Hashable]) -> tuple[int, int] | None:
-    """The positions of the nearest item that both have."""
-    sides = (iter(left), iter(right))
-    seen: tuple[dict[Hashable, int], ...] = ({}, {})
-    for position in range(LOOK_AHEAD):
-        items = [next(side, None) for side in sides]
-        if items == [None, None]:
-            break
-        for side, item in enumerate(items):
-            if item is not None:
-                seen[side].setdefault(item, position)
-        if common := [(seen[0][item], seen[1][item]) for item in items if item in seen[0] and item in seen[1]]:
+def _nearest_run(a: _Window, b: _Window, length: int) -> tuple[int, int] | None:
+    in_a: dict[Hashable, int] = {}
+    in_b: dict[Hashable, int] = {}
+    for found in zip_longest(a.runs(b, length), b.runs(a, length)):
+        for seen, each in zip((in_a, in_b), found, strict=True):
+            if each:
+                seen.setdefault(each[1], each[0])
+        if common := [(in_a[run], in_b[run]) for _, run in filter(None, found) if run in in_a and run in in_b]:
             return min(common, key=sum)
     return None
 
 
-def _gap(a: _Window, b: _Window, in_a: int, in_b: int) -> Iterator[Pair]:
-    """The next records of each, among which only single ones match."""
-    while in_a or in_b:
-        match = _nearest(islice(a.keys, in_a), islice(b.keys, in_b))
-        only_a, only_b = match or (in_a, in_b)
-        yield from ((a.take(), None) for _ in range(only_a))
-        yield from ((None, b.take()) for _ in range(only_b))
-        if not match:
-            return
-        yield a.take(), b.take()
-        in_a, in_b = in_a - only_a - 1, in_b - only_b - 1
-
-
 def align(left: Iterable[Record], right: Iterable[Record], key: Callable[[Record], Hashable]) -> Iterator[Pair]:
     a, b = _Window(left, key), _Window(right, key)
+    singly = 0  # after a search for a run has failed, so many are not tried: each would read both windows whole
     while any([a.fill(), b.fill()]):
-        steps = [side.records[0].step if side.records else None for side in (a, b)]
-        if not b.records or (steps[0] is not None and steps[1] is not None and steps[0] < steps[1]):
+        if a.starts_alone(b):
             yield a.take(), None
-        elif not a.records or (steps[0] is not None and steps[1] is not None and steps[1] < steps[0]):
+        elif b.starts_alone(a):
             yield None, b.take()
         elif a.keys[0] == b.keys[0]:
             yield a.take(), b.take()
         else:
-            match = _nearest(_runs(a.keys, _RUN), _runs(b.keys, _RUN))
-            yield from _gap(a, b, *(match or (min(len(side.keys), LOOK_AHEAD) for side in (a, b))))
+            match = None if singly else _nearest_run(a, b, _RUN)
+            singly = 0 if match else (singly or LOOK_AHEAD // 8) - 1
+            only_a, only_b = match or _nearest_run(a, b, 1) or (1, 1)
+            yield from [(a.take(), None) for _ in range(only_a)]
+            yield from [(None, b.take()) for _ in range(only_b)]

@@ -48,11 +48,10 @@ class Likeness:
         if not (values := [(x, y) for x, y in pairs if x is not None and y is not None]):
             return None
         share, size = min(_distance(values, *scales) for scales in self._scales(a, b))
-        is_noise = share * size <= _NOISE * self._roundoff * max(self._recent)
+        is_rounding = share <= math.sqrt(self._roundoff) or share * size <= _NOISE * self._roundoff * max(self._recent)
         self._recent.append(size)
-        if share > (self._tolerance or math.sqrt(self._roundoff)) and not is_noise:
-            return f"the values differ by {share:.2g} of the largest"
-        return None
+        agrees = is_rounding if self._tolerance is None else share <= self._tolerance
+        return None if agrees else f"the values differ by {share:.2g} of the largest"
 
     def _scales(self, a: Record, b: Record) -> set[tuple[float, float]]:
         """What the two may have been multiplied by. Part of a backward pass, such as 1/x, carries no loss scale."""
