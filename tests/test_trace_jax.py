@@ -232,9 +232,9 @@ def test_under_a_transformation(outer):
     function = outer(lambda x: diffcheck.traced(lambda y: log(y * x))(x))
     with diffcheck.trace():
         function(X + 1)
-    with pytest.raises(diffcheck.NonFiniteError, match=f"born in log, forward, from .* line {marked('log')}"):
-        with diffcheck.trace():
-            function(X)
+    with pytest.raises(diffcheck.NonFiniteError) as raised, diffcheck.trace():
+        function(X)
+    assert (raised.value.origin.op, raised.value.origin.line) == ("log", marked("log"))
 
 
 def test_filters_steps_and_counts():

@@ -1,6 +1,59 @@
+"""`diffcheck soak`."""
+
+import sys
+import time
+from typing import Any
+
 import click
 
+from diffcheck.errors import require_known
+from diffcheck.frameworks.backends import installed_backends, native_backend, require_available
+from diffcheck.suite.selection import listed
 
-@click.command()
-def soak() -> None:
-    pass
+_OPTIMIZERS = ("adamw", "adam", "sgd")
+_LINES = 20  # of progress, and one more whenever so many seconds have passed without
+_QUIET_SECONDS = 10
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--preset", default="small", help="small, or full: input 512, hidden 2048, vocabulary 128,000.")
+@click.option("--steps", type=click.IntRange(1), default=200)
+@click.option("--batch", type=click.IntRange(1, 64), default=4)
+@click.option("--tokens", type=click.IntRange(1, 512), default=16, help="In each sequence.")
+@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@click.option("--device", default="cpu", help="cpu or cuda.")
+@click.option("--optimizer", default=_OPTIMIZERS[0], help=f"{', '.join(_OPTIMIZERS)}.")
+@click.option("--lr", type=float, default=0.003)
+@click.option("--seed", type=click.IntRange(0), default=0)
+def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None:
+    """Train a small model on each backend, and check every step."""
+    from diffcheck.oracle.verdict import Status
+
+    from .model import PRESETS
+    from .training import Plan, Soak, SoakFailure
+
+    require_known("optimizer", settings["optimizer"], _OPTIMIZERS)
+    widths = PRESETS[require_known("preset", preset, PRESETS)]
+    native = native_backend(device := settings["device"])
+    asked = [native if name in ("numpy", "native") else name for name in listed(backends)]
+    chosen = list(dict.fromkeys(asked)) or installed_backends(device) or [native]
+    for backend in chosen:
+        require_available(backend, device)
+    training = Soak(Plan(widths, chosen, **settings))
+    click.echo(f"Training on {', '.join(chosen)}.\n step      loss    lowest logit   highest logit")
+    shown_at = time.monotonic()
+    try:
+        for each in training.run(steps):
+            is_due = each.step % max(steps // _LINES, 1) == 0 or each.step == steps - 1
+            if is_due or time.monotonic() - shown_at > _QUIET_SECONDS:
+                low, high = each.logits
+                click.echo(f"{each.step:5} {each.loss:9.4f} {low:15.4g} {high:15.4g}")
+                shown_at = time.monotonic()
+    except SoakFailure as failure:
+        click.echo(failure)
+        sys.exit(1)
+    counts = ", ".join(f"{count} {status}" for status, count in training.verdicts.most_common())
+    click.echo(f"{steps} steps without a NaN, an Inf or a mismatch. Comparisons: {counts}.")
+    if not training.verdicts[Status.PASSED]:
+        click.echo("No comparison was decided, so this is no pass. Try a lower --lr.")
+        sys.exit(1)

@@ -56,13 +56,13 @@ class _Positions:
 
     def __init__(self, call: Call, result: Tensor) -> None:
         self._call, self._result = call, result
-        shapes = (each.array.shape for each in call.operands if each.array is not None)
-        fits = all(len(shape) <= result.ndim and self._broadcasts(shape, result.shape) for shape in shapes)
-        self.are_known = call.is_pointwise and fits
+        arrays = (each.array for each in call.operands if each.array is not None and each.array.ndim)
+        self.are_known = call.is_pointwise and all(map(self._lines_up, arrays))
 
-    @staticmethod
-    def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-        return all(size in (1, other) for size, other in zip(shape[::-1], to[::-1], strict=False))
+    def _lines_up(self, array: Tensor) -> bool:
+        sizes = zip(array.shape[::-1], self._result.shape[::-1], strict=False)
+        broadcasts = array.ndim <= self._result.ndim and all(size in (1, other) for size, other in sizes)
+        return broadcasts and bool(array.device == self._result.device)  # a cast may move it too
 
     def _of(self, operand: Operand, test: Callable[[Tensor], Tensor]) -> Tensor:
         assert operand.array is not None

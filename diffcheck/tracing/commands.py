@@ -5,18 +5,21 @@ import runpy
 import sys
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from diffcheck.errors import UsageError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, math.inf, min_open=True, max_open=True)
 
 
-def _names(flag: str, what: str) -> Any:
+def _names(flag: str, what: str) -> Callable[[F], F]:
     return click.option(flag, metavar="NAMES", multiple=True, callback=lambda _, __, given: given or None, help=what)
 
 

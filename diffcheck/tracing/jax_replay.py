@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import Jaxpr, Literal, primitives
 
 from diffcheck.strategies.formats import Array, format_name
 
@@ -19,12 +19,15 @@ from .names import FROM_OUTSIDE, op_name
 from .repro import arguments
 from .tracer import Tracer, activated, active
 
+Equation: TypeAlias = Any  # jax's JaxprEqn, whose parts are untyped
+
 _CALLS = frozenset("closed_call core_call checkpoint custom_jvp_call custom_vjp_call jit remat2".split())
 _PRINTS = frozenset({"debug_callback", "debug_print"})
 _POINTWISE = frozenset(
     """abs acos acosh add asin asinh atan atan2 atanh cast cbrt clip cos cosh digamma divide erf erf_inv erfc exp exp2
-    expm1 lgamma log log1p multiply negative pow rem rsqrt sigmoid sin sinh sqrt square subtract tan tanh where""".split()
-) | {"max", "min"}
+    expm1 lgamma log log1p max min multiply negative pow rem rsqrt sigmoid sin sinh sqrt square subtract tan tanh
+    where""".split()
+)
 
 
 @dataclass
@@ -48,13 +51,13 @@ def device_of(array: Any) -> str:
     return "cpu" if device is None or device.platform == "cpu" else str(device)
 
 
-def _bind(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+def _bind(equation: Equation, arrays: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager:
         result = equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(equation.params))
     return list(result) if equation.primitive.multiple_results else [result]
 
 
-def _rerun(equation: JaxprEqn, inputs: Sequence[Value], position: int) -> Rerun:
+def _rerun(equation: Equation, inputs: Sequence[Value], position: int) -> Rerun:
     public = [name for name, each in vars(primitives).items() if each is equation.primitive]
     literals = [
         np.asarray(v.array, x.aval.dtype) if v.is_literal else None
@@ -82,7 +85,7 @@ def _merged(values: Sequence[Value], array: Any) -> Value:
 class Replay:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._sites = tracer, Sites()
-        self._plans: dict[tuple[int, Place, Collection[int]], list[tuple[JaxprEqn, Place, frozenset[int]]]] = {}
+        self._plans: dict[tuple[int, Place, Collection[int]], list[tuple[Equation, Place, frozenset[int]]]] = {}
 
     def run(self, jaxpr: Any, inputs: Sequence[Value], outer: Place, residual: Collection[int] = ()) -> list[Value]:
         """`residual` lists the outputs that only the backward pass needs."""
@@ -112,7 +115,7 @@ class Replay:
 
     def _plan(
         self, jaxpr: Jaxpr, outer: Place, residual: Collection[int]
-    ) -> list[tuple[JaxprEqn, Place, frozenset[int]]]:
+    ) -> list[tuple[Equation, Place, frozenset[int]]]:
         if (key := (id(jaxpr), outer, residual)) not in self._plans:  # a loop's body is planned once
             only_for_backward, plan = residuals(jaxpr, residual), []
             for equation in jaxpr.eqns:
@@ -121,7 +124,7 @@ class Replay:
             self._plans[key] = plan
         return self._plans[key]
 
-    def _equation(self, equation: JaxprEqn, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
+    def _equation(self, equation: Equation, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, place, residual)
@@ -145,7 +148,7 @@ class Replay:
                 active.is_replaying = False
         return []
 
-    def _scan(self, equation: JaxprEqn, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
+    def _scan(self, equation: Equation, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
         body, steps = equation.params["jaxpr"], range(equation.params["length"])
         # jax's versions name the groups of operands differently, but only what is scanned has an extra axis.
         carried = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.outvars, body.out_avals, strict=True))
@@ -178,7 +181,7 @@ class Replay:
             carry = results
         return carry
 
-    def _primitive(self, equation: JaxprEqn, inputs: list[Value], place: Place) -> list[Value]:
+    def _primitive(self, equation: Equation, inputs: list[Value], place: Place) -> list[Value]:
         tracer, op = self._tracer, op_name(equation.primitive.name)
         follows_gradient = any(each.follows_gradient for each in inputs)
         site = self._sites.of(place, op, follows_gradient)

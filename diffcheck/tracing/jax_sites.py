@@ -27,7 +27,7 @@ class Place:
 
     def within(self, equation: JaxprEqn, is_residual: bool) -> "Place":
         traceback = equation.source_info.traceback
-        frames = traceback.frames if traceback else []
+        frames: list[Any] = traceback.frames if traceback else []
         depth = next((depth for depth, frame in enumerate(frames) if is_users(frame.file_name)), None)
         optax = [match for frame in frames[:depth] if (match := _OPTAX.search(frame.file_name))]
         role = ("loss" if any(match[1] for match in optax) else "optimizer") if optax else None
@@ -54,21 +54,21 @@ class Sites:
 
     def of(self, place: Place, op: str, follows_gradient: bool) -> Site:
         forward_ops, scopes = self._forward_ops.setdefault(place.call, set()), place.scopes
-        at = (*place.call[:2], ".".join(scopes) or None)
+        site = Site("backward", place.call[0], place.call[1], ".".join(scopes) or None)
         # A checkpoint's backward pass runs its forward ops again, mixed with those of their derivatives.
         is_backward = op not in forward_ops if place.is_recomputed else "transpose(" in place.stack or place.is_residual
         if is_backward:
             main_ops = forward_ops - {"broadcast", "cast"} or forward_ops
-            return Site("backward", *at, gradient_of=min(main_ops) if len(main_ops) == 1 else place.library_function)
+            return site._replace(gradient_of=min(main_ops) if len(main_ops) == 1 else place.library_function)
         forward_ops.add(op)
         named = next((scope for scope in reversed(scopes) if scope in ("loss", "optimizer")), None)
         is_update = follows_gradient and "jvp(" not in place.stack
-        return Site(named or place.library_role or ("optimizer" if is_update else "forward"), *at)
+        return site._replace(role=named or place.library_role or ("optimizer" if is_update else "forward"))
 
 
 def residuals(jaxpr: Jaxpr, residual_outputs: Collection[int]) -> set[Any]:
     """The variables that only the backward pass needs. jax computes such parts of a derivative in the forward pass."""
-    for_backward, for_forward = set(), set()
+    for_backward, for_forward = set[Any](), set[Any]()
     for position, output in enumerate(jaxpr.outvars):
         if not isinstance(output, Literal):
             (for_backward if position in residual_outputs else for_forward).add(output)

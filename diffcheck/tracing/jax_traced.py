@@ -114,7 +114,7 @@ class Traced:
             kept = jax.tree.map(lambda x: copies.get(id(x), x), given)
         with activated(None), postponing() as failed_checks:
             result = self._function(*args, **kwargs)
-            jax.effects_barrier()
+            jax.effects_barrier()  # type: ignore[no-untyped-call]
         outputs = _named_leaves(result)
         if any(isinstance(leaf, jax.core.Tracer) for _, leaf in outputs):
             self._check_when_run(tracer, given, outputs)

@@ -112,7 +112,9 @@ def _own_records(path: Path, header: str, lines: Iterator[str]) -> Iterator[Reco
 
 def _paddle_record(match: re.Match[str]) -> Record:
     # Paddle's extremes and mean take in the values that aren't finite.
-    low, high, mean = (float(match[name]) for name in ("min", "max", "mean"))
+    low, high, mean = (
+        float(match[name]) if math.isfinite(float(match[name])) else None for name in ("min", "max", "mean")
+    )
     nan, inf, forward_op = int(match["nan"] or 0), int(match["inf"] or 0), match["op"].removesuffix("_grad")
     is_backward = forward_op != match["op"]
     return Record(
@@ -121,8 +123,10 @@ def _paddle_record(match: re.Match[str]) -> Record:
         int(match["elements"]),
         nan,
         inf,
-        match["zeros"] and int(match["zeros"]),
-        *(value if math.isfinite(value) else None for value in (low, high, mean)),
+        int(match["zeros"]) if match["zeros"] else None,
+        low,
+        high,
+        mean,
         device=match["device"],
         name=match["name"] or None,
         event="tensor",

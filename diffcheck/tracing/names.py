@@ -38,19 +38,17 @@ _OURS = {other: ours for ours, others in _SPELLINGS.items() for other in others.
 
 ALLOCATES = frozenset("empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize".split())
 FILLS = frozenset(
-    "broadcast fill full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros zeros_like".split()
+    """broadcast fill full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros
+    zeros_like""".split()
 )
 # These copy or choose values. A NaN or Inf that was put there on purpose has done no harm while it meets only them.
-MOVES = (
-    ALLOCATES
-    | FILLS
-    | frozenset(
-        """cast clip clone concat constant_pad_nd contiguous copy device_put dynamic_slice dynamic_update_slice flatten flip gather index
-        index_copy index_fill index_put index_put_impl index_select lift_fresh masked_fill masked_scatter masked_select
-        max maximum min minimum name pad repeat reshape rev roll scatter select_scatter sharding_constraint slice
-        slice_scatter sort split squeeze stack stop_gradient take tile top_k topk transpose tril triu unsafe_view
-        where""".split()
-    )
+MOVES = ALLOCATES.union(
+    FILLS,
+    """cast clip clone concat constant_pad_nd contiguous copy device_put dynamic_slice dynamic_update_slice flatten
+    flip gather index index_copy index_fill index_put index_put_impl index_select lift_fresh masked_fill
+    masked_scatter masked_select max maximum min minimum name pad repeat reshape rev roll scatter select_scatter
+    sharding_constraint slice slice_scatter sort split squeeze stack stop_gradient take tile top_k topk transpose tril
+    triu unsafe_view where""".split(),
 )
 SUMS = frozenset({"convolution", "matmul", "mean", "sum"})  # here a mask's -inf stops being a mask
 

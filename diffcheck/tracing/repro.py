@@ -122,7 +122,7 @@ def _halves(arrays: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         for group in dict.fromkeys(tuple(each) for each in groups if each):
             for half in (slice(length // 2), slice(length // 2, None)):
                 yield [
-                    array[tuple(half if (i, axis) in group else slice(None) for axis in range(array.ndim)) + (...,)]
+                    array[(*(half if (i, axis) in group else slice(None) for axis in range(array.ndim)), ...)]
                     for i, array in enumerate(arrays)
                 ]
 

@@ -50,14 +50,14 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Settings:
-    level: int
-    immediate: bool
-    only_ops: tuple[Pattern, ...]
-    skip_ops: tuple[Pattern, ...]
-    roles: frozenset[str]
-    steps: tuple[int, float]  # the first, and one past the last
-    log: Path | None
-    repro: Path | None
+    level: int = 0
+    immediate: bool = False
+    only_ops: tuple[Pattern, ...] = ()
+    skip_ops: tuple[Pattern, ...] = ()
+    roles: frozenset[str] = frozenset(ROLES)
+    steps: tuple[int, float] = (0, math.inf)  # the first, and one past the last
+    log: Path | None = None
+    repro: Path | None = None
 
 
 def _names(what: str, given: object) -> list[str]:

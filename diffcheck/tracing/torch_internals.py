@@ -82,7 +82,7 @@ class Dispatch(TorchDispatchMode):
 @contextmanager
 def on_plain_tensors() -> Iterator[None]:
     """For the tracer's own ops, which no mode may see and no transformation of torch.func may wrap."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.no_grad():
         yield
 
 

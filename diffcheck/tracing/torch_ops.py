@@ -21,7 +21,6 @@ Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 _ASKS_ONLY = frozenset(
     {"isinf", "isnan", "local_scalar_dense", "item"}
 )  # a value that is only looked at stays a result
-_COPIES = frozenset({"cast", "copy"})
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -63,7 +62,7 @@ def _rerun(func: Any, facts: OpFacts, given: Arguments, inputs: list[torch.Tenso
         args, kwargs = call = filled(values)
         with torch.no_grad():
             result = func(*args, **kwargs)
-        return [*(_written(facts, call) or tensors_in([result]))][output]
+        return (_written(facts, call) or list(tensors_in([result])))[output]
 
     def source(names: Sequence[str]) -> str:
         call = f"torch.ops.{func}({arguments(*filled(names))})"
@@ -147,9 +146,7 @@ class OpObserver:
         is_dense = all(each.layout is torch.strided and readable(each) is not None for each in tensors_in(values))
         can_rerun = self._tracer.settings.repro and is_dense and str(func).startswith("aten.")
         rerun = _rerun(func, facts, given, inputs, output) if can_rerun else None
-        # The result of a copy may be on another device than its operand.
-        is_local = facts.name not in _COPIES or len({each.device for each in inputs}) == 1 and "device" not in given[1]
-        return Call(facts.name, site, operands, facts.is_pointwise and is_local, rerun)
+        return Call(facts.name, site, operands, facts.is_pointwise, rerun)
 
 
 def _is_alias(output: torch.Tensor, given: Arguments) -> bool:

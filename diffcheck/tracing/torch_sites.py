@@ -52,7 +52,7 @@ def _classify(file: str) -> _File | None:
 
 
 class _Nodes(threading.local):
-    """The site of each recent autograd node, by its number. The size is fixed, so memory doesn't grow with the steps."""
+    """The site of each recent autograd node, by its number. Its size is fixed, however many steps run."""
 
     def __init__(self) -> None:
         self.numbers = array("q", [-1]) * _KEPT_NODES
@@ -100,20 +100,21 @@ class Locator:
                 module = SCALER if kind is _File.SCALER else module
             frame = frame.f_back
 
-        place = (user.f_code.co_filename, user.f_lineno) if user else (None, None)
+        file, line = (user.f_code.co_filename, user.f_lineno) if user else (None, None)
         if node and role is None:
             site = _nodes.get(node_number(node)) or Site("backward", gradient_of=node.name())
-            site = site._replace(rule=f"{place[0]}:{place[1]}") if user else site
+            site = site._replace(rule=f"{file}:{line}") if user else site
         else:
-            site = Site(role or "forward", *place, module)
+            site = Site(role or "forward", file, line, module)
 
         number = next_node_number()
         self.made_node = number != self._next_node and not node
         if self.made_node and site.role == "optimizer":  # in a closure
             site = site._replace(role="forward")
         if number != self._next_node or writes:
-            place = (caller.f_code.co_filename, caller.f_lineno) if function and caller else (site.file, site.line)
-            self._note_nodes(number, Site("backward", *place, site.module, site.gradient_of or function or op), writes)
+            file, line = (caller.f_code.co_filename, caller.f_lineno) if function and caller else (site.file, site.line)
+            backward = Site("backward", file, line, site.module, site.gradient_of or function or op)
+            self._note_nodes(number, backward, writes)
         return site
 
     def _note_nodes(self, next_number: int, site: Site, writes: bool) -> None:

@@ -46,8 +46,8 @@ class Memory:
     def __init__(self) -> None:
         self._taints: WeakKeyDictionary[torch.UntypedStorage, Taint] = WeakKeyDictionary()
         self._names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
-        self._modules = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self.leaves = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # parameters, and whatever got a gradient
+        self._modules = WeakIdKeyDictionary()
+        self.leaves = WeakIdKeyDictionary()  # parameters, and whatever got a gradient
 
     def taint(self, tensor: torch.Tensor) -> Taint | None:
         """None for memory that no traced op has filled."""
@@ -81,7 +81,7 @@ class Memory:
             self._modules[module] = name or type(module).__name__
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             self.set_name(tensor, name)
-        self.leaves.update((each, None) for each in root.parameters())  # type: ignore[no-untyped-call]
+        self.leaves.update((each, None) for each in root.parameters())
 
     def meet_module(self, module: torch.nn.Module, root: torch.nn.Module) -> str:
         if root not in self._modules:

@@ -133,7 +133,9 @@ class Tracer:
         self.unread.clear()
         key = (origin.record.op, origin.record.role, origin.record.file, origin.record.line)
         if is_new := key not in self._told:
-            self._told[key] = origin.call and self.settings.repro and save_repro(self.settings.repro, origin.call)
+            self._told[key] = (
+                save_repro(folder, origin.call) if origin.call and (folder := self.settings.repro) else None
+            )
         lines += [f"  repro: {repro}"] if (repro := self._told[key]) else []
         if not self.settings.level:
             raise NonFiniteError("\n".join(lines), origin.record, reached, repro)

@@ -55,7 +55,7 @@ def _run_numpy(op: str, spelling: str, function: Any, args: Any, kwargs: dict[st
     operands = operands_of(tracer, [each for each in inputs if is_pointwise or type(each) not in (int, bool)], site)
     for operand in operands:
         if any(np.may_share_memory(operand.array, each) for each in written if each is not None):
-            operand.array = np.copy(operand.array)
+            operand.array = np.array(operand.array)
     result = _watched(function(*args, **kwargs))
     is_simple = sum(isinstance(each, np.ndarray) for each in args) == sum(not each.is_constant for each in operands)
     rerun = _numpy_rerun(function, spelling, args, options) if is_simple and isinstance(result, np.ndarray) else None
