@@ -132,14 +132,23 @@ f(torch.zeros(2, requires_grad=True))"""
 
 
 def test_check_numerics_inside_jax_jit(python, jax):
-    code = """import diffcheck, jax
+    code = """import sys; sys.modules["torch"] = None; import diffcheck, jax
 f = jax.jit(jax.vmap(jax.grad(lambda x: diffcheck.check_numerics(jax.numpy.log(x), op="log", name="hidden"))))
 print(f(jax.numpy.ones(2)))
-f(jax.numpy.arange(2.0)).block_until_ready()
-print("missed")"""
+try:
+    f(jax.numpy.arange(2.0)).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+print(diffcheck.traced(jax.numpy.exp)(0.0))
+with diffcheck.trace():
+    for step in range(9):
+        print("step", step)
+        f(jax.numpy.arange(2.0)).block_until_ready()"""
     result = python("-c", code)
-    assert result.stdout == "[1. 1.]\n"
-    assert "NonFiniteError: Inf born in log, forward, from <string> line 2" in result.stderr
+    assert result.stdout.startswith("[1. 1.]\n")
+    assert "NonFiniteError: Inf born in log, forward, from <string> line 2" in result.stdout
+    assert result.stdout.endswith("1.0\nstep 0\nstep 1\n")
+    assert "\ndiffcheck.tracing.error.NonFiniteError: Inf born in log" in result.stderr
 
 
 def test_a_block_takes_over_a_compiled_check(jax):

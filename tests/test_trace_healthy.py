@@ -52,6 +52,7 @@ FUNCTIONS = {
     "padded pool": lambda x: F.max_pool2d(F.pad(x[None], (1, 1), value=-math.inf), 2),
     "products": lambda x: x.prod() + x.prod(0) + x.repeat(8, 1).cumprod(0),
     "fill with a tensor": lambda x: x.repeat(30, 30).masked_fill(causal(120), x[0, 0]).sin(),
+    "batched jacobian": lambda x: x * torch.autograd.functional.jacobian(torch.sin, x[0].detach(), vectorize=True),
     "dropout": lambda x: F.dropout(x),
     "cond": lambda x: x * torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),)),
     "meta and float8": lambda x: (

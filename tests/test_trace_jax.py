@@ -79,6 +79,16 @@ def test_a_forward_fault_under_grad_stays_forward(name):
     assert (origin.op, origin.role) == ("log", "forward")
 
 
+def test_a_loss_that_only_its_own_derivative_reads_is_still_forward():
+    assert caught(jax.grad(lambda x: root(log(x).sum() ** 2)), X).origin.role == "forward"
+    assert caught(jax.grad(lambda x: root(-x.sum())), X).origin.role == "forward"
+    assert caught(jax.grad(lambda x: root(x[0])), X).origin.gradient_of == "sqrt"
+
+
+def test_float8():
+    assert caught(lambda x: (x * 1000).astype(jnp.float8_e4m3fn), jnp.asarray(X)).origin.nan == 2
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_while(batched):
     def count_down(x):
@@ -227,13 +237,18 @@ def test_a_value_that_the_replay_does_not_give_is_still_reported():
     assert "finite when replayed" in str(caught(lambda x: jnp.exp(x) * next(factors), X))
 
 
-@pytest.mark.parametrize("outer", [jax.jit, jax.vmap, lambda f: jax.grad(lambda x: f(x).sum())])
+def test_traced_inside_grad_warns_that_it_misses_the_backward_pass():
+    with pytest.warns(UserWarning, match=r"Write traced\(grad"):
+        jax.grad(diffcheck.traced(root))(1.0)
+
+
+@pytest.mark.parametrize("outer", [jax.jit, jax.vmap])
 def test_under_a_transformation(outer):
     function = outer(lambda x: diffcheck.traced(lambda y: log(y * x))(x))
     with diffcheck.trace():
         function(X + 1)
     with pytest.raises(diffcheck.NonFiniteError) as raised, diffcheck.trace():
-        function(X)
+        function(X[:2])
     assert (raised.value.origin.op, raised.value.origin.line) == ("log", marked("log"))
 
 

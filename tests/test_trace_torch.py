@@ -96,6 +96,8 @@ def test_an_update_by_hand_is_an_optimizer_and_ends_a_step(through_data):
     error = caught(run)
     assert (error.origin.role, error.origin.step, error.origin.line) == ("optimizer", 2, marked("by hand"))
     assert (error.reached.op, error.reached.step) == ("parameter", 2)
+    w = leaf(1.0, 2.0)
+    assert caught(run, steps=2).origin.step == 2
 
 
 def test_an_in_place_op_on_a_view():

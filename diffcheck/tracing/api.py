@@ -14,7 +14,7 @@ from diffcheck.errors import UsageError
 from diffcheck.frameworks.backends import is_installed
 from diffcheck.native.namespace import Tensor
 
-from .checks import check_array, postponing
+from .checks import Catcher, check_array, wait_for_callbacks
 from .error import NonFiniteError, explain
 from .log import read_trace
 from .measure import namespace
@@ -35,7 +35,7 @@ class Trace:
     def __init__(self, tracer: Tracer, sees_torch: bool) -> None:
         self._tracer, self._torch = tracer, None
         self._entered: ExitStack | None = None
-        self._failed_checks: list[Callable[[], None]] = []
+        self._catcher = Catcher(tracer)
         tracer.memories.append(known_taint)
         if sees_torch:
             from .torch_training import TorchWatcher
@@ -84,7 +84,7 @@ class Trace:
         with ExitStack() as stack:
             stack.callback(self._tracer.close)
             stack.enter_context(activated(self._tracer))
-            self._failed_checks = stack.enter_context(postponing())
+            stack.enter_context(self._catcher)
             if self._torch:
                 stack.enter_context(self._torch.watching())
             self._entered = stack.pop_all()
@@ -98,14 +98,19 @@ class Trace:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self._settle()
                 self._tracer.warn_of_idle_filters()
-            elif not isinstance(error, NonFiniteError) and (trails := self._tracer.unread_trails()):
-                error.add_note("diffcheck: before this, " + "\n".join(explain(trails[-1])))
+            elif isinstance(error, Exception) and not isinstance(error, NonFiniteError):
+                self._raise_caught()
+                if trails := self._tracer.unread_trails():
+                    error.add_note("diffcheck: before this, " + "\n".join(explain(trails[-1])))
+
+    def _raise_caught(self) -> None:
+        error, self._catcher.error = self._catcher.error, None
+        if error:
+            raise error from None
 
     def _settle(self) -> None:
-        if jax := sys.modules.get("jax"):
-            jax.effects_barrier()
-        while self._failed_checks:
-            self._failed_checks.pop(0)()
+        wait_for_callbacks()
+        self._raise_caught()
         with activated(None):
             if self._torch:
                 self._torch.check_parameters()
@@ -142,7 +147,7 @@ def check_numerics(x: T, op: str = "check_numerics", name: str | None = None) ->
 
         check_tensor(x, op, name)
     elif (jax := sys.modules.get("jax")) is not None and isinstance(x, jax.Array):
-        from .jax_traced import check_jax_array
+        from .jax_check import check_jax_array
 
         check_jax_array(x, op, name)
     elif namespace(x) is not np:

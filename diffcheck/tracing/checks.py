@@ -1,17 +1,18 @@
 """Checks one concrete array, for `check_numerics`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
 
 from diffcheck.native.namespace import Tensor
 
 from .call import Call, calling_site
+from .error import NonFiniteError
 from .measure import kinds_in
 from .settings import read_settings
-from .tracer import Tracer, active
-
-# Compiled jax code calls back on any thread, and wraps what is raised there. So these lists take the failed checks.
-_waiting: list[list[Callable[[], None]]] = []
+from .tracer import Tracer, activated, active
 
 
 def check_array(array: Tensor, op: str, name: str | None, call: Call | None = None) -> None:
@@ -23,19 +24,39 @@ def check_array(array: Tensor, op: str, name: str | None, call: Call | None = No
         tracer.arrive(f"check_numerics of {op}", call, array, name, tracer.taint_of(array, known, call, name))
 
 
-def now_or_later(check: Callable[[], None]) -> None:
-    if _waiting:
-        _waiting[-1].append(check)
-    else:
-        check()
+@dataclass(eq=False)
+class Catcher:
+    """Compiled jax code calls back on any thread, and wraps what is raised there. This keeps the first error."""
+
+    tracer: Tracer | None
+    error: NonFiniteError | None = None
+    failed_check: Callable[[], None] | None = None
+
+    def __enter__(self) -> Self:
+        _catchers.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _catchers.remove(self)
 
 
-@contextmanager
-def postponing() -> Iterator[list[Callable[[], None]]]:
-    """Collects what is given to `now_or_later`, from any thread."""
-    checks: list[Callable[[], None]] = []
-    _waiting.append(checks)
+_catchers: list[Catcher] = []
+
+
+def wait_for_callbacks() -> None:
+    if jax := sys.modules.get("jax"):
+        with suppress(jax.errors.JaxRuntimeError):  # jax repeats the error of any earlier callback here
+            jax.effects_barrier()
+
+
+def run_in_callback(check: Callable[[], None]) -> None:
+    catcher = next(reversed(_catchers), None)
     try:
-        yield checks
-    finally:
-        _waiting[:] = [each for each in _waiting if each is not checks]
+        with activated(catcher.tracer if catcher else None):
+            check()
+    except NonFiniteError as error:
+        # A block may last for hours, so there a second failure stops the program.
+        if catcher is None or (catcher.error and catcher.tracer):
+            raise
+        if catcher.error is None:
+            catcher.error, catcher.failed_check = error, check

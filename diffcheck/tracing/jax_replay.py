@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, primitives
+from jax.extend.core import Literal, primitives
 
 from diffcheck.strategies.formats import Array, format_name
 
 from .call import Call, Operand, Rerun, Site, Taint
-from .jax_sites import CHECK_SCOPE, Place, Sites, residuals
+from .jax_sites import CHECK_SCOPE, Place, Planned, Sites, plan
 from .measure import kinds_in
 from .names import FROM_OUTSIDE, op_name
 from .repro import arguments
@@ -85,7 +85,7 @@ def _merged(values: Sequence[Value], array: Any) -> Value:
 class Replay:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._sites = tracer, Sites()
-        self._plans: dict[tuple[int, Place, Collection[int]], list[tuple[Equation, Place, frozenset[int]]]] = {}
+        self._plans: dict[tuple[int, Place, Collection[int]], list[Planned]] = {}
 
     def run(self, jaxpr: Any, inputs: Sequence[Value], outer: Place, residual: Collection[int] = ()) -> list[Value]:
         """`residual` lists the outputs that only the backward pass needs."""
@@ -98,7 +98,9 @@ class Replay:
         def read(x: Any) -> Value:
             return Value(x.val, is_literal=True) if isinstance(x, Literal) else values[x]
 
-        for equation, place, residual_results in self._plan(jaxpr, outer, residual):
+        if (key := (id(jaxpr), outer, residual)) not in self._plans:  # a loop's body is planned once
+            self._plans[key] = plan(jaxpr, outer, residual)
+        for equation, place, residual_results in self._plans[key]:
             results = self._equation(equation, [read(x) for x in equation.invars], place, residual_results)
             values.update(zip(equation.outvars, results, strict=False))
             for x in equation.invars:
@@ -112,17 +114,6 @@ class Replay:
             outside = Call(FROM_OUTSIDE, site, device=device_of(value.array))
             value.taint = self._tracer.taint_of(array, value.taint, outside, value.name)
         return value.taint
-
-    def _plan(
-        self, jaxpr: Jaxpr, outer: Place, residual: Collection[int]
-    ) -> list[tuple[Equation, Place, frozenset[int]]]:
-        if (key := (id(jaxpr), outer, residual)) not in self._plans:  # a loop's body is planned once
-            only_for_backward, plan = residuals(jaxpr, residual), []
-            for equation in jaxpr.eqns:
-                found = frozenset(i for i, x in enumerate(equation.outvars) if x in only_for_backward)
-                plan.append((equation, outer.within(equation, 0 < len(found) == len(equation.outvars)), found))
-            self._plans[key] = plan
-        return self._plans[key]
 
     def _equation(self, equation: Equation, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
         name, params = equation.primitive.name, equation.params

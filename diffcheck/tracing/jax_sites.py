@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, TypeAlias
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
@@ -12,6 +13,7 @@ from .call import Site, is_users
 CHECK_SCOPE = "diffcheck_check_numerics"
 
 _OPTAX = re.compile(r"[/\\]optax[/\\](losses)?")
+_PREPARES = ("broadcast_in_dim", "convert_element_type")
 _OURS_OR_JAXS = ("", "checkpoint", "rematted_computation", CHECK_SCOPE)
 
 
@@ -25,7 +27,7 @@ class Place:
     library_function: str | None = None  # the jitted function of jax's that the user called
     is_residual: bool = False
 
-    def within(self, equation: JaxprEqn, is_residual: bool) -> "Place":
+    def within(self, equation: JaxprEqn) -> "Place":
         traceback = equation.source_info.traceback
         frames: list[Any] = traceback.frames if traceback else []
         depth = next((depth for depth, frame in enumerate(frames) if is_users(frame.file_name)), None)
@@ -34,10 +36,10 @@ class Place:
         stack = f"{self.stack}/{equation.source_info.name_stack}"
         name = equation.params.get("name") if equation.primitive.name == "jit" else None
         if traceback is None or depth is None:  # inside a jitted library function, whose equations know no caller
-            return Place(stack, self.call, role or self.library_role, self.library_function, is_residual)
+            return Place(stack, self.call, role or self.library_role, self.library_function)
         user = frames[depth]
         call = (user.file_name, user.line_num, traceback.raw_frames()[1][depth])
-        return Place(stack, call, role, name, is_residual)
+        return Place(stack, call, role, name)
 
     @property
     def is_recomputed(self) -> bool:
@@ -46,6 +48,9 @@ class Place:
     @property
     def scopes(self) -> list[str]:
         return [scope for scope in re.sub(r"\w+\(|\)", "", self.stack).split("/") if scope not in _OURS_OR_JAXS]
+
+
+Planned: TypeAlias = tuple[JaxprEqn, Place, frozenset[int]]  # with the results that only the backward pass needs
 
 
 class Sites:
@@ -66,16 +71,22 @@ class Sites:
         return site._replace(role=named or place.library_role or ("optimizer" if is_update else "forward"))
 
 
-def residuals(jaxpr: Jaxpr, residual_outputs: Collection[int]) -> set[Any]:
-    """The variables that only the backward pass needs. jax computes such parts of a derivative in the forward pass."""
-    for_backward, for_forward = set[Any](), set[Any]()
+def plan(jaxpr: Jaxpr, outer: Place, residual_outputs: Collection[int]) -> list[Planned]:
+    """jax computes parts of a derivative in the forward pass. They are told by this: only the backward needs them."""
+    places = [outer.within(equation) for equation in jaxpr.eqns]
+    # The op that a call stands for comes before its derivative's. It is forward even if `grad` drops its result.
+    computing = [(place.call, at) for at, place in enumerate(places) if jaxpr.eqns[at].primitive.name not in _PREPARES]
+    primal = {next(run)[1] for _, run in groupby(computing, key=lambda each: each[0])}
+    for_backward, for_forward, planned = set[Any](), set[Any](), []
     for position, output in enumerate(jaxpr.outvars):
         if not isinstance(output, Literal):
             (for_backward if position in residual_outputs else for_forward).add(output)
-    for equation in reversed(jaxpr.eqns):
-        is_backward = "transpose(" in str(equation.source_info.name_stack) or all(
-            each in for_backward and each not in for_forward for each in equation.outvars
-        )
-        inputs = (each for each in equation.invars if not isinstance(each, Literal))
-        (for_backward if is_backward and equation.outvars else for_forward).update(inputs)
-    return for_backward - for_forward
+    for at, equation in reversed(list(enumerate(jaxpr.eqns))):
+        results = frozenset(i for i, x in enumerate(equation.outvars) if x in for_backward and x not in for_forward)
+        is_residual = 0 < len(results) == len(equation.outvars)
+        if is_residual and at in primal:
+            results, is_residual = results - {0}, False
+        is_backward = is_residual or "transpose(" in str(equation.source_info.name_stack)
+        (for_backward if is_backward else for_forward).update(x for x in equation.invars if not isinstance(x, Literal))
+        planned.append((equation, replace(places[at], is_residual=is_residual or outer.is_residual), results))
+    return planned[::-1]

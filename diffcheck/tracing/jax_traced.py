@@ -3,11 +3,12 @@
 import inspect
 import re
 import traceback
+import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -17,64 +18,19 @@ import numpy as np
 
 from .blame import harmful
 from .call import Call, Site, calling_site, is_users
-from .checks import check_array, now_or_later, postponing
+from .checks import Catcher, run_in_callback, wait_for_callbacks
+from .jax_check import call_back_if_spoilt, is_inexact, spoilt_leaves
 from .jax_replay import Replay, Value, device_of
-from .jax_sites import CHECK_SCOPE, Place
+from .jax_sites import Place
 from .measure import Kind, kinds_in
 from .names import FROM_OUTSIDE, op_name
 from .record import Record
 from .tracer import Tracer, activated, active
 
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _ONLY_WHEN_COMPILED = "an output (which is finite when replayed op by op, so look to the compiler or a side effect)"
 _NOT_REPLAYED = "an output (of a function that can't be staged again, so the origin is jax's first guess)"
 
 Program = tuple[Any, list[Value]]  # a jaxpr, and its inputs
-
-
-def _is_inexact(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact))
-
-
-@jax.jit
-def _are_finite(arrays: Sequence[Any]) -> jax.Array:
-    """One pass over each array. A sum that overflows sends a finite array the slow way, to no harm."""
-    return jnp.stack([jnp.isfinite(jnp.sum(x, dtype=jnp.promote_types(x.dtype, "float32"))) for x in arrays])
-
-
-def _spoilt(leaves: Sequence[Any]) -> set[tuple[int, Kind]]:
-    """Which leaf holds which kind of value."""
-    groups: dict[Any, list[int]] = {}
-    for position, leaf in enumerate(leaves):
-        if _is_inexact(leaf):
-            groups.setdefault(frozenset(leaf.devices()) if isinstance(leaf, jax.Array) else None, []).append(position)
-    suspects = groups.pop(None, [])
-    for group in groups.values():
-        suspects += np.extract(~np.asarray(_are_finite([leaves[each] for each in group])), group).tolist()
-    return {(position, kind) for position in suspects for kind in kinds_in(np.asarray(leaves[position]))}
-
-
-def _call_back_if_spoilt(checked: Sequence[Any], callback: Callable[..., None], *args: Any) -> None:
-    if arrays := [jax.lax.stop_gradient(jnp.asarray(each)) for each in checked if _is_inexact(each)]:
-        jax.lax.cond(_are_finite(arrays).all(), lambda: None, lambda: jax.debug.callback(callback, *args))
-
-
-def check_jax_array(x: Any, op: str, name: str | None) -> None:
-    call = Call(op, calling_site("forward"))
-
-    def check(array: Any, is_compiled: bool) -> None:
-        on_device = replace(call, device=None if is_compiled else device_of(array))
-        run = partial(check_array, np.array(array), op, name, on_device)
-        if active.tracer and (not is_compiled or active.is_replaying):
-            run()
-        elif kinds_in(np.asarray(array)):
-            now_or_later(run)
-
-    if isinstance(x, jax.core.Tracer):
-        with jax.named_scope(CHECK_SCOPE):
-            _call_back_if_spoilt([x], partial(check, is_compiled=True), x)
-    elif _is_inexact(x) and (active.tracer or _spoilt([x])):
-        check(x, is_compiled=False)
 
 
 def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
@@ -112,15 +68,15 @@ class Traced:
         if self._donates and tracer.watches and arrays:  # the replay needs the inputs, and a donated one is gone
             copies = {id(x): x.copy() for x in arrays}
             kept = jax.tree.map(lambda x: copies.get(id(x), x), given)
-        with activated(None), postponing() as failed_checks:
+        with activated(None), Catcher(None) as catcher:
             result = self._function(*args, **kwargs)
-            jax.effects_barrier()  # type: ignore[no-untyped-call]
+            wait_for_callbacks()
         outputs = _named_leaves(result)
         if any(isinstance(leaf, jax.core.Tracer) for _, leaf in outputs):
             self._check_when_run(tracer, given, outputs)
             return result
         self._donates = any(x.is_deleted() for x in arrays)
-        self._check(tracer, lambda: self._stage(kept), outputs, calling_site("forward"), failed_checks, kept)
+        self._check(tracer, lambda: self._stage(kept), outputs, calling_site("forward"), catcher.failed_check, kept)
         return result
 
     def _stage(self, given: tuple[Any, Any]) -> Program | None:
@@ -133,12 +89,12 @@ class Traced:
         def of_arrays(*arrays: Any) -> list[Any]:  # whatever is not an array stays a Python value, as if static
             filled = dict(enumerate(leaves)) | dict(zip(positions, arrays, strict=True))
             args, kwargs = jax.tree.unflatten(structure, filled.values())
-            return [x if _is_inexact(x) else 0 for x in jax.tree.leaves(self._function(*args, **kwargs))]
+            return [x if is_inexact(x) else 0 for x in jax.tree.leaves(self._function(*args, **kwargs))]
 
         try:
-            with activated(None), postponing():
+            with activated(None), Catcher(None):
                 jaxpr = jax.make_jaxpr(of_arrays)(*(leaves[i] for i in positions))
-        except _NEEDS_VALUES:
+        except Exception:  # it has just run on these values, so it can't do without them
             return None
         if any(isinstance(each, jax.Ref) for each in jaxpr.consts):
             return None
@@ -152,21 +108,23 @@ class Traced:
 
     def _check_when_run(self, tracer: Tracer, given: tuple[Any, Any], outputs: list[tuple[str, Any]]) -> None:
         """The caller is itself being transformed, so there are no values yet."""
+        if any(type(leaf).__name__ in ("JVPTracer", "LinearizeTracer") for _, leaf in outputs):
+            warnings.warn("grad(traced(f)) sees only the forward pass. Write traced(grad(f)).", stacklevel=3)
         jaxpr, inputs = self._stage(given) or (None, [])
         names, site = [name for name, _ in outputs], calling_site("forward")
         input_names = [each.name for each in inputs]
-        leaves = [leaf if _is_inexact(leaf) else 0 for _, leaf in outputs]
+        leaves = [leaf if is_inexact(leaf) else 0 for _, leaf in outputs]
 
         def check(constants: list[Any], arrays: list[Any], results: list[Any]) -> None:
             values = [Value(array, name=name) for array, name in zip(arrays, input_names, strict=True)]
             program = (jaxpr.replace(consts=constants), values) if jaxpr else None
-            now_or_later(lambda: self._check(tracer, lambda: program, list(zip(names, results, strict=True)), site))
+            run_in_callback(lambda: self._check(tracer, lambda: program, list(zip(names, results, strict=True)), site))
 
         passed = (list(jaxpr.consts) if jaxpr else [], [each.array for each in inputs], leaves)
         if tracer.settings.level or tracer.settings.immediate:
             jax.debug.callback(check, *passed)
         else:
-            _call_back_if_spoilt(leaves, check, *passed)
+            call_back_if_spoilt(leaves, check, *passed)
 
     def _check(
         self,
@@ -174,21 +132,21 @@ class Traced:
         stage: Callable[[], Program | None],
         outputs: list[tuple[str, Any]],
         site: Site,
-        failed_checks: Sequence[Callable[[], None]] = (),
+        failed_check: Callable[[], None] | None = None,
         given: tuple[Any, Any] | None = None,
     ) -> None:
         try:
-            spoilt = _spoilt([leaf for _, leaf in outputs]) if tracer.watches else set()
+            spoilt = spoilt_leaves([leaf for _, leaf in outputs]) if tracer.watches else set()
             wants_all = tracer.settings.level or tracer.settings.immediate
-            if tracer.watches and (wants_all or failed_checks or spoilt - self._harmless):
+            if tracer.watches and (wants_all or failed_check or spoilt - self._harmless):
                 findings, replay, program = tracer.findings, Replay(tracer), stage()
-                replayed = replay.run(*program, Place()) if program else None
-                with activated(tracer):
-                    for check in failed_checks if tracer.findings == findings else ():
-                        check()
+                replayed = replay.run(*program, Place(call=(site.file, site.line))) if program else None
+                if failed_check and tracer.findings == findings:  # the replay didn't come upon it
+                    with activated(tracer):
+                        failed_check()
                 for position, (name, leaf) in enumerate(outputs):
                     if not any((position, kind) in spoilt for kind in Kind):
-                        if tracer.settings.level == 3 and _is_inexact(leaf):
+                        if tracer.settings.level == 3 and is_inexact(leaf):
                             call = Call("output", site, device=device_of(leaf))
                             tracer.arrive("an output", call, np.asarray(leaf), name or None, {})
                     elif replayed:
@@ -224,7 +182,7 @@ class Traced:
             return
         try:
             if given and not self._donates:
-                with activated(None), postponing(), jax.debug_nans(True), jax.debug_infs(Kind.NAN not in kinds):
+                with activated(None), Catcher(None), jax.debug_nans(True), jax.debug_infs(Kind.NAN not in kinds):
                     self._function(*given[0], **given[1])
         except FloatingPointError as error:
             op = re.search(r"encountered in (?:jit\()?(\w+)", str(error))

@@ -4,12 +4,12 @@ import torch
 
 from .checks import check_array
 from .torch_internals import keep_when_compiled, on_plain_tensors
-from .torch_tensors import measurable
+from .torch_tensors import unwrapped
 
 
 def _check(x: torch.Tensor, op: str, name: str | None) -> None:
     with on_plain_tensors():
-        if (dense := measurable(torch.func.debug_unwrap(x).detach())) is not None:
+        if (dense := unwrapped(x)) is not None:
             check_array(dense, op, name)
 
 

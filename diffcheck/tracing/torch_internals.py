@@ -82,7 +82,7 @@ class Dispatch(TorchDispatchMode):
 @contextmanager
 def on_plain_tensors() -> Iterator[None]:
     """For the tracer's own ops, which no mode may see and no transformation of torch.func may wrap."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.no_grad():
+    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast(), torch.no_grad():
         yield
 
 
@@ -106,6 +106,10 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: i
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .call import Taint
-from .torch_internals import sparse_values
+from .torch_internals import has_storage, sparse_values
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MEASURED = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex128})
@@ -30,7 +30,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
         return None  # a wrapper, such as a fake or distributed tensor
     if tensor.layout is not torch.strided:
         return sparse_values(tensor) if tensor.layout in _SPARSE else None
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or not has_storage(tensor):
         return None
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return None  # reading a value would break the CUDA graph
@@ -42,10 +42,19 @@ def measurable(tensor: torch.Tensor) -> torch.Tensor | None:
     return readable(tensor) if tensor.dtype in _MEASURED else None
 
 
+def unwrapped(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Likewise for a tensor of the user's, which torch.func may have wrapped, or which may not exist yet."""
+    if tensor is None or torch.nn.parameter.is_lazy(tensor):
+        return None
+    dense = measurable(torch.func.debug_unwrap(tensor))
+    return None if dense is None else dense.detach()
+
+
 class Memory:
     def __init__(self) -> None:
         self._taints: WeakKeyDictionary[torch.UntypedStorage, Taint] = WeakKeyDictionary()
         self._names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+        self._leaf_storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self._modules = WeakIdKeyDictionary()
         self.leaves = WeakIdKeyDictionary()  # parameters, and whatever got a gradient
 
@@ -64,18 +73,23 @@ class Memory:
         dense = measurable(tensor)
         return None if dense is None else self._names.get(dense.untyped_storage())
 
-    def set_name(self, tensor: torch.Tensor, name: str) -> None:
-        if (
-            not torch.nn.parameter.is_lazy(tensor)
-            and (dense := measurable(torch.func.debug_unwrap(tensor))) is not None
-        ):
+    def set_name(self, tensor: torch.Tensor | None, name: str) -> None:
+        if (dense := unwrapped(tensor)) is not None:
             self._names[dense.untyped_storage()] = name
+
+    def meet_leaf(self, leaf: torch.Tensor) -> None:
+        self.leaves[leaf] = None
+        if (dense := unwrapped(leaf)) is not None:
+            self._leaf_storages.add(dense.untyped_storage())
+
+    def is_part_of_leaf(self, tensor: torch.Tensor) -> bool:
+        return (dense := measurable(tensor)) is not None and dense.untyped_storage() in self._leaf_storages
 
     def module_name(self, module: torch.nn.Module) -> str | None:
         name: str | None = self._modules.get(module)  # type: ignore[no-untyped-call]
         return name
 
-    def meet_model(self, root: torch.nn.Module) -> None:
+    def _meet_model(self, root: torch.nn.Module) -> None:
         """Names the modules, parameters and buffers below the outermost module that is running."""
         for name, module in root.named_modules():
             self._modules[module] = name or type(module).__name__
@@ -85,7 +99,7 @@ class Memory:
 
     def meet_module(self, module: torch.nn.Module, root: torch.nn.Module) -> str:
         if root not in self._modules:
-            self.meet_model(root)
+            self._meet_model(root)
         return str(self._modules.setdefault(module, type(module).__name__))  # type: ignore[no-untyped-call]
 
     def meet_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

@@ -25,7 +25,7 @@ from .torch_internals import (
 )
 from .torch_ops import OpObserver
 from .torch_sites import SCALER, Locator
-from .torch_tensors import Memory, measurable, tensors_in
+from .torch_tensors import Memory, tensors_in, unwrapped
 from .tracer import Tracer, active
 
 
@@ -46,7 +46,7 @@ class TorchWatcher:
         tracer.memories.append(lambda array: self._memory.taint(array) if isinstance(array, torch.Tensor) else None)
         self._given_gradients: list[torch.Tensor] = []  # the leaves of the backward pass that is running
         self._follows_backward = False  # and no optimizer or forward pass has run since
-        self._updated_by_hand = False
+        self._has_gradients = self._updated_by_hand = False  # in this step
         self._stepped: set[int] = set()  # the optimizers and scalers that have had their turn in this step
 
     @contextmanager
@@ -61,18 +61,11 @@ class TorchWatcher:
 
     @on_plain_tensors()
     def check_parameters(self) -> None:
-        for leaf in list(self._memory.leaves):
-            if not torch.nn.parameter.is_lazy(leaf) and (dense := self._dense(leaf)) is not None:
-                site = calling_site("optimizer")
+        site = calling_site("optimizer")
+        for leaf in list(self._memory.leaves) if self._tracer.watches else ():
+            if (dense := unwrapped(leaf)) is not None:
                 taint = harmful(self._observer.taint_of(dense, site)) if self._memory.taint(dense) else {}
                 self._tracer.arrive("a parameter", Call("parameter", site), dense, self._memory.name(dense), taint)
-
-    def _dense(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        return (
-            measurable(torch.func.debug_unwrap(tensor).detach())
-            if tensor is not None and self._tracer.watches
-            else None
-        )
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer = self._tracer
@@ -92,13 +85,14 @@ class TorchWatcher:
         if site.module == SCALER:
             if site.role == "backward" and facts.name == "multiply":
                 self._tracer.scale = float(args[1])
-            elif facts.name == "amp_update_scale":  # the step is over, also if the scaler skipped the optimizer
+            elif facts.name == "amp_update_scale" and self._has_gradients:  # it may have skipped the optimizer
                 self._stepped.add(0)
                 self._follows_backward = False
         elif site.role in ("forward", "loss") and not running_node():
             if self._follows_backward and not self._locator.made_node and site.module is None:
                 if facts.written or not torch.is_grad_enabled():
-                    self._updated_by_hand |= bool(facts.written) and self._is_leaf(args[0])
+                    written = tensors_in(args[:1] if facts.written else ())
+                    self._updated_by_hand |= any(map(self._memory.is_part_of_leaf, written))
                     return site._replace(role="optimizer")
             elif self._stepped or self._follows_backward:
                 self._follows_backward = False
@@ -108,15 +102,9 @@ class TorchWatcher:
                     self._next_step()
         return site
 
-    def _is_leaf(self, written: Any) -> bool:
-        if self._updated_by_hand or (dense := self._dense(next(tensors_in([written]), None))) is None:
-            return False
-        leaves = (self._dense(each) for each in self._memory.leaves)
-        return any(each is not None and each.untyped_storage() is dense.untyped_storage() for each in leaves)
-
     def _next_step(self) -> None:
         self._stepped.clear()
-        self._updated_by_hand = False
+        self._has_gradients = self._updated_by_hand = False
         if self._tracer.counts_steps:
             self._tracer.next_step()
 
@@ -149,13 +137,14 @@ class TorchWatcher:
             for root in tensors_in(roots):
                 self._check("the loss", Call("loss", calling_site("loss")), root, None)
         returned = run(roots, *args, **kwargs)
-        leaves, self._given_gradients, self._follows_backward = self._given_gradients, [], True
+        leaves, self._given_gradients = self._given_gradients, []
+        self._has_gradients = self._follows_backward = True
         with on_plain_tensors():
             call = Call("gradient", calling_site("backward"))
             for leaf in leaves:
-                self._memory.leaves[leaf] = None
+                self._memory.meet_leaf(leaf)
                 name = f"{leaf_name}.grad" if (leaf_name := self._memory.name(leaf)) else None
-                if name and leaf.grad is not None:
+                if name:
                     self._memory.set_name(leaf.grad, name)
                 self._check("a gradient", call, leaf.grad, name)
             for gradient in returned or ():
@@ -173,11 +162,11 @@ class TorchWatcher:
     def _after_hidden_node(self, results: Sequence[Any], upstream: Sequence[Any]) -> None:
         site = self._locator.locate("")
         with on_plain_tensors():
-            plain = [[each for each in map(self._dense, group) if each is not None] for group in (results, upstream)]
+            plain = [[each for each in map(unwrapped, group) if each is not None] for group in (results, upstream)]
             self._observer.observe_whole(f"{site.gradient_of}_backward", site, *plain)
 
     def _check(self, what: str, call: Call, tensor: torch.Tensor | None, name: str | None) -> None:
-        if (dense := self._dense(tensor)) is None:
+        if not self._tracer.watches or (dense := unwrapped(tensor)) is None:
             return
         is_loss = call.op == "loss"
         taint = self._observer.taint_of(dense, call.site) if is_loss or self._memory.taint(dense) != {} else {}
