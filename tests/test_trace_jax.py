@@ -111,6 +111,17 @@ def test_a_fault_in_a_custom_rule_and_in_a_library_function():
     assert (origin.role, origin.gradient_of, origin.line) == ("backward", "norm", marked("norm"))
 
 
+def test_a_fault_in_a_custom_jvp_shows_the_call_and_the_rule():
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvp(lambda primals, tangents: (primals[0], tangents[0] * (1 / primals[0])))  # jvp rule
+    origin = caught(jax.grad(lambda x: f(x).sum()), X).origin  # jvp call
+    assert (origin.role, origin.line, origin.rule) == (
+        "backward",
+        marked("jvp call"),
+        f"{__file__}:{marked('jvp rule')}",
+    )
+
+
 def training_step(optimizer, labels=(0, 1)):
     def loss(params):
         with jax.named_scope("head"):

@@ -240,6 +240,35 @@ def test_a_nan_from_outside_is_not_blamed_on_the_op_that_reads_it():
     assert caught(lambda: data.mul_(2)).origin.op == "input"
 
 
+def test_what_a_kernel_outside_torch_writes_is_caught():
+    def spoil(gradient):
+        result = torch.zeros_like(gradient)
+        result.numpy()[0] = math.nan
+        return result
+
+    def in_backward():
+        w.register_hook(spoil)
+        w.sum().backward()
+
+    def in_update():
+        w.sum().backward()
+        w.detach().numpy()[0] = math.nan
+
+    for run, reached in ((in_backward, "gradient"), (in_update, "parameter")):
+        w = leaf(1.0, 2.0)
+        error = caught(run)
+        assert (error.origin.op, error.reached.op) == ("input", reached)
+
+
+def test_a_large_tensor_is_spared_a_check_only_where_it_must_stay_finite():
+    def large():
+        return torch.full((2**15,), 1e38)
+
+    assert caught(lambda: large().mul_(0.5).add_(1e-8).mul_(7.0).clone()).origin.op == "multiply"
+    assert caught(lambda: large().add(1.0, alpha=3e38)).origin.op == "add"
+    assert caught(lambda: (large() * 9).mul_(0.0).relu()).origin.inf == 2**15
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_a_loss_the_blocks_results_are_checked(mode):
     with mode():

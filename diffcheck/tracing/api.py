@@ -113,7 +113,7 @@ class Trace:
         self._raise_caught()
         with activated(None):
             if self._torch:
-                self._torch.check_parameters()
+                self._torch.check_parameters(afresh=True)
             if not self._tracer.saw_backward:
                 self._tracer.report(self._tracer.unread_trails())
 

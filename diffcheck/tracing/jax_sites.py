@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any, TypeAlias
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -13,6 +13,7 @@ from .call import Site, is_users
 CHECK_SCOPE = "diffcheck_check_numerics"
 
 _OPTAX = re.compile(r"[/\\]optax[/\\](losses)?")
+_RUNS_RULE = re.compile(r"process_custom_(jvp|vjp)_call")
 _PREPARES = ("broadcast_in_dim", "convert_element_type")
 _OURS_OR_JAXS = ("", "checkpoint", "rematted_computation", CHECK_SCOPE)
 
@@ -25,6 +26,7 @@ class Place:
     call: tuple[Any, ...] = (None, None)  # the user's file and line, and the offset of the call in its bytecode
     library_role: str | None = None
     library_function: str | None = None  # the jitted function of jax's that the user called
+    custom_call: tuple[str, int] | None = None  # where the function was called whose custom rule this is part of
     is_residual: bool = False
 
     def within(self, equation: JaxprEqn) -> "Place":
@@ -36,10 +38,12 @@ class Place:
         stack = f"{self.stack}/{equation.source_info.name_stack}"
         name = equation.params.get("name") if equation.primitive.name == "jit" else None
         if traceback is None or depth is None:  # inside a jitted library function, whose equations know no caller
-            return Place(stack, self.call, role or self.library_role, self.library_function)
+            return Place(stack, self.call, role or self.library_role, self.library_function, self.custom_call)
         user = frames[depth]
         call = (user.file_name, user.line_num, traceback.raw_frames()[1][depth])
-        return Place(stack, call, role, name)
+        outside = dropwhile(lambda frame: not _RUNS_RULE.search(frame.function_name), frames)
+        custom_call = next(((each.file_name, each.line_num) for each in outside if is_users(each.file_name)), None)
+        return Place(stack, call, role, name, custom_call)
 
     @property
     def is_recomputed(self) -> bool:
@@ -62,6 +66,11 @@ class Sites:
         site = Site("backward", place.call[0], place.call[1], ".".join(scopes) or None)
         # A checkpoint's backward pass runs its forward ops again, mixed with those of their derivatives.
         is_backward = op not in forward_ops if place.is_recomputed else "transpose(" in place.stack or place.is_residual
+        if is_backward and place.custom_call:
+            if place.custom_call == place.call[:2]:  # jax has lost the rule's own line
+                return site
+            if not forward_ops:  # a line of the rule, and not of a forward op that the rule differentiates
+                return Site("backward", *place.custom_call, site.module, rule=f"{site.file}:{site.line}")
         if is_backward:
             main_ops = forward_ops - {"broadcast", "cast"} or forward_ops
             return site._replace(gradient_of=min(main_ops) if len(main_ops) == 1 else place.library_function)
@@ -84,7 +93,7 @@ def plan(jaxpr: Jaxpr, outer: Place, residual_outputs: Collection[int]) -> list[
     for at, equation in reversed(list(enumerate(jaxpr.eqns))):
         results = frozenset(i for i, x in enumerate(equation.outvars) if x in for_backward and x not in for_forward)
         is_residual = 0 < len(results) == len(equation.outvars)
-        if is_residual and at in primal:
+        if is_residual and at in primal and not places[at].custom_call:
             results, is_residual = results - {0}, False
         is_backward = is_residual or "transpose(" in str(equation.source_info.name_stack)
         (for_backward if is_backward else for_forward).update(x for x in equation.invars if not isinstance(x, Literal))

@@ -21,9 +21,11 @@ Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 _ASKS_ONLY = frozenset(
     {"isinf", "isnan", "local_scalar_dense", "item"}
 )  # a value that is only looked at stays a result
+_TAME = frozenset("add clone concat multiply relu sigmoid stack tanh zeros".split())  # add and multiply by a fraction
+_WORTH_SPARING = 2**15  # elements
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     """One pass over the tensor. A sum that overflows sends a finite tensor the slow way, to no harm."""
     if tensor.dtype is torch.float16 and tensor.numel():
         return all(math.isfinite(each) for each in torch.aminmax(tensor))
@@ -99,7 +101,7 @@ class OpObserver:
                 if (dense := measurable(output)) is None or (not facts.written and _is_alias(dense, part)):
                     continue
                 taint: Taint = {}
-                if self._tracer.sees_finite_results or not _is_finite(dense):
+                if self._tracer.sees_finite_results or not (self._stays_finite(facts, part, dense) or is_finite(dense)):
                     call = self._call(func, facts, part, site, before, position)
                     taint = self._tracer.observe(call, dense.detach(), self._memory.name(dense))
                     if not position:  # further results are often unused
@@ -108,6 +110,16 @@ class OpObserver:
                 if taint and site.role == "loss" and not dense.ndim:
                     self._tracer.arrive("the loss", Call("loss", site), dense.detach(), None, taint)
         return result
+
+    def _stays_finite(self, facts: OpFacts, given: Arguments, output: torch.Tensor) -> bool:
+        """Whether the op can't spoil finite operands, and had only such. It spares Adam three passes in eight."""
+        args, kwargs = given
+        if output.numel() < _WORTH_SPARING or facts.name not in _TAME or "alpha" in kwargs or "out" in kwargs:
+            return False
+        if facts.name in ("add", "multiply") and not (len(args) == 2 and type(args[1]) is float and abs(args[1]) <= 1):
+            return False
+        operands = map(measurable, tensors_in(args))
+        return all(each is not None and self._memory.taint(each) == {} for each in operands)
 
     def observe_whole(self, op: str, site: Site, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """A piece of the backward pass whose steps weren't seen."""

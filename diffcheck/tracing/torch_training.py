@@ -23,7 +23,7 @@ from .torch_internals import (
     on_plain_tensors,
     running_node,
 )
-from .torch_ops import OpObserver
+from .torch_ops import OpObserver, is_finite
 from .torch_sites import SCALER, Locator
 from .torch_tensors import Memory, tensors_in, unwrapped
 from .tracer import Tracer, active
@@ -60,11 +60,15 @@ class TorchWatcher:
             yield
 
     @on_plain_tensors()
-    def check_parameters(self) -> None:
+    def check_parameters(self, *, afresh: bool = False) -> None:
+        """`afresh` also finds what an optimizer's kernel outside ATen has written, for one more pass over each."""
         site = calling_site("optimizer")
         for leaf in list(self._memory.leaves) if self._tracer.watches else ():
             if (dense := unwrapped(leaf)) is not None:
-                taint = harmful(self._observer.taint_of(dense, site)) if self._memory.taint(dense) else {}
+                is_suspect = self._memory.taint(dense) or (
+                    afresh and self._memory.is_part_of_leaf(dense) and not is_finite(dense)
+                )
+                taint = harmful(self._observer.taint_of(dense, site)) if is_suspect else {}
                 self._tracer.arrive("a parameter", Call("parameter", site), dense, self._memory.name(dense), taint)
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -168,9 +172,9 @@ class TorchWatcher:
     def _check(self, what: str, call: Call, tensor: torch.Tensor | None, name: str | None) -> None:
         if not self._tracer.watches or (dense := unwrapped(tensor)) is None:
             return
-        is_loss = call.op == "loss"
-        taint = self._observer.taint_of(dense, call.site) if is_loss or self._memory.taint(dense) != {} else {}
-        if is_loss and dense.numel() > 1:  # an output, differentiated along a given direction
+        # Looked at afresh, since a kernel outside ATen may have written it.
+        taint = {} if is_finite(dense) else self._observer.taint_of(dense, call.site)
+        if call.op == "loss" and dense.numel() > 1:  # an output, differentiated along a given direction
             taint = harmful(taint)
         if not (taint and all(map(self._scaler_handles, taint.values()))):
             self._tracer.arrive(what, call, dense, name, taint)
