@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from diffcheck.ops.declaration import Invariant, op
     from diffcheck.own.api import assert_correct, check
     from diffcheck.own.limits import Intended, Limits
+    from diffcheck.own.optimizer import check_optimizer
     from diffcheck.own.report import Report
     from diffcheck.own.spec import Spec
+    from diffcheck.stability.api import check_stability
     from diffcheck.strategies.domain import Axis, FromShape, SizeOf
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "UsageError",
     "assert_correct",
     "check",
+    "check_optimizer",
+    "check_stability",
     "op",
     "output_buffer",
 ]
@@ -38,8 +42,10 @@ _HOMES = {
     "ops.declaration": ("Invariant", "op"),
     "own.api": ("assert_correct", "check"),
     "own.limits": ("Intended", "Limits"),
+    "own.optimizer": ("check_optimizer",),
     "own.report": ("Report",),
     "own.spec": ("Spec",),
+    "stability.api": ("check_stability",),
     "strategies.domain": ("Axis", "FromShape", "SizeOf"),
 }
 

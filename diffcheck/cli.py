@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from diffcheck.errors import UsageError, require_known
-from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, select
+from diffcheck.errors import UsageError
+from diffcheck.stability.command import stability
+from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, imported, select
 
 CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -18,7 +19,7 @@ _strict = click.option("--strict", is_flag=True, help="Count known deviations as
 _seed = click.option("--seed", type=int, default=0, show_default=True)
 _device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
 _out = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")
-_like = click.option("--like", metavar="OP", help="The op that your function implements: a name, or MODULE:SPEC.")
+_like = click.option("--like", metavar="OP", help="The op or optimizer that it implements: a name, or MODULE:SPEC.")
 _backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
 _limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
 _own_dtypes = click.option("--dtypes", help="Separated by commas.  [default: float32,bfloat16,float16]")
@@ -41,7 +42,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="diffcheck-ops")
 def main() -> None:
-    """Finds wrong values and wrong gradients in tensor ops.
+    """Finds wrong values and wrong gradients in tensor ops and optimizers.
 
     Exit status: 0 clean, 1 findings, 2 wrong usage, an unreadable file or a missing requirement.
     """
@@ -61,7 +62,7 @@ def main() -> None:
 @_strict
 @_module
 def run(workers: str, json_path: Path | None, **settings: Any) -> None:
-    """Check the catalogue's ops on each backend."""
+    """Check the catalogue's ops and optimizers on each backend."""
     from rich.console import Console
 
     from diffcheck.report.terminal import show
@@ -81,8 +82,9 @@ def run(workers: str, json_path: Path | None, **settings: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_module
 def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
-    """List the ops, with their inputs and options."""
+    """List the ops and optimizers, with their inputs and options."""
     from diffcheck.ops import CATALOGUE
+    from diffcheck.optim import OPTIMIZERS
 
     for module in modules:
         import_user_module(module)
@@ -90,6 +92,11 @@ def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
         {"name": name, "kind": "op", "inputs": [str(each) for each in op.domain.inputs]}
         | {"options": list(op.domain.options), "backends": ["numpy", "cupy", *op.bindings]}
         for name, op in sorted(CATALOGUE.items())
+    ]
+    rows += [
+        {"name": name, "kind": "optimizer", "inputs": ["params"]}
+        | {"options": list(each.hyperparameters), "backends": ["numpy", "cupy", *each.bindings]}
+        for name, each in sorted(OPTIMIZERS.items())
     ]
     lines = (f"{row['name']}({', '.join([*row['inputs'], *(f'{name}=' for name in row['options'])])})" for row in rows)
     click.echo(json.dumps(rows, indent=1) if as_json else "\n".join(lines))
@@ -105,6 +112,7 @@ def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
 @_own_dtypes
 @click.option("--device", help="cpu or cuda.")
 @_limits
+@click.option("--convention", "conventions", multiple=True, help="Where an optimizer differs on purpose, by name.")
 @_precision
 @_examples
 @_seed
@@ -118,22 +126,29 @@ def check_function(
     like: str | None,
     spec: str | None,
     reference: str | None,
+    conventions: tuple[str, ...],
     out: str,
     modules: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Check your own function."""
-    from diffcheck import Spec, check
+    """Check your own function, or your optimizer's factory."""
+    from diffcheck import Spec, check, check_optimizer
+    from diffcheck.optim import is_optimizer
 
     if (like is None) == (spec is None) or (reference and not spec):
         raise UsageError("Give either --like OP (see `diffcheck list`), or --spec with an optional --reference.")
     for module in modules:
         import_user_module(module)
     given = {"subject": function, "like": like, "limits": settings["limits"], "backward": settings["backward"]}
-    settings |= {name: _imported(settings[name]) for name in ("backward", "limits")}
-    report = check(
-        _imported(function), Spec(spec, _imported(reference)) if spec else _op(like), fixtures=out, **settings
-    )
+    settings |= {name: imported(settings[name]) for name in ("backward", "limits")}
+    if conventions and not is_optimizer(like):
+        raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
+    if is_optimizer(like) and settings.pop("backward") is None:
+        report = check_optimizer(imported(function), str(like), conventions=conventions, fixtures=out, **settings)
+    else:
+        report = check(
+            imported(function), Spec(spec, imported(reference)) if spec else _op(like), fixtures=out, **settings
+        )
     click.echo(report)
     flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
     flags += [f"--module={module}" for module in modules] + ["--isolate"] * settings["isolate"]
@@ -157,7 +172,7 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 
     for module in modules:
         import_user_module(module)
-    click.echo(f"Wrote {len(export_vectors(_op(like), out, limits=_imported(limits), **settings))} files to {out}.")
+    click.echo(f"Wrote {len(export_vectors(_op(like), out, limits=imported(limits), **settings))} files to {out}.")
 
 
 @main.command()
@@ -176,13 +191,13 @@ def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isol
     from diffcheck import Spec
     from diffcheck.findings.store import fixture_paths
     from diffcheck.oracle.verdict import Status
-    from diffcheck.own.stored import replay_file
+    from diffcheck.own.replay import replay_file
 
     for module in modules:
         import_user_module(module)
-    function = _imported(named["subject"])
-    like = Spec(named["spec"], _imported(named["reference"])) if named["spec"] else _op(named["like"])
-    settings = {name: _imported(named[name]) for name in ("backward", "limits")}
+    function = imported(named["subject"])
+    like = Spec(named["spec"], imported(named["reference"])) if named["spec"] else _op(named["like"])
+    settings = {name: imported(named[name]) for name in ("backward", "limits")}
     files = [file for path in paths for file in fixture_paths(path)]
     if not files:
         raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, paths))}. Check the path.")
@@ -201,22 +216,8 @@ def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isol
     sys.exit(status)
 
 
+main.add_command(stability)
+
+
 def _op(like: str | None) -> Any:
-    return _imported(like) if like and ":" in like else like
-
-
-def _imported(reference: str | None) -> Any:
-    if reference is None:
-        return None
-    module, _, path = reference.rpartition(":")
-    if not module or not path:
-        raise UsageError(f"{reference!r} names nothing in a module. Write MODULE:FN, such as kernels:softmax.")
-    if module.endswith(".py"):
-        sys.path.insert(0, str(Path(module).parent.absolute()))
-        module = Path(module).stem
-    found = import_user_module(module)
-    for name in path.split("."):
-        found = getattr(
-            found, require_known(f"name in {module}", name, [n for n in dir(found) if n == name or n[0] != "_"])
-        )
-    return found
+    return imported(like) if like and ":" in like else like

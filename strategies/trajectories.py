@@ -17,7 +17,9 @@ from .values import Values
 
 MISSING, RESTORED, NEW_RATE, DRAWN_STATE = "missing gradient", "restored state", "changed lr", "drawn state"
 DRAWN, DEFAULTS, UNUSUAL, UNDECAYED = "drawn", "defaults", "last options", "last options, no decay"
+SWITCHED = "defaults, with every switch on"
 LONG_RUN = 20  # steps
+_COSTLY_AFTER = 116  # cases: a user's check gets that far in float32, the whole catalogue's default run doesn't
 _MANY_TENSORS = 40  # multi-tensor kernels take a few dozen in one launch
 _LAYOUTS = (CONTIGUOUS,) * 8 + ("transposed", *LAYOUTS[1:])
 
@@ -112,17 +114,22 @@ def _further_triggers(space: Space, fmt: Format, rng: random.Random) -> list[Ste
     return [trigger for row in rows for trigger in row if trigger is not None]
 
 
-def step_plan(space: Space, fmt: Format, seed: str) -> Iterator[StepTrigger]:
-    """Triggers without end: the essential ones, then every other, then hard streams crossed with events."""
-    rng = random.Random(seed)
+def _endless_triggers(space: Space, fmt: Format, rng: random.Random) -> Iterator[StepTrigger]:
     yield from essential_step_triggers(space, fmt)
-    for turn in itertools.count():
+    while True:
         yield from _further_triggers(space, fmt, rng)
         for stream in rng.sample(hard_streams(fmt), len(hard_streams(fmt))):
             yield StepTrigger(stream=stream, event=rng.choice([None, *space.events]))
-        if turn == 0:  # the costly ones
-            yield StepTrigger(Setup("very long", (VERY_LONG,)), steps=1, scale=0.0)
-            yield StepTrigger(Setup(hyperparameters=UNDECAYED), STEADY, 1300 if fmt.name == "float32" else 300, 0.0)
+
+
+def step_plan(space: Space, fmt: Format, seed: str) -> Iterator[StepTrigger]:
+    """Triggers without end: the essential ones, then every other, then hard streams crossed with events."""
+    triggers = _endless_triggers(space, fmt, random.Random(seed))
+    yield from itertools.islice(triggers, _COSTLY_AFTER)
+    if 1 in space.ranks:  # as a matrix, a careless product with itself would take 20 GB
+        yield StepTrigger(Setup("very long", (VERY_LONG,)), steps=1, scale=0.0)
+    yield StepTrigger(Setup(hyperparameters=SWITCHED), STEADY, 1300 if fmt.name == "float32" else 300, 0.0)
+    yield from triggers
 
 
 def _draw_shape(draw: st.DrawFn, space: Space, sizes: Shape) -> Shape:
@@ -132,16 +139,19 @@ def _draw_shape(draw: st.DrawFn, space: Space, sizes: Shape) -> Shape:
     return shape[:: pick(draw, (1, -1))] if sizes else shape
 
 
+def _value(draw: st.DrawFn, name: str, choices: Sequence[Any], mode: str) -> Any:
+    if mode == DRAWN:
+        return pick(draw, choices)
+    if mode == UNDECAYED and name in ("weight_decay", "dampening"):  # a gradient stays steady, and Nesterov is allowed
+        return min(choices)
+    return choices[0] if mode == DEFAULTS or (mode == SWITCHED and not isinstance(choices[0], bool)) else choices[-1]
+
+
 def _draw_hyperparameters(draw: st.DrawFn, space: Space, mode: str) -> dict[str, Any]:
-    choices = space.hyperparameters
-    values = {name: each[0] for name, each in choices.items()}
-    for name, each in choices.items():
-        if mode != DEFAULTS:
-            value = pick(draw, each) if mode == DRAWN else each[-1]
-            value = min(each) if (mode, name) == (UNDECAYED, "weight_decay") else value
-            # Of two that don't go together the later one gives way, or in this mode the dampening: both get their turn.
-            if not space.conflict(values | {name: value}) and (mode, name) != (UNDECAYED, "dampening"):
-                values[name] = value
+    values = {name: choices[0] for name, choices in space.hyperparameters.items()}
+    for name, choices in space.hyperparameters.items():
+        changed = values | {name: _value(draw, name, choices, mode)}
+        values = values if space.conflict(changed) else changed
     return values
 
 

@@ -1,5 +1,7 @@
 """Models of the faulty algorithms behind the optimizers' known deviations."""
 
+from typing import Any
+
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.optim.adam import radam, rectifier
 from diffcheck.optim.declaration import StepRule
@@ -38,6 +40,12 @@ def _root_of_floored(xp: Namespace, variance: Tensor, floor: float) -> Tensor:
     return xp.sqrt(xp.maximum(variance, xp.ones_like(variance) * floor * floor))
 
 
+def _still_where_the_sum_is_zero(rule: StepRule, xp: Namespace, *others: Any) -> Step:
+    update, new = rule(xp, *others)
+    return xp.where(new["sum"] == 0, 0, update), new
+
+
+STILL_AT_ZERO_SUM = around("", _still_where_the_sum_is_zero)
 RADAM_BY_RECIPROCAL = with_rule("", _radam_by_reciprocal)
 NORMALISED_BUFFER = around("", _normalising_the_buffer)
 SQUARED_FLOOR = adjusting("", lambda h: {"floored_root": _root_of_floored})

@@ -12,7 +12,7 @@ from .deviation import HALVES, StepDeviation, is_numeric
 
 _TORCH, _OPTAX = "torch 2.13.0, cpu", "optax 0.2.9, jax 0.10.2, cpu"
 _ADAMS = ("adam", "adamw", "amsgrad", "adamax", "nadam", "radam")
-_WITH_NORMS = ("adafactor", "muon", "clip_by_global_norm")
+_WITH_NORMS = tuple(name for name, each in OPTIMIZERS.items() if not each.is_elementwise)
 _WITH_SQUARES = (*_ADAMS, "adagrad", "adadelta", "rmsprop", *_WITH_NORMS)
 _LEAST_VECTOR = 8  # half-precision elements, in 128 bits
 _NARROW_RANGE = {"narrow_range": True}
@@ -191,6 +191,24 @@ STEP_DEVIATIONS = (
         dtypes=("float32", *HALVES),
         scalars="float32",
         is_customary=True,
+    ),
+    StepDeviation(
+        "optax-adafactor-float32-decay",
+        "The decay schedule is computed in float32, for float64 parameters too.",
+        "jax",
+        ("adafactor",),
+        _OPTAX,
+        dtypes=("float64",),
+        scalars="float32",
+    ),
+    StepDeviation(
+        "optax-adagrad-stands-still-where-squares-underflow",
+        "The update is 0 wherever the sum of squares is, although eps would keep it finite.",
+        "jax",
+        ("adagrad",),
+        _OPTAX,
+        algorithm=faulty.STILL_AT_ZERO_SUM,
+        arithmetic=_NARROW_RANGE,
     ),
     StepDeviation(
         "optax-rprop-steps-late",

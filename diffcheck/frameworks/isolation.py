@@ -16,7 +16,7 @@ from .subject import Subject
 
 _STARTUP_SECONDS = 120.0
 _LEAST_TIMEOUT = 0.25
-_MEANINGFUL: dict[str, type[Exception]] = {"TypeError": TypeError, "Unsupported": Unsupported}
+_MEANINGFUL: dict[str, type[Exception]] = {each.__name__: each for each in (TypeError, Unsupported, UsageError)}
 
 
 class ProcessDied(Exception):

@@ -35,6 +35,7 @@ class _OptaxStepper(Stepper):
     def __init__(self, subject: "OptaxSteps", run: Trajectory) -> None:
         super().__init__(subject, run)
         self._params: Any = [track.param for track in run.tracks]
+        self._program = subject.program(run)
         with self._running():
             self._state = self._program.init(self._params)
         if run.steps_before:
@@ -42,10 +43,9 @@ class _OptaxStepper(Stepper):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        if self._program.refusal:
+            raise Unsupported(self._program.refusal)
         with configured(self._subject, self._run.dtype):
-            self._program = self._subject.program(self._run)
-            if self._program.refusal:
-                raise Unsupported(self._program.refusal)
             try:
                 yield
             except ValueError as error:
@@ -69,6 +69,7 @@ class _OptaxStepper(Stepper):
         except NEEDS_VALUES:
             if not self._subject.give_up_jit():
                 raise
+            self._program = self._subject.program(self._run)
             return self.step(gradients)
         # An update may be wider than its parameter.
         return [np.asarray(p) for p in self._params], [np.asarray(u).astype(self._run.format.dtype) for u in updates]
@@ -101,7 +102,8 @@ class OptaxSteps(StepSubject):
         if key not in self._programs:
             if len(self._programs) >= KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._build(run)
+            with configured(self, run.dtype):
+                self._programs[key] = self._build(run)
         return self._programs[key]
 
     def _build(self, run: Trajectory) -> _Program:

@@ -107,7 +107,7 @@ class Rounder:
             return exact
         size, noise = np.abs(exact), self.noise(exact.shape)
         result = _to_nearest(exact, self._nearest) if self._nearest else exact * (1 + noise * self._fmt.roundoff)
-        limit = min(self._max * (1 + 4 * self._fmt.roundoff) / headroom, _FLOAT64.max)
+        limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
         if not np.maximum.reduce(size, None) <= limit / 2:
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)

@@ -1,6 +1,16 @@
 """The optimizers. Importing a family registers its steps."""
 
 from . import adam, adaptive, matrix, signs, stochastic
-from .declaration import OPTIMIZERS, Optimizer, find_optimizer
+from .declaration import OPTIMIZERS, Optimizer, find_optimizer, is_optimizer
 
-__all__ = ["OPTIMIZERS", "Optimizer", "adam", "adaptive", "find_optimizer", "matrix", "signs", "stochastic"]
+__all__ = [
+    "OPTIMIZERS",
+    "Optimizer",
+    "adam",
+    "adaptive",
+    "find_optimizer",
+    "is_optimizer",
+    "matrix",
+    "signs",
+    "stochastic",
+]

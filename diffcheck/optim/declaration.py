@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from diffcheck.errors import require_known
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.ops.declaration import Binding
+from diffcheck.ops.declaration import CATALOGUE, Binding
 from diffcheck.strategies.formats import Format
 
 from .parts import REPLACEABLE, Settings, State, Step, unchanged
@@ -38,6 +38,7 @@ class Optimizer:
     exact_optax: Binding | None = None  # what makes up for optax's convention
     variants: tuple[Variant, ...] = ()  # besides those that every optimizer has
     decay: Decay = "coupled"
+    is_elementwise: bool = True
     ranks: tuple[int, ...] = (1, 2, 1, 2, 3, 0, 4)
     before: Callable[[Namespace, list[Tensor], Settings], list[Tensor]] = unchanged  # sees all gradients at once
     writes: frozenset[str] = frozenset()  # "gradients", if it is meant to
@@ -93,6 +94,11 @@ class Optimizer:
 
 
 OPTIMIZERS: dict[str, Optimizer] = {}
+
+
+def is_optimizer(name: object) -> bool:
+    """An op that a user has declared under the same name comes first."""
+    return isinstance(name, str) and name in OPTIMIZERS and name not in CATALOGUE
 
 
 def find_optimizer(name: str) -> Optimizer:

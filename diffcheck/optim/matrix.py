@@ -75,6 +75,7 @@ def _as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings)
         )
     },
     decay="decoupled",
+    is_elementwise=False,
     variants=(adjusting("no clipping of the update", lambda h: {"d": 1e30}), *MISCOUNTS),
 )
 def adafactor(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
@@ -164,6 +165,7 @@ def _muon_as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Sett
     },
     paths=(None,),
     decay="decoupled",
+    is_elementwise=False,
     ranks=(2,),
 )
 def muon(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:

@@ -83,6 +83,7 @@ def _scaled(xp: Namespace, gradient: Tensor, norm: Tensor, h: Settings) -> Tenso
     optax=lambda optax, lr, max_norm: optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(lr)),
     conventions={"jax": adjusting("nothing added to the norm", lambda h: {"norm_eps": 0}, "torch adds 1e-6")},
     variants=(adjusting("each tensor clipped by its own norm", lambda h: {"one_by_one": True}),),
+    is_elementwise=False,
     before=_clip,
     writes=frozenset({"gradients"}),
 )

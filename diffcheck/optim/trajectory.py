@@ -1,7 +1,7 @@
 """An optimizer's case, taken apart. As a `Case` it is stored, shrunk and reported like an op's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,16 @@ class Trajectory:
         hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
         course = {name: value for name, value in case.options.items() if name in COURSE}
         return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course)
+
+
+def with_steps(run: Trajectory, kept: Sequence[int]) -> Trajectory:
+    def moved(before: int) -> int:
+        position = sum(step + 1 < before for step in kept) + 1
+        return position if before and position <= len(kept) else 0
+
+    tracks = tuple(replace(t, gradients=t.gradients[list(kept)], missing=t.missing[list(kept)]) for t in run.tracks)
+    events = {"restore_before": moved(run.restore_before), "halve_lr_before": moved(run.halve_lr_before)}
+    return replace(run, tracks=tracks, **events)  # type: ignore[arg-type]
 
 
 def state_after(

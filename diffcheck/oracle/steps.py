@@ -41,6 +41,11 @@ class StepMismatch(Mismatch):
 
     before: float = 0.0  # the parameter before that step; 0 for an update
 
+    @property
+    def first_step(self) -> int:
+        """The earliest at which this tensor fails, counted from 1."""
+        return int(np.nonzero(self.failing)[0].min()) + 1
+
 
 class _Signs(Namespace):
     """A sign may flip wherever its argument is within its own allowed error of 0. Samples alone miss that."""
@@ -60,30 +65,46 @@ class _Signs(Namespace):
         return simulated(np.where(is_in_doubt, -np.sign(truth), np.sign(plain)))
 
 
+def _updates(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str, Tensor]]) -> list[Tensor]:
+    """Each tensor's updates at all steps. A track has the parameters before each step, the gradients and the state."""
+    params, gradients = ([track.pop(name) for track in tracks] for name in ("before", "gradients"))
+    states, history, rounder = [run.first_state(track) for track in tracks], [], active_rounder()
+    for step in range(run.steps):
+        settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
+        if rounder is not None:
+            settings = {name: simulated_scalars(value, rounder, roundoff) for name, value in settings.items()}
+        present = [None if t.missing[step] else each[step] for t, each in zip(run.tracks, gradients, strict=False)]
+        updates, states = model.optimizer.step(xp, [p[step] for p in params], present, states, settings, run.format)
+        history.append(updates)
+    return [xp.stack(updates) for updates in zip(*history, strict=True)]
+
+
+def _updates_at_once(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str, Tensor]]) -> list[Tensor]:
+    """The same, with the tensors joined into one: the simulator's cost is by the operation."""
+    shapes = [track.param.shape for track in run.tracks]
+
+    def joined(name: str) -> Tensor:
+        steps = (run.steps,) if name in ("before", "gradients") else ()
+        full = (xp.broadcast_to(each[name], steps + shape) for each, shape in zip(tracks, shapes, strict=True))
+        return xp.concatenate([array.reshape(*steps, -1) for array in full], axis=-1)
+
+    (updates,) = _updates(model, run, xp, [{name: joined(name) for name in tracks[0]}])
+    parts = xp.split(updates, np.cumsum([track.param.size for track in run.tracks[:-1]]), axis=1)
+    return [part.reshape(run.steps, *shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
 def _as_op(model: Model, run: Trajectory, before: list[Array], with_updates: bool) -> tuple[Op, Case]:
     """The whole trajectory as one forward call. Its outputs are each tensor's parameters, then each one's updates."""
-    groups = [
-        {"before": old, "gradients": track.gradients, **track.state}
-        for old, track in zip(before, run.tracks, strict=True)
-    ]
+    groups = [{"before": old, "gradients": t.gradients, **t.state} for old, t in zip(before, run.tracks, strict=True)]
+    can_join = model.optimizer.is_elementwise and len(groups) > 1 and not any(t.missing.any() for t in run.tracks)
     truths: list[Array] = []
 
     def reference(_: Namespace, *arrays: Tensor) -> Rule:
-        xp, given, rounder = _Signs(truths), iter(arrays), active_rounder()
+        given = iter(arrays)
         tracks = [{name: next(given) for name in group} for group in groups]
-        params, gradients = ([track.pop(name) for track in tracks] for name in ("before", "gradients"))
-        states, history = [run.first_state(track) for track in tracks], []
-        settings: Mapping[str, Any] = {}
-        for step in range(run.steps):
-            if step in (0, run.halve_lr_before - 1):
-                settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
-                if rounder is not None:
-                    settings = {name: simulated_scalars(value, rounder, roundoff) for name, value in settings.items()}
-            present = [None if t.missing[step] else each[step] for t, each in zip(run.tracks, gradients, strict=True)]
-            updates, states = model.optimizer.step(xp, [p[step] for p in params], present, states, settings, run.format)
-            history.append(updates)
-        stacked = [xp.stack(updates) for updates in zip(*history, strict=True)]
-        return [p + update for p, update in zip(params, stacked, strict=True)] + stacked * with_updates, None
+        params = [track["before"] for track in tracks]
+        updates = (_updates_at_once if can_join else _updates)(model, run, _Signs(truths), tracks)
+        return [p + update for p, update in zip(params, updates, strict=True)] + updates * with_updates, None
 
     inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}
     return Op(run.optimizer, Domain(()), reference), Case(run.optimizer, run.dtype, inputs, {}, ())

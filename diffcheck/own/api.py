@@ -14,13 +14,13 @@ from diffcheck.search.triage import quietly
 
 from . import scope
 from .limits import Limits
-from .prepare import Prepared, Request, prepare
+from .prepare import Request, prepare
 from .report import Report
 from .spec import Spec
-from .stored import replay_folder
+from .stored import Ready, replay_folder
 
 
-def _replay_first(prepared: Prepared, folder: Path, report: Report, reported: Reported) -> None:
+def _replay_first(prepared: Ready, folder: Path, report: Report, reported: Reported) -> None:
     replayed, errors, left_out = replay_folder(prepared, folder)
     report.problems += errors
     report.not_tested += left_out
@@ -33,26 +33,55 @@ def _replay_first(prepared: Prepared, folder: Path, report: Report, reported: Re
 
 
 def _search(
-    prepared: Prepared, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
+    prepared: Ready, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
 ) -> None:
     warnings: dict[str, Finding] = {}
     refusals: list[str] = []
     missed: set[str] | None = None
-    for dtype, examples in examples_by_dtype(budget.examples, prepared.triage.dtypes).items():
+    for dtype, examples in examples_by_dtype(budget.examples, prepared.dtypes).items():
         if reported.is_enough:
             break
-        checked = explore(prepared.triage, dtype, replace(budget, examples=examples), reported, keep)
+        checked = explore(prepared.search, dtype, replace(budget, examples=examples), reported, keep)
         report.findings += checked.findings
         report.counts.update({str(status): count for status, count in checked.counts.items()})
         report.problems += [f"{dtype}: {checked.inconclusive}"] * bool(checked.inconclusive)
         report.notes += [note for note in sorted(checked.conventions) if note not in report.notes]
-        refusals += [f"{dtype}, which the framework refuses: {checked.refusal}"] * bool(checked.refusal)
+        refusals += [f"{dtype}, which is refused: {checked.refusal}"] * bool(checked.refusal)
         missed = set(checked.missed) if missed is None else missed & set(checked.missed)
         warnings = checked.excused | warnings
     report.warnings += warnings.values()
-    (report.problems if len(refusals) == len(prepared.triage.dtypes) else report.not_tested).extend(refusals)
+    (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
     if missed and not report.findings:
         report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")
+
+
+def valid_budget(examples: Any, seed: Any, timeout: Any) -> Budget:
+    if not isinstance(examples, Integral) or examples < 1 or not isinstance(seed, Integral):
+        raise UsageError(f"examples={examples!r}, seed={seed!r}: give whole numbers, and at least 1 example.")
+    if not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
+    return Budget(int(examples), int(seed))
+
+
+def run_check(prepared: Ready, budget: Budget, fixtures: str | os.PathLike[str] | None) -> Report:
+    test = scope.active[-1] if scope.active and fixtures is None else None
+    folder = Path(fixtures) if fixtures is not None else test.folder if test else None
+
+    def keep(finding: Finding) -> None:
+        if test is not None:
+            test.findings.append(finding)
+        elif folder is not None:
+            finding.save(folder)
+
+    with prepared.search.subject as subject:
+        report = Report(f"{subject.callee.origin} as {prepared.search.name} on {subject.backend}")
+        reported = Reported()
+        if folder is not None:
+            _replay_first(prepared, folder, report, reported)
+        _search(prepared, replace(budget, gradients=prepared.gradients), report, reported, keep)
+    report.not_tested[:0] = prepared.not_tested
+    report.notes += [*prepared.notes, *subject.notes]
+    return report
 
 
 def check(
@@ -83,31 +112,10 @@ def check(
     isolate: run `fn` in a child process, so that a segfault, or a call longer than `timeout` seconds, is a finding.
     fixtures: a folder whose cases are replayed first, and into which findings are written.
     """
-    if not isinstance(examples, Integral) or examples < 1 or not isinstance(seed, Integral):
-        raise UsageError(f"examples={examples!r}, seed={seed!r}: give whole numbers, and at least 1 example.")
-    if not isinstance(timeout, Real) or not timeout > 0:
-        raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
+    budget = valid_budget(examples, seed, timeout)
     settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
-    test = scope.active[-1] if scope.active and fixtures is None else None
-    folder = Path(fixtures) if fixtures is not None else test and test.folder
-
-    def keep(finding: Finding) -> None:
-        if test is not None:
-            test.findings.append(finding)
-        elif folder is not None:
-            finding.save(folder)
-
     with quietly():
-        prepared = prepare(Request(fn, like, *settings, timeout if isolate else None))
-        with prepared.triage.subject as subject:
-            report = Report(f"{subject.callee.origin} as {prepared.triage.op.name} on {subject.backend}")
-            reported = Reported()
-            if folder is not None:
-                _replay_first(prepared, folder, report, reported)
-            _search(prepared, Budget(int(examples), int(seed), gradients=prepared.gradients), report, reported, keep)
-    report.not_tested[:0] = prepared.not_tested
-    report.notes += [*prepared.notes, *subject.notes]
-    return report
+        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None)), budget, fixtures)
 
 
 def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:

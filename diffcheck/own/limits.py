@@ -13,7 +13,8 @@ from diffcheck.case import Case, gradient_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import widen
-from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
+from diffcheck.search.slicing import dimension_sizes
+from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf, is_batch, option_value
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import BATCH, BROADCAST_BATCH, Input
@@ -217,3 +218,25 @@ def untested(op: Op, limits: Limits) -> list[str]:
     return left + [
         f"the {each.of} where this is intended: {each.reason}" for each in as_list(limits.intended, Intended)
     ]
+
+
+def admits(domain: Domain, case: Case) -> bool:
+    """Whether a valid call of the op lies within a domain that limits have narrowed."""
+    sizes = dimension_sizes(domain, case)
+    for name, option in domain.options.items():
+        value = case.options[name]
+        if isinstance(option, Axis):
+            allowed = option.fixed in (None, value)
+        elif isinstance(option, FromShape):
+            allowed = value in option.choices(case.args[0].shape)
+        else:
+            allowed = isinstance(option, SizeOf) or value in [option_value(each, case.format) for each in option]
+        if not allowed:
+            return False
+    for each in (each for each in domain.inputs if each.is_float):
+        (low, high), values = bounds(each, case.format), widen(case.inputs[each.name])
+        if (values < low).any() or (values > high).any():
+            return False
+    has_rank = not any(each.batch for each in domain.inputs) or sum(map(is_batch, sizes)) in domain.batch_ranks
+    has_sizes = all(size in domain.allowed(label) for label, size in sizes.items())
+    return has_rank and has_sizes and not (domain.contiguous and case.layouts)

@@ -1,12 +1,14 @@
 """From a user's arguments to a `Triage`: the op within its limits, the subject, and the framework's own op."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from diffcheck.case import Outcome, is_gradient
 from diffcheck.errors import UsageError, require_known
+from diffcheck.findings.fixture import Fixture
 from diffcheck.findings.known_deviations import deviations_for
 from diffcheck.frameworks.backends import (
     BACKENDS,
@@ -21,12 +23,15 @@ from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
+from diffcheck.optim import is_optimizer
 from diffcheck.oracle.judge import Trial
+from diffcheck.search.explore import OpSearch
 from diffcheck.search.generate import ordinary_case
+from diffcheck.search.replay import Replayed, replay_case, validated
 from diffcheck.search.triage import Triage
 from diffcheck.strategies.formats import FORMATS, format_name
 
-from .limits import Limits, as_list, exemptions, in_place_names, restricted, untested
+from .limits import Limits, admits, as_list, exemptions, in_place_names, restricted, untested
 from .signature import expected_call, fit
 from .spec import Spec, with_reference, without_reference
 
@@ -57,6 +62,24 @@ class Prepared:
     gradients: bool
     not_tested: list[str]
     notes: list[str]
+
+    @property
+    def search(self) -> OpSearch:
+        return OpSearch(self.triage)
+
+    @property
+    def dtypes(self) -> Sequence[str]:
+        return self.triage.dtypes
+
+    def replay(self, stored: Fixture, path: Path) -> Replayed | None:
+        """None if the case lies outside the limits."""
+        domain = self.triage.op.domain
+        if list(stored.case.inputs) != [each.name for each in domain.inputs]:
+            return None
+        case = validated(self.triage.op, stored.case, path)
+        if case.dtype not in self.dtypes or not admits(domain, case):
+            return None
+        return replay_case(self.triage, case if self.gradients else replace(case, upstream=()))
 
 
 def chosen_dtypes(given: Any, like: str | Spec) -> list[str]:
@@ -161,6 +184,10 @@ def prepare(request: Request) -> Prepared:
     if not isinstance(request.like, str | Spec):
         raise UsageError(
             f"like is {request.like!r}. Give the name of an op (see `diffcheck list`), or a diffcheck.Spec."
+        )
+    if is_optimizer(request.like):
+        raise UsageError(
+            f"{request.like} is an optimizer. Check one with diffcheck.check_optimizer(factory, like=...)."
         )
     if not isinstance(request.limits, Limits):
         raise UsageError(f"limits is {request.limits!r}. Give a diffcheck.Limits(...).")

@@ -33,7 +33,7 @@ def _table(results: Results) -> Table:
         for record in records:
             groups[record["name"], record["backend"]].append(record)
     backends = sorted({backend for _, backend in checks}, key=lambda name: (name in ("torch", "jax"), name == "jax"))
-    table = Table("op", *backends, "out of range", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("name", *backends, "out of range", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in sorted({name for name, _ in checks}):
         counts = sum(
             (Counter(check["counts"]) for backend in backends for check in checks[name, backend]), Counter[str]()

@@ -138,6 +138,10 @@ class OpSearch:
         return diagnose(self._triage, shrunk, first_found)
 
 
+def as_search(searched: Triage | Search) -> Search:
+    return OpSearch(searched) if isinstance(searched, Triage) else searched
+
+
 def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> str:
     if 2 * check.cases < budget.examples:
         others = ", ".join(f"{count} {status}" for status, count in check.counts.items() if status not in JUDGED)
@@ -153,7 +157,7 @@ def explore(
     on_finding: Callable[[Finding], None] = lambda finding: None,
 ) -> Check:
     """Judges cases until `budget.examples` are decided, or further ones would only repeat what was found."""
-    search, reported = OpSearch(searched) if isinstance(searched, Triage) else searched, reported or Reported()
+    search, reported = as_search(searched), reported or Reported()
     check = Check(search.name, search.subject.backend, dtype, search.subject.device)
     slots: set[str] = set()
     exercised: set[str] = set()

@@ -13,14 +13,16 @@ from diffcheck.findings.known_deviations import deviations_for
 from diffcheck.frameworks.backends import own_subject, require_available
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
+from diffcheck.optim import OPTIMIZERS, is_optimizer
 from diffcheck.oracle.verdict import Status
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import is_float
 
+from .explore import Search, as_search
 from .generate import output_shapes
 from .slicing import dimension_sizes
+from .steps import own_step_search
 from .triage import Triage, quietly
-from .writeup import write_up
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,21 @@ def validated(op: Op, case: Case, path: Path) -> Case:
     return case
 
 
-def replay_case(triage: Triage, case: Case) -> Replayed:
+def replay_case(searched: Triage | Search, case: Case) -> Replayed:
+    search = as_search(searched)
     with quietly():
-        assessment = triage.assess(case)
+        assessment = search.assess(case)
         if assessment.errors or assessment.excused:
             excuse = None if assessment.errors else assessment.excused[0][0]
-            return Replayed(assessment.verdict.status, write_up(triage, assessment, excuse))
+            return Replayed(assessment.verdict.status, search.write_up(assessment, excuse))
     return Replayed(assessment.verdict.status, None)
+
+
+def own_search(name: str, backend: str, device: str, *, strict: bool = False) -> Search:
+    """For a backend's own version of an op or an optimizer."""
+    if is_optimizer(name):
+        return own_step_search(OPTIMIZERS[name], backend, device, strict=strict)
+    return as_search(own_triage(find_op(name), backend, device, strict=strict))
 
 
 def stored_op(stored: fixture.Fixture, path: Path) -> Op:
@@ -97,6 +107,10 @@ def stored_op(stored: fixture.Fixture, path: Path) -> Op:
 
 
 def replay_own(stored: fixture.Fixture, path: Path, *, strict: bool = False) -> Replayed:
-    """Replays a fixture on the backend's own op."""
+    """Replays a fixture on the backend's own op or optimizer."""
+    if is_optimizer(stored.case.op):
+        require_available(stored.backend, stored.device)
+        search = own_step_search(OPTIMIZERS[stored.case.op], stored.backend, stored.device, strict=strict)
+        return replay_case(search, search.validated(stored.case, path))
     op = stored_op(stored, path)
     return replay_case(own_triage(op, stored.backend, stored.device, strict=strict), validated(op, stored.case, path))

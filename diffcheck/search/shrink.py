@@ -1,5 +1,6 @@
 """Shrinks a failure twice: Hypothesis shrinks its recipe, then its arrays are simplified."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
@@ -45,7 +46,10 @@ class Assesses(Protocol):
 class Probe:
     """Asks whether variants of a case fail as it did, within a budget."""
 
-    def __init__(self, triage: Assesses, original: Mismatch, budget: int) -> None:
+    def __init__(
+        self, triage: Assesses, original: Mismatch, budget: int, cost: Callable[[Case], int] = lambda case: 1
+    ) -> None:
+        self._cost = cost
         self._triage, self._original, self.budget = triage, original, budget
         self._compiled: set[str] = set()
         self._seen: dict[int, Mismatch | None] = {}
@@ -55,7 +59,7 @@ class Probe:
         if self.budget <= 0:
             raise OutOfBudget
         signature = repr((case.dtype, [array.shape for array in case.args], case.options))
-        self.budget -= 1 + min(case_size(case) // _ELEMENTS_PER_EVALUATION, 3)
+        self.budget -= self._cost(case) + min(case_size(case) // _ELEMENTS_PER_EVALUATION, 3)
         self.budget -= _COMPILE_COST if self._triage.subject.compiles and signature not in self._compiled else 0
         self._compiled.add(signature)
         return self._triage.assess(case, quick=True)

@@ -12,17 +12,17 @@ from diffcheck.case import Outcome
 from diffcheck.findings.deviation import is_numeric
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.hyperparameters import conflict
-from diffcheck.optim.trajectory import PARAMETER, Track, Trajectory
+from diffcheck.optim.trajectory import PARAMETER, Track, Trajectory, with_steps
 from diffcheck.optim.variants import variants_of
 from diffcheck.oracle.allowance import QUICK_SAMPLES
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Status
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.layouts import CONTIGUOUS
-from diffcheck.strategies.trajectories import Space
+from diffcheck.strategies.trajectories import LONG_RUN, Space
 
 from .shrink import OutOfBudget, Probe
-from .step_shrink import reshaped, window, with_steps, with_track, without_missing, without_state
+from .step_shrink import cost_in_steps, reshaped, window, with_track, without_missing, without_state
 from .step_triage import Judging, StepTriage
 from .triage import Assessment
 
@@ -33,7 +33,7 @@ def _telling(run: Trajectory, ranks: Sequence[int]) -> Iterator[Trajectory]:
     """With the same hyperparameters: enough steps and scales to tell variants apart that a minimal case can't."""
     rng, fmt, steps = np.random.default_rng(0), run.format, 8
     shapes = [(3, 4), (5,) if 1 in ranks else (5, 2)]
-    for scale, start in ((1.0, 1.0), (1e-4, 0.0)):
+    for scale, start in ((1.0, 1.0), (1e-7, 0.0), (1e-4, 0.0)):
         falling = scale * np.geomspace(3, 0.03, steps)
         tracks = tuple(
             Track(
@@ -49,14 +49,15 @@ def _telling(run: Trajectory, ranks: Sequence[int]) -> Iterator[Trajectory]:
 class Matcher:
     """Tries other optimizers against what the subject made of a few trajectories."""
 
-    def __init__(self, triage: StepTriage, space: Space, failing: Sequence[Trajectory]) -> None:
-        runs = [*failing, *_telling(failing[-1], space.ranks)]
-        self._triage, self._trials = triage, [(run, Trial(triage.subject, run.case)) for run in runs]
+    def __init__(self, triage: StepTriage, runs: Sequence[Trajectory]) -> None:
+        self._triage, self._last = triage, runs[-1]
+        # Most candidates fail on the first, so that is the cheapest.
+        self._trials = [(run, Trial(triage.subject, run.case)) for run in sorted(runs, key=lambda run: run.steps)]
 
     def _ignores_last_digits(self) -> bool:
         """Whether the first step stays the same, bit for bit, when float32 gradients change in their fifth digit."""
         fmt = FORMATS["float32"]
-        run = replace(with_steps(self._trials[-1][0], [0]), dtype=fmt.name)
+        run = replace(with_steps(self._last, [0]), dtype=fmt.name)
         ripple = 1 + 2.0**-17 * np.cos(np.arange(run.tracks[0].param.size)).reshape(run.tracks[0].param.shape)
         results = []
         for factor in (1, ripple):
@@ -84,6 +85,18 @@ class Matcher:
         return is_telling
 
 
+def follows(triage: StepTriage, space: Space, convention: str, dtype: str) -> bool:
+    """Whether the subject matches the optimizer with this convention, and not without it."""
+    runs: list[Trajectory] = []
+    for end in (0, -1):
+        values = {name: each[end] for name, each in space.hyperparameters.items()}
+        runs += (
+            _telling(Trajectory(triage.optimizer.name, dtype, (), values), space.ranks) if not conflict(values) else []
+        )
+    matcher = Matcher(triage, runs)
+    return not matcher.matches() and matcher.matches((convention,))
+
+
 def _other_values(optimizer: Optimizer, run: Trajectory) -> Iterator[dict[str, Any]]:
     for name, values in optimizer.hyperparameters.items():
         yield from ({name: value} for value in dict.fromkeys(values) if value != run.hyperparameters[name])
@@ -93,7 +106,7 @@ class _Diagnosis:
     def __init__(self, triage: StepTriage, space: Space, shrunk: Assessment, first_found: Assessment) -> None:
         self._triage, self._space, self._mismatch = triage, space, shrunk.errors[0]
         self._run, self._first = Trajectory.of(shrunk.case), Trajectory.of(first_found.case)
-        self._probe = Probe(triage, self._mismatch, _BUDGET)
+        self._probe = Probe(triage, self._mismatch, _BUDGET, cost_in_steps)
 
     def _passes(self, run: Trajectory | None) -> bool:
         return run is not None and self._probe.assess(run.case).verdict.status in (Status.PASSED, Status.KNOWN)
@@ -101,10 +114,12 @@ class _Diagnosis:
     def match(self) -> Iterator[str]:
         if not is_numeric(self._mismatch):
             return
-        optimizer, matcher = self._triage.optimizer, Matcher(self._triage, self._space, [self._run, self._first])
+        optimizer = self._triage.optimizer
+        failing = [self._run] if self._first.steps > LONG_RUN else [self._run, self._first]
+        matcher = Matcher(self._triage, [*failing, *_telling(self._first, self._space.ranks)])
         names = [name for name in variants_of(optimizer) if name not in self._run.conventions]
         says = f"matches {optimizer.title} with"
-        if self._mismatch.got == getattr(self._mismatch, "before", None):
+        if self._mismatch.got == getattr(self._mismatch, "before", None) and self._mismatch.slot == PARAMETER:
             yield "the parameter didn't move"
         for name in (name for name in names if matcher.matches((name,))):
             yield f"{says} {name}"

@@ -37,7 +37,7 @@ from .dealer import Dealer, deal
 
 _BATCH = 20
 _WARM_UP = 3  # steps whose state is the drawn one
-_SMALL_SIGNATURES = 8  # that a compiling subject gets when it has no budget
+_SMALL_SIGNATURES = 4  # that a compiling subject gets when it has no budget
 
 
 def _affordable_setups(space: Space, fmt: Format, seed: str, count: int) -> list[Setup]:

@@ -1,13 +1,14 @@
 """Shrinks a failing trajectory: in steps, tensors, elements and hyperparameters, then to rounder numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from diffcheck.case import Case
 from diffcheck.optim.declaration import Optimizer
-from diffcheck.optim.trajectory import Trajectory, state_shapes
+from diffcheck.optim.trajectory import Trajectory, state_shapes, with_steps
 from diffcheck.optim.variants import varied
 from diffcheck.oracle.steps import StepMismatch
 from diffcheck.strategies.formats import Array
@@ -19,23 +20,18 @@ from .simplify import SIZES, simpler_numbers, to_digits
 from .step_triage import StepTriage
 from .triage import Assessment
 
-BUDGET = 400
+_BUDGET = 400
+_STEPS_PER_EVALUATION = 16
 _ONE_BY_ONE = 8
+
+
+def cost_in_steps(case: Case) -> int:
+    return 1 + Trajectory.of(case).steps // _STEPS_PER_EVALUATION
 
 
 def with_track(run: Trajectory, number: int, **changes: object) -> Trajectory:
     track = replace(run.tracks[number], **changes)  # type: ignore[arg-type]
     return replace(run, tracks=(*run.tracks[:number], track, *run.tracks[number + 1 :]))
-
-
-def with_steps(run: Trajectory, kept: Sequence[int]) -> Trajectory:
-    def moved(before: int) -> int:
-        position = sum(step + 1 < before for step in kept) + 1
-        return position if before and position <= len(kept) else 0
-
-    tracks = tuple(replace(t, gradients=t.gradients[list(kept)], missing=t.missing[list(kept)]) for t in run.tracks)
-    events = {"restore_before": moved(run.restore_before), "halve_lr_before": moved(run.halve_lr_before)}
-    return replace(run, tracks=tracks, **events)  # type: ignore[arg-type]
 
 
 def without_state(run: Trajectory) -> Trajectory:
@@ -88,9 +84,9 @@ class _Simplifier:
         return self._mismatch.index if isinstance(self._mismatch, StepMismatch) else ()
 
     def _fewer_steps(self) -> None:
-        if self._where() and (failing := np.nonzero(self._mismatch.failing)[0].min() + 1) < self._run.steps:
-            self._accept(with_steps(self._run, range(failing)))
-        passes = 0
+        if isinstance(self._mismatch, StepMismatch) and self._mismatch.first_step < self._run.steps:
+            self._accept(with_steps(self._run, range(self._mismatch.first_step)))
+        passes = max(self._run.steps - _ONE_BY_ONE, 0) if self._where() else 0
         while self._run.steps - passes > 1:
             middle = (passes + self._run.steps) // 2
             passes = passes if self._accept(with_steps(self._run, range(middle))) else middle
@@ -191,7 +187,7 @@ def _constants(values: Array, name: str) -> Iterator[Array]:
 
 def shrink_steps(triage: StepTriage, space: Space, found: Assessment) -> Assessment:
     """The simplest trajectory that fails as the first error of `found` does, confirmed with every sample."""
-    probe = Probe(triage, found.errors[0], BUDGET)
+    probe = Probe(triage, found.errors[0], _BUDGET, cost_in_steps)
     with suppress(OutOfBudget):
         _Simplifier(triage.optimizer, space, found, probe).simplify()
     return confirmed(triage, found, probe)

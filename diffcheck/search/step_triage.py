@@ -9,12 +9,13 @@ from diffcheck.findings.deviation import StepDeviation, is_numeric
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.optim.declaration import Optimizer
-from diffcheck.optim.trajectory import Trajectory
+from diffcheck.optim.trajectory import Trajectory, with_steps
 from diffcheck.optim.variants import varied
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.judge import Trial
-from diffcheck.oracle.steps import Model, StepExpectation
+from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch
 from diffcheck.oracle.verdict import Kind, Mismatch, Status
+from diffcheck.strategies.trajectories import LONG_RUN
 
 from .triage import Assessment
 
@@ -31,6 +32,14 @@ class StepTriage:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
         judging = Judging(self, case, Trial(self.subject, case))
         assessment = judging.assess(GLANCE_SAMPLES)
+        run, first = Trajectory.of(case), next(iter(assessment.errors), None)
+        if run.steps > LONG_RUN and isinstance(first, StepMismatch):  # where samples are dear
+            if quick:
+                return assessment
+            if (end := first.first_step * 5 // 4 + 2) < run.steps // 2:
+                shorter = self.assess(with_steps(run, range(end)).case, reported=reported)
+                if shorter.errors:
+                    return shorter
         for samples in (QUICK_SAMPLES,) if quick else (QUICK_SAMPLES, FULL_SAMPLES):
             is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
             if is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches):

@@ -10,8 +10,10 @@ import pytest
 from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
 from diffcheck.findings.known_deviations import DEVIATIONS
+from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
 from diffcheck.frameworks.backends import why_unavailable
-from diffcheck.ops import CATALOGUE
+from diffcheck.ops import CATALOGUE, Op
+from diffcheck.optim import OPTIMIZERS, Optimizer
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, Results, keep, replay_command
 from diffcheck.search.replay import replay_own
@@ -25,7 +27,7 @@ OUTBOX = pytest.StashKey[Record]()  # what a test sends to the controller, insid
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("diffcheck suite").addoption
-    add("--ops", help="ops to check, separated by commas (default: all)")
+    add("--ops", help="ops and optimizers to check, separated by commas (default: all)")
     add("--backends", help="numpy, cupy, torch, jax (default: those installed)")
     add("--dtypes", help="float64, float32, bfloat16, float16 (default: all)")
     add("--device", default="cpu", help="cpu or cuda")
@@ -96,11 +98,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     chosen = metafunc.config.stash[SELECTION]
     if "op_check" in metafunc.fixturenames:
+        declared: dict[str, Op | Optimizer] = {**OPTIMIZERS, **CATALOGUE}
         pairs = [(op, backend) for backend in chosen.backends for op in chosen.ops]
-        bound = [(op, backend) for op, backend in pairs if backend in ("numpy", "cupy", *CATALOGUE[op].bindings)]
+        bound = [(op, backend) for op, backend in pairs if backend in ("numpy", "cupy", *declared[op].bindings)]
         metafunc.parametrize("op_check", [(*pair, dtype) for pair in bound for dtype in chosen.dtypes], ids="-".join)
     if "deviation" in metafunc.fixturenames:
-        relevant = [each for each in DEVIATIONS if each.backend in chosen.backends and set(each.ops) & set(chosen.ops)]
+        relevant = [
+            each
+            for each in (*DEVIATIONS, *STEP_DEVIATIONS)
+            if each.backend in chosen.backends and set(each.ops) & set(chosen.ops)
+        ]
         metafunc.parametrize("deviation", relevant, ids=[each.name for each in relevant])
 
 

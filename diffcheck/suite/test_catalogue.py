@@ -1,16 +1,15 @@
-"""Every op on every backend in every dtype, and the known deviations. The plugin supplies the parameters."""
+"""Every op and optimizer by backend and dtype, and the known deviations. The plugin supplies the parameters."""
 
 import pytest
 
 from diffcheck.findings import fixture
-from diffcheck.findings.deviation import Deviation
+from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
 from diffcheck.frameworks.backends import version
-from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
 from diffcheck.search.explore import Budget, examples_by_dtype, explore
-from diffcheck.search.replay import own_triage, replay_own
+from diffcheck.search.replay import own_search, replay_own
 from diffcheck.suite.plugin import SELECTION
 
 
@@ -19,8 +18,8 @@ def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest
     budget = Budget(examples_by_dtype(chosen.examples, chosen.dtypes)[dtype], chosen.seed, chosen.signatures.get(dtype))
     found: list[Finding] = []
     try:
-        triage = own_triage(CATALOGUE[name], backend, chosen.device, strict=chosen.strict)
-        check = explore(triage, dtype, budget, on_finding=found.append)
+        search = own_search(name, backend, chosen.device, strict=chosen.strict)
+        check = explore(search, dtype, budget, on_finding=found.append)
     except KeyboardInterrupt:  # no report will be sent for this test
         for finding in found:
             finding.save(chosen.out)
@@ -36,7 +35,7 @@ def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest
         pytest.skip(f"unsupported: {check.refusal}")
 
 
-def test_known_deviation(deviation: Deviation, outbox: Record) -> None:
+def test_known_deviation(deviation: Known, outbox: Record) -> None:
     replayed = replay_own(fixture.load(deviation.fixture), deviation.fixture)
     if replayed.finding is None:
         here = f"{deviation.backend} {version(deviation.backend)}"

@@ -1,0 +1,1 @@
+"""Optimizers under abuse: extreme, ill-conditioned, noisy and sparse gradients."""

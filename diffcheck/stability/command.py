@@ -1,0 +1,84 @@
+"""`diffcheck stability`."""
+
+import ast
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffcheck.errors import UsageError
+from diffcheck.suite.selection import chosen_backends, imported, listed
+
+FORMAT = "diffcheck-stability"
+VERSION = 1
+
+
+def _hyperparameter(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UsageError(f"--set {text} has no value. Write NAME=VALUE, such as lr=0.01 or betas=0.9,0.99.")
+    try:
+        return name, ast.literal_eval(value.capitalize() if value.lower() in ("true", "false", "none") else value)
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
+        return name, value  # a word, or something that its validation will explain
+
+
+@click.command()
+@click.argument("optimizers", metavar="[NAME | MODULE:FACTORY]...", nargs=-1)
+@click.option("--scenario", "scenarios", multiple=True, help="By name; may be given again.  [default: all]")
+@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@click.option("--like", metavar="NAME", help="The built-in optimizer that your factory implements.")
+@click.option("--lr", type=float, help="Short for --set lr=...")
+@click.option("--set", "values", metavar="NAME=VALUE", multiple=True, help="A hyperparameter, by torch's name.")
+@click.option("--steps", type=int, default=100, show_default=True)
+@click.option("--tolerance", type=float, default=1e-6, show_default=True, help="Less movement counts as none.")
+@click.option("--max-norm", type=float, default=1e10, help="The largest allowed parameter norm.  [default: 1e10]")
+@click.option("--min-progress", type=float, default=1e-8, show_default=True, help="The least relative progress.")
+@click.option("--dtype", default="float32", show_default=True)
+@click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option(
+    "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the loss curves here."
+)
+def stability(
+    optimizers: tuple[str, ...],
+    scenarios: tuple[str, ...],
+    backends: str | None,
+    like: str | None,
+    lr: float | None,
+    values: tuple[str, ...],
+    json_path: Path | None,
+    **settings: Any,
+) -> None:
+    """Run optimizers, by default all built-in ones, through hard scenarios."""
+    from rich.console import Console
+
+    from diffcheck.findings.store import write_atomically
+    from diffcheck.optim import OPTIMIZERS, find_optimizer
+    from diffcheck.optim.hyperparameters import completed
+    from diffcheck.report.stability import show_stability
+
+    from .api import StabilityReport, check_stability
+
+    given = dict(map(_hyperparameter, values)) | ({} if lr is None else {"lr": lr})
+    chosen = chosen_backends(backends, settings["device"])
+    entrants: list[tuple[Any, str | None]] = []
+    for name in listed(optimizers) or sorted(OPTIMIZERS):
+        if ":" in name:
+            entrants.append((imported(name), chosen[0] if backends else None))
+        else:
+            completed(find_optimizer(name), given)  # before the others have run
+            entrants += [(name, each) for each in chosen if each in ("numpy", "cupy", *OPTIMIZERS[name].bindings)]
+    if not entrants:
+        raise UsageError(f"{optimizers[0]} has no {chosen[0]} binding. Choose another backend.")
+    common = {"scenarios": listed(scenarios), "like": like, "hyperparameters": given, **settings}
+    reports = [check_stability(optimizer, framework=backend, **common) for optimizer, backend in entrants]
+    report = StabilityReport([result for each in reports for result in each.results])
+    show_stability(report.results, Console(highlight=False))
+    if json_path is not None:
+        document = {"format": FORMAT, "version": VERSION, "settings": settings, "hyperparameters": given}
+        document["results"] = [result.record() for result in report.results]
+        write_atomically(json_path, (json.dumps(document, default=repr) + "\n").encode())
+    sys.exit(0 if report.ok else 1)
