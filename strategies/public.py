@@ -17,6 +17,7 @@ from .layouts import BROADCAST, LAYOUTS, place, repeat_along_some_axes
 from .recipes import draw_recipe
 from .signatures import draw_signature
 from .spec import SpecError, parse_spec
+from .streams import ORDINARY_STREAM, hard_streams
 from .triggers import Trigger, plan
 from .values import ORDINARY, hard_values
 
@@ -146,3 +147,11 @@ def inputs(draw: st.DrawFn, spec: str, dtype: DTypeLike = "float32") -> tuple[Ar
     trigger = pick(draw, triggers)
     recipe = draw_recipe(draw, domain, fmt, draw_signature(draw, domain, trigger.extent), trigger)
     return tuple(place(array, recipe.layouts[name]).view for name, array in recipe.inputs().items())
+
+
+@st.composite
+def gradient_streams(draw: st.DrawFn, shape: ShapeLike = None, dtype: DTypeLike = "float32", steps: int = 8) -> Array:
+    """A gradient for each step, along axis 0: ordinary, constant, alternating, sparse, zero, or of extreme scale."""
+    fmt, drawn = _format(draw, dtype), _shape(draw, shape)
+    stream = pick(draw, (ORDINARY_STREAM, *hard_streams(fmt)))
+    return fmt.round(np.clip(stream.expand(_rng(draw), (steps, *drawn)), -fmt.max, fmt.max))

@@ -4,6 +4,8 @@ from diffcheck.case import Case
 from diffcheck.frameworks.backends import make_subject
 from diffcheck.frameworks.subject import Callee
 from diffcheck.ops import CATALOGUE
+from diffcheck.optim import OPTIMIZERS
+from diffcheck.optim.trajectory import Track, Trajectory
 from diffcheck.search.generate import output_shapes
 from diffcheck.search.triage import Triage, quietly
 from diffcheck.strategies.formats import FORMATS
@@ -23,6 +25,12 @@ def make_case(op, dtype="float32", upstream=1.0, options=None, layouts=None, **i
     with quietly():
         (shape,) = output_shapes(declared, arrays, options or {})
     return Case(op, dtype, arrays, options or {}, (fmt.round(np.broadcast_to(upstream, shape)),), layouts or {})
+
+
+def make_trajectory(optimizer, param, gradients, dtype="float32", **hyperparameters):
+    fmt = FORMATS[dtype]
+    track = Track(fmt.round(param), fmt.round(gradients), np.zeros(len(gradients), bool))
+    return Trajectory(optimizer, dtype, (track,), OPTIMIZERS[optimizer].defaults | hyperparameters)
 
 
 def assess(function, case, framework="numpy", **settings):

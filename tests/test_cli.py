@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from diffcheck.cli import main
 from diffcheck.frameworks.backends import why_unavailable
 from diffcheck.ops import CATALOGUE
+from diffcheck.optim import OPTIMIZERS
 
 # Ops whose native gradient is wrong, or whose worker dies: the run's own paths, without a fault in a framework.
 FAULTY_OPS = """
@@ -131,7 +132,9 @@ def test_ctrl_c_keeps_what_was_found(tmp_path, workers):
 
 def test_list():
     rows = json.loads(CliRunner().invoke(main, ["list", "--json"]).output)
-    assert {row["name"]: row["kind"] for row in rows} == dict.fromkeys(CATALOGUE, "op")
+    assert {row["name"]: row["kind"] for row in rows} == dict.fromkeys(CATALOGUE, "op") | dict.fromkeys(
+        OPTIMIZERS, "optimizer"
+    )
     assert "embedding(table[V, D], ids[...]: ids(V))" in CliRunner().invoke(main, ["list"]).output
 
 

@@ -8,8 +8,9 @@ from helpers import make_case
 
 from diffcheck.frameworks.backends import own_subject, why_unavailable
 from diffcheck.ops import CATALOGUE
+from diffcheck.optim import OPTIMIZERS
 from diffcheck.search.explore import Budget, explore
-from diffcheck.search.replay import own_triage
+from diffcheck.search.replay import own_search, own_triage
 
 
 @pytest.fixture
@@ -18,10 +19,10 @@ def stand_in(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
-def test_every_op_runs_on_the_stand_in(name, stand_in):
+@pytest.mark.parametrize("name", [*CATALOGUE, *OPTIMIZERS])
+def test_every_op_and_optimizer_runs_on_the_stand_in(name, stand_in):
     for dtype in ("float32", "bfloat16"):
-        check = explore(own_triage(CATALOGUE[name], "cupy", "cuda"), dtype, Budget(24))
+        check = explore(own_search(name, "cupy", "cuda"), dtype, Budget(24))
         assert not check.findings, check.findings[0]
         assert not check.inconclusive
 

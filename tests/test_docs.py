@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -33,3 +34,8 @@ def test_links_lead_somewhere(page):
         text = (page.parent / target if target else page).read_text()
         titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in {title.lower().replace(" ", "-") for title in titles}
+
+
+def test_the_optimizer_table_is_that_of_the_declarations():
+    generator = runpy.run_path(ROOT / "docs" / "optimizer_table.py")
+    assert generator["PAGE"].read_text() == generator["page"](), "Run: python docs/optimizer_table.py"

@@ -133,3 +133,9 @@ def test_every_permutation_of_three_axes_is_drawn():
     drawn = {case.options["axes"] for case in cases("transpose", "float32", 120)}
     assert sum(len(axes) == 3 for axes in drawn) == math.factorial(3)
     assert {len(axes) for axes in drawn} >= {2, 3, 4}
+
+
+@given(dc.gradient_streams((3, 2), "bfloat16", steps=5))
+def test_a_gradient_stream_is_finite_and_has_its_steps_first(stream):
+    assert (stream.shape, stream.dtype.name) == ((5, 3, 2), "bfloat16")
+    assert np.isfinite(stream).all()

@@ -5,13 +5,13 @@ from typing import Any
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.optim.adam import radam, rectifier
 from diffcheck.optim.declaration import StepRule
-from diffcheck.optim.parts import Settings, State, Step, average
+from diffcheck.optim.parts import Settings, State, Step, average, mean_square
 from diffcheck.optim.signs import resized
 from diffcheck.optim.variants import adjusting, around, with_rule
 
 
 def _difference_of_squares(state: State, g: Tensor, alpha: float) -> Tensor:
-    return average(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
+    return mean_square(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
 
 
 def _late_rprop(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:

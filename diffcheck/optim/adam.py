@@ -6,7 +6,7 @@ from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import optimizer
 from .hyperparameters import BETAS, OFF_ON, decays, epsilons, rates
-from .parts import Settings, State, Step, average
+from .parts import Settings, State, Step, average, mean_square
 from .variants import BETAS_SWAPPED, EPS_INSIDE, MISCOUNTS, adjusting, with_rule
 
 _MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu"}
@@ -25,7 +25,7 @@ def _correction(h: Settings, moment: int) -> Any:
 
 def _moments(state: State, g: Tensor, h: Settings) -> State:
     first = average(state, "exp_avg", g, h.betas[0])
-    return {"exp_avg": first, "exp_avg_sq": average(state, "exp_avg_sq", g * g, h.betas[1])}
+    return {"exp_avg": first, "exp_avg_sq": mean_square(state, "exp_avg_sq", g * g, h.betas[1])}
 
 
 def _running_maximum(xp: Namespace, state: State, square: Tensor) -> State:

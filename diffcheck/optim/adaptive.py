@@ -1,12 +1,13 @@
 """Steps scaled by a running sum or mean of squared gradients."""
 
+from dataclasses import replace
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import optimizer
 from .hyperparameters import OFF_ON, decays, epsilons, rates
-from .parts import Settings, State, Step, average
+from .parts import Settings, State, Step, average, mean_square
 from .variants import EPS_INSIDE, MISCOUNTS, with_rule
 
 
@@ -30,7 +31,11 @@ def _optax_adagrad(
     {"sum": "sum_of_squares"},
     torch=lambda torch, params, **options: torch.optim.Adagrad(params, **options),
     optax=_optax_adagrad,
-    conventions={"jax": EPS_INSIDE},
+    conventions={
+        "jax": replace(
+            EPS_INSIDE, detail="torch gives the same with eps=0, and optax's eps added to initial_accumulator_value"
+        )
+    },
     paths=("plain", "foreach", "fused"),
     variants=MISCOUNTS,
 )
@@ -47,9 +52,9 @@ def adagrad(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> S
     optax=lambda optax, lr, rho, eps, weight_decay: optax.adadelta(lr, rho, eps, weight_decay),
 )
 def adadelta(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
-    square = average(state, "square_avg", g * g, h.rho)
+    square = mean_square(state, "square_avg", g * g, h.rho)
     delta = xp.sqrt(state.get("acc_delta", xp.zeros_like(g)) + h.eps) / xp.sqrt(square + h.eps) * g
-    return -h.lr * delta, {"square_avg": square, "acc_delta": average(state, "acc_delta", delta * delta, h.rho)}
+    return -h.lr * delta, {"square_avg": square, "acc_delta": mean_square(state, "acc_delta", delta * delta, h.rho)}
 
 
 def _optax_rmsprop(
@@ -96,7 +101,7 @@ def _rate_inside_the_buffer(xp: Namespace, p: Tensor, g: Tensor, state: State, h
     ),
 )
 def rmsprop(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
-    new = {"square_avg": average(state, "square_avg", g * g, h.alpha)}
+    new = {"square_avg": mean_square(state, "square_avg", g * g, h.alpha)}
     if h.centered:
         variance = getattr(h, "variance", running_variance)(state, g, h.alpha)
         new |= {"grad_avg": average(state, "grad_avg", g, h.alpha), "variance": variance}

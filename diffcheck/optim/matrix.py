@@ -10,7 +10,7 @@ from diffcheck.native.simulator import computing_in
 
 from .declaration import optimizer
 from .hyperparameters import OFF_ON, ON_OFF, decays, rates
-from .parts import Settings, State, Step, average
+from .parts import Settings, State, Step, average, mean_square
 from .variants import MISCOUNTS, adjusting, with_rule
 
 
@@ -20,12 +20,12 @@ def _rms(xp: Namespace, values: Tensor, h: Settings) -> Tensor:
 
 def _factors(xp: Namespace, state: State, square: Tensor, decay: float, rows: int, columns: int) -> State:
     if square.ndim < 2:
-        return {"variance": average(state, "variance", square, decay)}
+        return {"variance": mean_square(state, "variance", square, decay)}
     means = {
         "row_var": xp.mean(square, axis=columns, keepdims=True),
         "col_var": xp.mean(square, axis=rows, keepdims=True),
     }
-    return {name: average(state, name, mean, decay) for name, mean in means.items()}
+    return {name: mean_square(state, name, mean, decay) for name, mean in means.items()}
 
 
 def _clipped_and_scaled(xp: Namespace, p: Tensor, direction: Tensor, lr: float, h: Settings) -> Tensor:

@@ -14,6 +14,11 @@ def average(state: State, name: str, new: Tensor, decay: float) -> Tensor:
     return state[name] + (1 - decay) * (new - state[name]) if name in state else (1 - decay) * new
 
 
+def mean_square(state: State, name: str, square: Tensor, decay: float) -> Tensor:
+    """The same for what can't cancel, spelt so that an overflow stays Inf and doesn't turn into NaN."""
+    return decay * state[name] + (1 - decay) * square if name in state else (1 - decay) * square
+
+
 def root(xp: Namespace, square: Tensor, eps: float, correction: float = 1.0) -> Tensor:
     """The denominator of an adaptive step."""
     return (xp.sqrt(square) if correction == 1 else xp.sqrt(square) / correction**0.5) + eps

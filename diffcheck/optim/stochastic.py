@@ -53,7 +53,7 @@ def sgd(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
     return -h.lr * (g + h.momentum * buffer if h.nesterov else buffer), {"momentum_buffer": buffer}
 
 
-def _torch_clipped(torch: Any, params: list[Any], lr: float, max_norm: float, foreach: bool) -> Any:
+def _torch_clipped(torch: Any, params: list[Any], lr: float, max_norm: float, foreach: bool | None = None) -> Any:
     def clip(*_: Any) -> None:
         torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=foreach)
 

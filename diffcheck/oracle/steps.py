@@ -137,9 +137,12 @@ class StepExpectation:
         before = [np.where(np.isfinite(old), old, np.asarray(np.nan, old.dtype)) for old in before]
         expectation = self._expectation(results, before, len(got) > count)
         slots = {output_slot(position, len(got)): name for position, name in enumerate(names)}
-        verdict = expectation.compare(dict(zip(slots, got, strict=True)))
+        outputs = dict(zip(slots, got, strict=True))
+        verdict = expectation.compare(outputs)
 
-        found: list[Mismatch] = [_located(each, *slots[each.slot], before) for each in verdict.mismatches]
+        found: list[Mismatch] = [
+            _located(each, *slots[each.slot], before, outputs[each.slot]) for each in verdict.mismatches
+        ]
         # One tensor stands for all, and a wrong update explains a wrong parameter.
         verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != UPDATE))[:1]
         moves = (
@@ -154,7 +157,9 @@ class StepExpectation:
         return verdict
 
 
-def _located(mismatch: Mismatch, slot: str, number: int, before: list[Array]) -> StepMismatch:
+def _located(mismatch: Mismatch, slot: str, number: int, before: list[Array], got: Array) -> StepMismatch:
     old = float(before[number][mismatch.index]) if slot == PARAMETER else 0.0
-    kind = Kind.VALUE if np.isfinite(mismatch.got) else Kind.NON_FINITE
-    return replace(StepMismatch(**vars(mismatch)), kind=kind, slot=slot, index=(number, *mismatch.index), before=old)
+    located = replace(StepMismatch(**vars(mismatch)), slot=slot, index=(number, *mismatch.index), before=old)
+    if np.isfinite(mismatch.got):
+        return located
+    return replace(located, kind=Kind.NON_FINITE, failing=mismatch.failing & ~np.isfinite(got))

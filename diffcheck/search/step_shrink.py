@@ -181,7 +181,7 @@ class _Simplifier:
 
 def _constants(values: Array, name: str) -> Iterator[Array]:
     largest = float(values.flat[np.argmax(np.abs(values))])
-    numbers = [0.0, 1.0] if name == "param" else [1.0, 0.0, *[3.0] * (len(values) > _ONE_BY_ONE)]
+    numbers = [0.0, 1.0] if name == "param" else [1.0, 0.0, 3.0]  # the first whole number whose products round
     return (np.full(values.shape, each) for each in dict.fromkeys([*numbers, *list(simpler_numbers(largest))[4:]]))
 
 

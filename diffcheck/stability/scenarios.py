@@ -38,7 +38,8 @@ def vanishing(rng: Generator, fmt: Format, steps: int) -> Problem:
 
 
 def limits(rng: Generator, fmt: Format, steps: int) -> Problem:
-    return _scaled_noise(rng, fmt, lambda step: fmt.max ** (step / max(steps - 1, 1)))
+    """From 1 up to where the largest gradients are a quarter of the dtype's largest number."""
+    return _scaled_noise(rng, fmt, lambda step: (fmt.max / 16) ** (step / max(steps - 1, 1)))
 
 
 def _quadratic(rng: Generator, axes: Array) -> Problem:
