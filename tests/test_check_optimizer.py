@@ -9,7 +9,7 @@ from helpers import WITHOUT_DIFFCHECK
 from diffcheck import Limits, UsageError, check, check_optimizer
 
 PLANTED = Path(__file__).parents[1] / "benchmarks" / "planted_optimizers.py"
-FAMILIES = runpy.run_path(PLANTED)["FAMILIES"] if importlib.util.find_spec("torch") else {}
+FAMILIES = runpy.run_path(str(PLANTED))["FAMILIES"] if importlib.util.find_spec("torch") else {}
 LONG_RUNS = ("the count saturates at 255", "an 8-bit count")  # half a minute each, so left to the benchmark
 QUICK = {"dtypes": "float32", "examples": 26}
 OWN_SGD = """
@@ -141,7 +141,7 @@ def test_a_finding_is_stored_replayed_and_reproduced_until_it_is_fixed(torch, tm
     (stored,) = (tmp_path / "diffcheck-findings").glob("*.json")
     assert python("-c", WITHOUT_DIFFCHECK, stored.with_suffix(".py")).stdout.startswith("got -1.001")
     assert cli("replay", stored, "--subject", "own_sgd:build").returncode == 1
-    report = check_optimizer(runpy.run_path(module)["build"], "sgd", examples=1, fixtures=stored.parent)
+    report = check_optimizer(runpy.run_path(str(module))["build"], "sgd", examples=1, fixtures=stored.parent)
     assert "1 stored cases were replayed first." in report.notes
     assert report.findings
     module.write_text(OWN_SGD.format(fault="pass"))

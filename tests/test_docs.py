@@ -37,5 +37,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_optimizer_table_is_that_of_the_declarations():
-    generator = runpy.run_path(ROOT / "docs" / "optimizer_table.py")
+    generator = runpy.run_path(str(ROOT / "docs" / "optimizer_table.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run: python docs/optimizer_table.py"

@@ -10,6 +10,8 @@ from typing import Any
 from diffcheck.case import Case
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings import fixture
+from diffcheck.findings.deviation import StepDeviation
+from diffcheck.findings.finding import SHARED
 from diffcheck.findings.known_step_deviations import step_deviations_for
 from diffcheck.frameworks.backends import make_step_subject, require_available
 from diffcheck.frameworks.isolation import Isolated
@@ -21,7 +23,7 @@ from diffcheck.optim.variants import varied
 from diffcheck.oracle.judge import Trial
 from diffcheck.search.explore import Budget
 from diffcheck.search.replay import Replayed, replay_case
-from diffcheck.search.step_diagnose import follows
+from diffcheck.search.step_diagnose import first_impression
 from diffcheck.search.step_triage import StepTriage
 from diffcheck.search.steps import StepSearch, space_of
 from diffcheck.search.triage import quietly
@@ -108,6 +110,20 @@ def _left_out(search: StepSearch, dtypes: list[str], limits: Limits) -> list[str
     return [*left_out, "states that only thousands of steps reach"]
 
 
+def _with_frameworks_convention(search: StepSearch, dtype: str) -> StepSearch:
+    """Holds the subject to its framework's convention if it follows that, and allows either if that is hard to tell."""
+    triage, backend = search.triage, search.subject.backend
+    if (own := triage.optimizer.conventions.get(backend)) is None:
+        return search
+    matcher = first_impression(triage, search.space, dtype)
+    if not matcher.matches((own.name,)):
+        return search
+    if not matcher.matches():
+        return replace(search, conventions=(own.name,))
+    either = StepDeviation(SHARED, own.name, backend, [search.name], "", algorithm=own)
+    return replace(search, triage=replace(triage, deviations=[*triage.deviations, either]))
+
+
 def prepare_optimizer(
     factory: Any,
     like: str,
@@ -143,12 +159,12 @@ def prepare_optimizer(
             subject.close()
             if later is None:
                 raise
-    notes = [f"Checked as {optimizer.title} with {' and '.join(named)}."] * bool(named)
-    own = optimizer.conventions.get(search.subject.backend)
-    if own and not named and not strict and follows(search.triage, search.space, own.name, chosen[0]):
-        search = replace(search, conventions=(own.name,))
-        whose = "optax" if search.subject.backend == "jax" else "torch"
-        notes.append(f"Like {whose}'s own, it is {optimizer.title} with {own.name}, and was checked as such.")
+    if not named and not strict:
+        search = _with_frameworks_convention(search, chosen[0])
+    whose = "" if named else f", as {'optax' if search.subject.backend == 'jax' else 'torch'}'s own is"
+    notes = [f"It was checked as {optimizer.title} with {' and '.join(search.conventions)}{whose}."] * bool(
+        search.conventions
+    )
     return PreparedOptimizer(search, chosen, _left_out(search, chosen, limits), notes)
 
 

@@ -85,16 +85,15 @@ class Matcher:
         return is_telling
 
 
-def follows(triage: StepTriage, space: Space, convention: str, dtype: str) -> bool:
-    """Whether the subject matches the optimizer with this convention, and not without it."""
+def first_impression(triage: StepTriage, space: Space, dtype: str) -> Matcher:
+    """For a subject that hasn't failed yet: on the usual and the most unusual hyperparameters."""
     runs: list[Trajectory] = []
     for end in (0, -1):
         values = {name: each[end] for name, each in space.hyperparameters.items()}
         runs += (
             _telling(Trajectory(triage.optimizer.name, dtype, (), values), space.ranks) if not conflict(values) else []
         )
-    matcher = Matcher(triage, runs)
-    return not matcher.matches() and matcher.matches((convention,))
+    return Matcher(triage, runs)
 
 
 def _other_values(optimizer: Optimizer, run: Trajectory) -> Iterator[dict[str, Any]]:
@@ -148,7 +147,8 @@ class _Diagnosis:
 
     def hyperparameters(self) -> Iterator[str]:
         run = self._run
-        for name, (default, *_) in self._space.hyperparameters.items() if not run.steps_before else ():
+        for name, choices in self._space.hyperparameters.items() if not run.steps_before else ():
+            default = min(choices) if name == "weight_decay" else choices[0]
             values = {**run.hyperparameters, name: default}
             # A small lr only hides a fault.
             is_other = name != "lr" and values != run.hyperparameters and not conflict(values)
