@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from diffcheck.ops.declaration import Invariant, op
     from diffcheck.own.api import assert_correct, check
     from diffcheck.own.limits import Intended, Limits
+    from diffcheck.own.optimizer import check_optimizer
     from diffcheck.own.report import Report
     from diffcheck.own.spec import Spec
+    from diffcheck.stability.api import check_stability
     from diffcheck.strategies.domain import Axis, FromShape, SizeOf
     from diffcheck.tracing.api import NonFiniteError, check_numerics, read_trace, trace, traced
 
@@ -30,6 +32,8 @@ __all__ = [
     "assert_correct",
     "check",
     "check_numerics",
+    "check_optimizer",
+    "check_stability",
     "op",
     "output_buffer",
     "read_trace",
@@ -44,8 +48,10 @@ _HOMES = {
     "ops.declaration": ("Invariant", "op"),
     "own.api": ("assert_correct", "check"),
     "own.limits": ("Intended", "Limits"),
+    "own.optimizer": ("check_optimizer",),
     "own.report": ("Report",),
     "own.spec": ("Spec",),
+    "stability.api": ("check_stability",),
     "strategies.domain": ("Axis", "FromShape", "SizeOf"),
     "tracing.api": ("NonFiniteError", "check_numerics", "read_trace", "trace", "traced"),
 }

@@ -10,7 +10,7 @@ from diffcheck.native.simulator import computing_in
 
 from .declaration import optimizer
 from .hyperparameters import OFF_ON, ON_OFF, decays, rates
-from .parts import Settings, State, Step, average
+from .parts import Settings, State, Step, average, mean_square
 from .variants import MISCOUNTS, adjusting, with_rule
 
 
@@ -20,12 +20,12 @@ def _rms(xp: Namespace, values: Tensor, h: Settings) -> Tensor:
 
 def _factors(xp: Namespace, state: State, square: Tensor, decay: float, rows: int, columns: int) -> State:
     if square.ndim < 2:
-        return {"variance": average(state, "variance", square, decay)}
+        return {"variance": mean_square(state, "variance", square, decay)}
     means = {
         "row_var": xp.mean(square, axis=columns, keepdims=True),
         "col_var": xp.mean(square, axis=rows, keepdims=True),
     }
-    return {name: average(state, name, mean, decay) for name, mean in means.items()}
+    return {name: mean_square(state, name, mean, decay) for name, mean in means.items()}
 
 
 def _clipped_and_scaled(xp: Namespace, p: Tensor, direction: Tensor, lr: float, h: Settings) -> Tensor:
@@ -75,6 +75,7 @@ def _as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings)
         )
     },
     decay="decoupled",
+    is_elementwise=False,
     variants=(adjusting("no clipping of the update", lambda h: {"d": 1e30}), *MISCOUNTS),
 )
 def adafactor(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
@@ -164,6 +165,7 @@ def _muon_as_in_optax(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Sett
     },
     paths=(None,),
     decay="decoupled",
+    is_elementwise=False,
     ranks=(2,),
 )
 def muon(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:

@@ -53,7 +53,7 @@ def sgd(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
     return -h.lr * (g + h.momentum * buffer if h.nesterov else buffer), {"momentum_buffer": buffer}
 
 
-def _torch_clipped(torch: Any, params: list[Any], lr: float, max_norm: float, foreach: bool) -> Any:
+def _torch_clipped(torch: Any, params: list[Any], lr: float, max_norm: float, foreach: bool | None = None) -> Any:
     def clip(*_: Any) -> None:
         torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=foreach)
 
@@ -83,6 +83,7 @@ def _scaled(xp: Namespace, gradient: Tensor, norm: Tensor, h: Settings) -> Tenso
     optax=lambda optax, lr, max_norm: optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(lr)),
     conventions={"jax": adjusting("nothing added to the norm", lambda h: {"norm_eps": 0}, "torch adds 1e-6")},
     variants=(adjusting("each tensor clipped by its own norm", lambda h: {"one_by_one": True}),),
+    is_elementwise=False,
     before=_clip,
     writes=frozenset({"gradients"}),
 )
