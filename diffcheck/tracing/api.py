@@ -1,7 +1,6 @@
 """The tracer's public names."""
 
 import sys
-from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -19,9 +18,8 @@ from .error import NonFiniteError, explain
 from .log import read_trace
 from .measure import namespace
 from .native import catalogue_op, known_taint, set_name
-from .record import Record
 from .settings import Options, read_settings
-from .tracer import Tracer, activated
+from .tracer import Results, Tracer, activated
 from .watched import Watched
 
 __all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
@@ -29,11 +27,12 @@ __all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
 T = TypeVar("T")
 
 
-class Trace:
+class Trace(Results):
     """A traced block. It can be entered again, and then goes on counting steps and writing its log."""
 
     def __init__(self, tracer: Tracer, sees_torch: bool) -> None:
-        self._tracer, self._torch = tracer, None
+        super().__init__(tracer)
+        self._torch = None
         self._entered: ExitStack | None = None
         self._catcher = Catcher(tracer)
         tracer.memories.append(known_taint)
@@ -41,21 +40,6 @@ class Trace:
             from .torch_training import TorchWatcher
 
             self._torch = TorchWatcher(tracer)
-
-    @property
-    def records(self) -> deque[Record]:
-        """The latest thousand records. The log has them all."""
-        return self._tracer.records
-
-    @property
-    def counts(self) -> Counter[tuple[str, str, str]]:
-        """How often each (op, role, dtype) ran."""
-        return self._tracer.counts
-
-    @property
-    def findings(self) -> int:
-        """How often a NaN or Inf has done harm. Level 0 raises each time."""
-        return self._tracer.findings
 
     def step(self) -> None:
         """Ends a step. From the first call on, steps are counted in no other way."""

@@ -10,7 +10,7 @@ from diffcheck.native.namespace import Tensor
 
 from .call import Call, Operand, Site, Taint
 from .measure import Kind, kinds_in, namespace, positions
-from .names import FROM_OUTSIDE, MOVES, SUMS
+from .names import FROM_OUTSIDE, HAS_POLE, MOVES, SUMS
 from .record import Record
 
 _MOST_RIVALS = 3
@@ -91,7 +91,7 @@ class _Positions:
         if not self.are_known:
             return True
         spoilt = positions(self._result, kind)
-        known = (each for each in self._call.operands if each.array is not None)
+        known = (each for each in self._call.operands if each.array is not None and self._call.op in HAS_POLE)
         return kind is not Kind.NAN and not any((spoilt & self._of(each, lambda x: x == 0)).any() for each in known)
 
 

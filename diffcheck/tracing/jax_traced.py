@@ -4,7 +4,6 @@ import inspect
 import re
 import traceback
 import warnings
-from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,8 +23,7 @@ from .jax_replay import Replay, Value, device_of
 from .jax_sites import Place
 from .measure import Kind, kinds_in
 from .names import FROM_OUTSIDE, op_name
-from .record import Record
-from .tracer import Tracer, activated, active
+from .tracer import Results, Tracer, activated, active
 
 _ONLY_WHEN_COMPILED = "an output (which is finite when replayed op by op, so look to the compiler or a side effect)"
 _NOT_REPLAYED = "an output (of a function that can't be staged again, so the origin is jax's first guess)"
@@ -39,30 +37,19 @@ def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
     ]
 
 
-class Traced:
+class Traced(Results):
     def __init__(self, function: Callable[..., Any], tracer: Tracer, joins_block: bool) -> None:
         update_wrapper(self, function, updated=())
-        self._function, self._own_tracer, self._joins_block = function, tracer, joins_block
+        super().__init__(tracer)
+        self._function, self._joins_block = function, joins_block
         self._donates = True  # until a call shows otherwise
         self._harmless: set[tuple[int, Kind]] = set()  # outputs that a replay has shown to hold a mask
-
-    @property
-    def records(self) -> deque[Record]:
-        return self._own_tracer.records
-
-    @property
-    def counts(self) -> Counter[tuple[str, str, str]]:
-        return self._own_tracer.counts
-
-    @property
-    def findings(self) -> int:
-        return self._own_tracer.findings
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tracer = active.tracer if self._joins_block and active.tracer else self._own_tracer
+        tracer = active.tracer if self._joins_block and active.tracer else self._tracer
         given = kept = (args, kwargs)
         arrays = [x for x in jax.tree.leaves(given) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
         if self._donates and tracer.watches and arrays:  # the replay needs the inputs, and a donated one is gone

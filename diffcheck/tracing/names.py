@@ -50,6 +50,7 @@ MOVES = ALLOCATES.union(
     sharding_constraint slice slice_scatter sort split squeeze stack stop_gradient take tile top_k topk transpose tril
     triu unsafe_view where""".split(),
 )
+HAS_POLE = frozenset("addcdiv divide log log10 log2 pow reciprocal rsqrt xlogy".split())  # infinite at an operand of 0
 SUMS = frozenset({"convolution", "matmul", "mean", "sum"})  # here a mask's -inf stops being a mask
 
 

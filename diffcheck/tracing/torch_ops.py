@@ -18,9 +18,7 @@ from .tracer import Tracer
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
-_ASKS_ONLY = frozenset(
-    {"isinf", "isnan", "local_scalar_dense", "item"}
-)  # a value that is only looked at stays a result
+_ASKS_ONLY = frozenset("isinf isnan item local_scalar_dense".split())  # a value that is only looked at stays a result
 _TAME = frozenset("add clone concat multiply relu sigmoid stack tanh zeros".split())  # add and multiply by a fraction
 _WORTH_SPARING = 2**15  # elements
 

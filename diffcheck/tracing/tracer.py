@@ -133,9 +133,8 @@ class Tracer:
         self.unread.clear()
         key = (origin.record.op, origin.record.role, origin.record.file, origin.record.line)
         if is_new := key not in self._told:
-            self._told[key] = (
-                save_repro(folder, origin.call) if origin.call and (folder := self.settings.repro) else None
-            )
+            folder = self.settings.repro
+            self._told[key] = save_repro(folder, origin.call) if folder and origin.call else None
         lines += [f"  repro: {repro}"] if (repro := self._told[key]) else []
         if not self.settings.level:
             raise NonFiniteError("\n".join(lines), origin.record, reached, repro)
@@ -188,3 +187,25 @@ class Tracer:
             self._log.write(record)
         elif self.settings.level == 3 or (self.settings.level and record.event in ("origin", "range")):
             logger.warning("%s", record)
+
+
+class Results:
+    """What a user may read of a tracer."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    @property
+    def records(self) -> deque[Record]:
+        """The latest thousand records. The log has them all."""
+        return self._tracer.records
+
+    @property
+    def counts(self) -> Counter[tuple[str, str, str]]:
+        """How often each (op, role, dtype) ran."""
+        return self._tracer.counts
+
+    @property
+    def findings(self) -> int:
+        """How often a NaN or Inf has done harm. Level 0 raises each time."""
+        return self._tracer.findings
