@@ -128,6 +128,7 @@ def test_a_log_as_windows_saves_it(log):
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
         (lambda text: text.replace('"nan":0', '"nan":"0"', 1), "line 2: damaged"),
         (lambda text: text.replace('"nan":0,', "", 1), "line 2: damaged"),
+        (lambda text: text.replace('"scale":null', '"scale":NaN', 1), "line 2: damaged"),
         (lambda text: text + "[1]\n", "line 9: damaged"),
         (lambda text: text + "[" * 100_000 + "\n", "line 9: damaged"),
         (lambda text: text + "1" * 2 * MAX_LINE, "line 9: over the limit"),

@@ -76,6 +76,13 @@ class LogWriter:
             self._file = None
 
 
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse)
+
+
 def _checked(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError("it is not an object")
@@ -93,14 +100,14 @@ def _own_records(path: Path, header: str, lines: Iterator[str]) -> Iterator[Reco
     try:
         if (version := json.loads(header).get("version")) != VERSION:
             raise UsageError(
-                f"{path}: format version {version}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
+                f"{path}: format version {version!r}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
             )
         for line in lines:
             number += 1
             if len(line) >= MAX_LINE:
                 raise UsageError(f"{path} line {number}: over the limit of {MAX_LINE:,} characters. Trace again.")
             if line.strip():
-                fields = _checked(json.loads(line))
+                fields = _checked(_DECODER.decode(line))
                 fields["inputs"] = tuple(Summary(**_checked(each)) for each in fields.get("inputs") or ())
                 yield Record(**fields)
     except UsageError:

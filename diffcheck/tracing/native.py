@@ -111,7 +111,7 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
         return (vjp(*values[count:]) if values[count:] else outputs)[position]
 
     def source(position: int, names: Sequence[str]) -> str:
-        call = f"catalogue_op({arguments([name, *names[:count]], options)})"
+        call = f"diffcheck.trace().op({arguments([name, *names[:count]], options)})"
         return f"{call}[1]({', '.join(names[count:])})[{position}]" if names[count:] else f"{call}[0]"
 
     def backward(*upstream: Tensor) -> list[Tensor]:

@@ -39,7 +39,7 @@ _PARTS = {  # the imports, how to load the arrays, and the test
     ),
     "numpy": (_NUMPY_IMPORTS, _NUMPY_LOAD, _NUMPY_TEST),
     "native": (
-        f"{_NUMPY_IMPORTS}\nfrom diffcheck.tracing.native import catalogue_op",
+        f"{_NUMPY_IMPORTS}\nimport diffcheck",
         _NUMPY_LOAD,
         _NUMPY_TEST,
     ),

@@ -2,18 +2,23 @@
 
 import torch
 
+from .call import Call, Site
 from .checks import check_array
 from .torch_internals import keep_when_compiled, on_plain_tensors
 from .torch_tensors import unwrapped
 
 
-def _check(x: torch.Tensor, op: str, name: str | None) -> None:
+def _check(x: torch.Tensor, op: str, name: str | None, call: Call | None = None) -> None:
     with on_plain_tensors():
         if (dense := unwrapped(x)) is not None:
-            check_array(dense, op, name)
+            check_array(dense, op, name, call)
 
 
-_check_op = torch.library.custom_op("diffcheck::check_numerics", _check, mutates_args=())
+@torch.library.custom_op("diffcheck::check_numerics", mutates_args=())
+def _check_op(x: torch.Tensor, op: str, name: str | None) -> None:
+    _check(x, op, name, Call(op, Site("forward")))  # the calling line would be one of generated code
+
+
 _check_op.register_fake(lambda x, op, name: None)
 keep_when_compiled(_check_op)
 
