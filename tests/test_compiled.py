@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,24 @@ def test_a_jax_function_that_a_fresh_process_cannot_import_is_a_usage_error(jax)
     with pytest.raises(diffcheck.UsageError, match="top level of a module"):
         diffcheck.check(lambda x: x, "relu", framework="jax", isolate=True)
     assert diffcheck.check(jax.lax.tanh, "tanh", framework="jax", isolate=True, dtypes="float32", examples=2).ok
+
+
+@pytest.mark.parametrize(("end", "title"), [("n", None), ("n + 1", "output was written out of bounds")])
+def test_a_kernel_can_be_called_through_cffi(end, title, tmp_path):
+    ffi, declared = pytest.importorskip("cffi").FFI(), "void rectify(const float *x, float *y, long n)"
+    source = tmp_path / "relu.c"
+    source.write_text(f"{declared} {{ for (long i = 0; i < {end}; i++) y[i] = x[i] > 0 ? x[i] : 0; }}")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "relu.so", source], check=True)
+    ffi.cdef(f"{declared};")
+    library = ffi.dlopen(str(tmp_path / "relu.so"))
+
+    def relu(x):
+        y = diffcheck.output_buffer(x.shape, np.float32)
+        library.rectify(ffi.from_buffer("float[]", x), ffi.from_buffer("float[]", y), x.size)
+        return y
+
+    report = diffcheck.check(
+        relu, "relu", dtypes="float32", limits=diffcheck.Limits(contiguous=True), framework="numpy"
+    )
+    assert [finding.title for finding in report.findings] == [title] * bool(title)
+    assert report.ok == (title is None)
