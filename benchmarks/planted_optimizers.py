@@ -14,7 +14,7 @@ class Stepwise(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
-        for group in self.param_groups:
+        for group in self.param_groups[: 1 if self.fault == "only the first group is stepped" else None]:
             for p in group["params"]:
                 if p.grad is None and self.fault == "a missing gradient counts as zero":
                     self.update(p, torch.zeros_like(p), self.state[p], group)
@@ -40,7 +40,11 @@ class Adam(Stepwise):
         fault, (beta1, beta2), t = self.fault, h["betas"], self.count(p, state)
         lr = self.defaults["lr"] if fault == "lr is read once" else h["lr"]
         if h["decoupled"] != (fault == "the other kind of decay"):
-            p.mul_(1 - (1 if fault == "decay without lr" else lr) * h["weight_decay"])
+            p.mul_(
+                1
+                - (1 if fault == "decay without lr" else lr)
+                * (self.defaults if fault == "a group's decay is ignored" else h)["weight_decay"]
+            )
         elif fault == "decay is added into the gradient":
             g.add_(p, alpha=h["weight_decay"])
         else:
@@ -227,13 +231,18 @@ FAMILIES = {
             "strides are ignored": "the gradient has the layout",
             "the tail block is dropped": "fails at 129",
             "the second moment is kept in bfloat16": "right until step 2",
+            "only the first group is stepped": "a parameter group for each tensor",
             "gradients are clamped": "wrong parameter",
         },
     ),
     "AdamW": Family(
         "adamw",
         lambda fault: _adam(fault, decoupled=True),
-        {"the other kind of decay": "coupled, not decoupled, decay", "decay without lr": "decay that lr doesn't scale"},
+        {
+            "the other kind of decay": "coupled, not decoupled, decay",
+            "decay without lr": "decay that lr doesn't scale",
+            "a group's decay is ignored": "a parameter group",
+        },
     ),
     "AMSGrad": Family("amsgrad", lambda fault: _adam(fault, amsgrad=True), {"the maximum forgets": "right until step"}),
     "AdamW with master weights": Family(

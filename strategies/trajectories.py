@@ -16,6 +16,7 @@ from .triggers import BLOCK_EDGES, LONG, VERY_LONG
 from .values import Values
 
 MISSING, RESTORED, NEW_RATE, DRAWN_STATE = "missing gradient", "restored state", "changed lr", "drawn state"
+GROUPS = "parameter groups"
 DRAWN, DEFAULTS, UNUSUAL, UNDECAYED = "drawn", "defaults", "last options", "last options, no decay"
 SWITCHED = "defaults, with every switch on"
 LONG_RUN = 20  # steps

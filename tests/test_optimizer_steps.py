@@ -169,7 +169,9 @@ def test_a_repro_takes_the_course_that_the_check_took(backend, monkeypatch, caps
     attempts = searched.attempts("float32", Budget(1))
     run = next(Trajectory.of(each.case) for each in attempts if "drawn state" in each.triggers)
     track = replace(run.tracks[0], gradients=np.concatenate([run.tracks[0].gradients] * 3), missing=np.zeros(3, bool))
-    run = replace(run, tracks=(track,), restore_before=2, halve_lr_before=3 * (backend != "jax"))
+    run = replace(
+        run, tracks=(track,), restore_before=2, halve_lr_before=3 * (backend != "jax"), grouped=backend == "torch"
+    )
     tamper(searched, monkeypatch, lambda slot, values, _: np.concatenate([values[:-1], values[-1:] + 1]))
     with pytest.raises(SystemExit) as ended:
         exec(replay_case(searched, run.case).finding.repro(), {})

@@ -34,9 +34,12 @@ def view(values, strides, offset):
     return buffer.as_strided(values.shape, strides, offset)
 
 
+def construct(params):{construct}
+
+
 def run():
     params = [torch.nn.Parameter(view(array(each), *at)) for each, at in zip(start, layouts)]
-    optimizer, history, kept = subject(list(params), **hyperparameters), [], {{}}{load}
+    optimizer, history, kept = construct(params), [], {{}}{load}
     for step in range(steps):{events}
         for number, param in enumerate(params):
             values = array(gradients[number])[step]
@@ -56,6 +59,13 @@ def run():
 
 buffers, changed = [], []
 '''
+_TORCH_PLAIN = """
+    return subject(list(params), **hyperparameters)"""
+_TORCH_GROUPED = """
+    defaults = subject(list(params), **hyperparameters).defaults
+    own = {k: v for k, v in hyperparameters.items() if k in ("lr", "weight_decay") and defaults.get(k) == v}
+    groups = [{"params": [param], **own} for param in params]
+    return subject(groups, **hyperparameters | {name: value * 3 for name, value in own.items()})"""
 _TORCH_LOAD = """
     def tensor(param, values):
         return torch.empty_like(param).copy_(array(values)) if np.shape(values) == param.shape else array(values)
@@ -67,7 +77,7 @@ _TORCH_LOAD = """
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})"""
 _TORCH_RESTORE = """
         if step + 1 == {}:
-            saved, optimizer = copy.deepcopy(optimizer.state_dict()), subject(list(params), **hyperparameters)
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), construct(params)
             optimizer.load_state_dict(saved)"""
 _TORCH_HALVE = """
         if step + 1 == {}:
@@ -179,7 +189,11 @@ def _program(optimizer: Optimizer, subject: Subject, run: Trajectory) -> list[st
             if step
         )
         body = _TORCH.format(
-            device=subject.device, dtype=run.dtype, load=_TORCH_LOAD * bool(run.steps_before), events=events
+            device=subject.device,
+            dtype=run.dtype,
+            construct=_TORCH_GROUPED if run.grouped else _TORCH_PLAIN,
+            load=_TORCH_LOAD * bool(run.steps_before),
+            events=events,
         )
     else:
         imports = ["import jax", "import jax.numpy as jnp", "import numpy as np", "import optax"]

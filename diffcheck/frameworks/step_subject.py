@@ -54,9 +54,9 @@ class StepSubject(Subject):
     def start(self, run: Trajectory) -> Stepper:
         return self.stepper(self, run)
 
-    def construct(self, run: Trajectory, *params: Any) -> Any:
+    def construct(self, run: Trajectory, *params: Any, **instead: Any) -> Any:
         try:
-            return self.callee.function(*params, **factory_keywords(self.callee, run))
+            return self.callee.function(*params, **factory_keywords(self.callee, run) | instead)
         except _REFUSALS as error:
             raise Unsupported(f"{type(error).__name__}: {error}".splitlines()[0]) from error
 

@@ -12,10 +12,13 @@ from diffcheck.errors import UsageError
 from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, GUARD, Placed, place
+from diffcheck.strategies.trajectories import GROUPS
 
-from .step_subject import Stepped, Stepper, StepSubject
+from .step_subject import Stepped, Stepper, StepSubject, factory_keywords
 from .subject import CHANGED, OUT_OF_BOUNDS
 from .torch_subject import to_numpy, to_torch, without_tf32
+
+_OF_A_GROUP = ("lr", "weight_decay")
 
 
 class _Guarded:
@@ -61,7 +64,19 @@ class _TorchStepper(Stepper):
                 f"The factory returned a {type(optimizer).__name__}, which has no step(). Return a torch optimizer, "
                 'or pass framework="jax" for an optax one.'
             )
-        return optimizer
+        return self._in_groups(optimizer) if self._run.grouped else optimizer
+
+    def _in_groups(self, plain: Any) -> Any:
+        """The groups get the real values and the factory others, so that a step that reads the defaults is wrong."""
+        if not isinstance(plain, torch.optim.Optimizer) or len(plain.param_groups) > 1:
+            raise Unsupported("the optimizer doesn't leave its parameter groups to the caller")
+        given = factory_keywords(self._subject.callee, self._run)
+        own = {name: given[name] for name in _OF_A_GROUP if name in given and plain.defaults.get(name) == given[name]}
+        groups = [{"params": [param], **own} for param in self._params]
+        try:
+            return self._subject.construct(self._run, groups, **{name: value * 3 for name, value in own.items()})
+        except (TypeError, AttributeError) as error:
+            raise Unsupported(f"the factory takes no parameter groups: {error}") from error
 
     def _first_state(self) -> dict[int, dict[str, torch.Tensor]]:
         def like(param: torch.Tensor, array: Array) -> torch.Tensor:
@@ -115,4 +130,5 @@ class _TorchStepper(Stepper):
 
 class TorchSteps(StepSubject):
     backend, stepper = "torch", _TorchStepper
+    events = (*StepSubject.events, GROUPS)
     refusals = ("not implemented for",)

@@ -16,7 +16,8 @@ from .parts import State
 
 PARAMETER, GRADIENTS, UPDATE, MISSING = "parameter", "gradients", "update", "missing"
 # The options of a case that are no hyperparameters, with the values at which they are left out.
-COURSE: dict[str, Any] = {"path": None, "steps_before": 0, "restore_before": 0, "halve_lr_before": 0, "conventions": ()}
+COURSE: dict[str, Any] = {"path": None, "conventions": (), "grouped": False}
+COURSE |= dict.fromkeys(("steps_before", "restore_before", "halve_lr_before"), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Trajectory:
     restore_before: int = 0  # the step, counted from 1, before which the state moves to a new optimizer
     halve_lr_before: int = 0
     conventions: tuple[str, ...] = ()  # that the subject is known to follow
+    grouped: bool = False  # each tensor is in a parameter group of its own, which overrides the defaults
 
     @property
     def steps(self) -> int:

@@ -136,6 +136,7 @@ class _Diagnosis:
         run = self._run
         changes = (
             (run.path != self._space.paths[0], replace(run, path=self._space.paths[0]), f"on the {run.path} path"),
+            (run.grouped, replace(run, grouped=False), "with a parameter group for each tensor"),
             (run.restore_before, replace(run, restore_before=0), "after the state is saved and restored"),
             (run.halve_lr_before, replace(run, halve_lr_before=0), "after lr is changed in param_groups"),
             (any(t.missing.any() for t in run.tracks), without_missing(run), "when a gradient is None"),

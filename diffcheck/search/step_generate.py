@@ -17,6 +17,7 @@ from diffcheck.strategies.formats import Format, Shape
 from diffcheck.strategies.layouts import BROADCAST, repeat_along_some_axes
 from diffcheck.strategies.trajectories import (
     DRAWN_STATE,
+    GROUPS,
     LONG_RUN,
     MISSING,
     NEW_RATE,
@@ -63,7 +64,9 @@ def step_recipes(space: Space, fmt: Format, seed: str, *, shares: bool, signatur
         uses[setup] += 1
         if not shares or key not in shared:
             is_long = not shares and (trigger.steps or 0) > LONG_RUN
-            shared[key] = draw_step_signature(draw, space, setup, 1 + (trigger.event == MISSING), 1 if is_long else 3)
+            shared[key] = draw_step_signature(
+                draw, space, setup, 1 + (trigger.event in (MISSING, GROUPS)), 1 if is_long else 3
+            )
         return draw_step_recipe(draw, space, shared[key], trigger)
 
     while True:
@@ -92,5 +95,5 @@ def build_trajectory(optimizer: Optimizer, fmt: Format, recipe: StepRecipe, conv
     restore, halve = (
         int(rng.integers(2, max(steps, 2) + 1)) * (trigger.event == each) for each in (RESTORED, NEW_RATE)
     )
-    course = (trigger.path, recipe.steps_before, restore, halve, conventions)
+    course = (trigger.path, recipe.steps_before, restore, halve, conventions, trigger.event == GROUPS)
     return Trajectory(optimizer.name, fmt.name, tracks, hyperparameters, *course)

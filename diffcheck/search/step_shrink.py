@@ -105,6 +105,8 @@ class _Simplifier:
             self._accept(replace(self._run, path=self._space.paths[0]))
         if self._run.steps_before and not self._accept(without_state(self._run)):
             any(self._accept(replace(self._run, steps_before=n)) for n in (1, 10, 1000) if n < self._run.steps_before)
+        if self._run.grouped:
+            self._accept(replace(self._run, grouped=False))
         if self._run.restore_before:
             self._accept(replace(self._run, restore_before=0))
         if self._run.halve_lr_before:

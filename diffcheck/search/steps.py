@@ -20,7 +20,7 @@ from diffcheck.optim.variants import varied
 from diffcheck.oracle.verdict import Kind
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.layouts import BROADCAST
-from diffcheck.strategies.trajectories import NEW_RATE, Space, essential_step_triggers
+from diffcheck.strategies.trajectories import GROUPS, NEW_RATE, Space, essential_step_triggers
 
 from .explore import Attempt, Budget
 from .step_diagnose import diagnose_steps
@@ -106,8 +106,9 @@ def space_of(optimizer: Optimizer, subject: StepSubject) -> Space:
     """Hyperparameters that the subject doesn't name stay at their defaults."""
     named = subject.callee.options
     choices = {k: v if named is None or k in named else v[:1] for k, v in optimizer.hyperparameters.items()}
-    # Rprop's lr is only its first step size.
-    events = [each for each in subject.events if each != NEW_RATE or "step_size" not in optimizer.state]
+    # Rprop's lr is only its first step size, and clipping takes tensors, not groups.
+    senseless = [NEW_RATE] * ("step_size" in optimizer.state) + [GROUPS] * bool(optimizer.writes)
+    events = [each for each in subject.events if each not in senseless]
     paths = optimizer.paths if subject.backend == "torch" and subject.callee.origin is None else (None,)
     return Space(choices, optimizer.ranks, events, paths, not subject.has_layouts, conflict)
 
