@@ -101,7 +101,7 @@ def essential_step_triggers(space: Space, fmt: Format) -> list[StepTrigger]:
         triggers.append(replace(StepTrigger(edge, steps=2, scale=0.0, path=path), layouts=plain))
     triggers.append(StepTrigger(Setup("long", (LONG,)), steps=2, scale=0.0))
     # Half types keep no digit of a long run's state.
-    return [*triggers, StepTrigger(undecayed, STEADY, 300 if fmt.name == "float32" else 24, 0.0)]
+    return [*triggers, StepTrigger(undecayed, STEADY, 200 if fmt.name == "float32" else 24, 0.0)]
 
 
 def _further_triggers(space: Space, fmt: Format, rng: random.Random) -> list[StepTrigger]:

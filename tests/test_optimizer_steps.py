@@ -88,7 +88,7 @@ def test_the_default_search_reaches_what_faults_need():
     assert {run.path for run in runs} == {"plain", "foreach", "fused"}
     assert {0, 256, 257} <= {size for track in tracks for size in track.param.shape}
     assert any(run.steps == 1 and run.steps_before >= 1000 and run.tracks[0].state for run in runs)
-    assert any(run.steps >= 300 for run in runs)
+    assert any(run.steps >= 200 for run in runs)
     assert any(run.restore_before for run in runs)
     assert any(run.halve_lr_before for run in runs)
     assert any(track.missing.any() for track in tracks)

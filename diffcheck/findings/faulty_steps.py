@@ -10,8 +10,14 @@ from diffcheck.optim.signs import resized
 from diffcheck.optim.variants import adjusting, around, with_rule
 
 
-def _difference_of_squares(state: State, g: Tensor, alpha: float) -> Tensor:
-    return mean_square(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
+def _difference_of_squares(xp: Namespace, state: State, g: Tensor, alpha: float) -> Tensor:
+    variance = mean_square(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
+    return xp.abs(variance) * xp.sign(variance)  # below 0 wherever rounding can take it there
+
+
+def _with_corrected_square(h: Settings) -> dict[str, Any]:
+    kept = 1 - h.betas[1] ** h.t
+    return {"root": lambda xp, square, eps, correction=1.0: xp.sqrt(square / kept) * (kept / correction) ** 0.5 + eps}
 
 
 def _late_rprop(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
@@ -45,6 +51,7 @@ def _still_where_the_sum_is_zero(rule: StepRule, xp: Namespace, *others: Any) ->
     return xp.where(new["sum"] == 0, 0, update), new
 
 
+CORRECTED_SQUARE = adjusting("", _with_corrected_square)
 STILL_AT_ZERO_SUM = around("", _still_where_the_sum_is_zero)
 RADAM_BY_RECIPROCAL = with_rule("", _radam_by_reciprocal)
 NORMALISED_BUFFER = around("", _normalising_the_buffer)

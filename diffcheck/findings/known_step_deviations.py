@@ -42,6 +42,10 @@ def _is_an_unmoved_vector(mismatch: Mismatch) -> bool:
     return is_unmoved and mismatch.failing[0].size >= _LEAST_VECTOR
 
 
+def _has_an_empty_tensor(run: Trajectory) -> bool:
+    return not all(track.param.size for track in run.tracks)
+
+
 def _is_centered(run: Trajectory) -> bool:
     return bool(run.hyperparameters["centered"])
 
@@ -170,7 +174,7 @@ STEP_DEVIATIONS = (
         "torch",
         ("adafactor", "muon"),
         _TORCH,
-        when=lambda run: not all(track.param.size for track in run.tracks),
+        when=_has_an_empty_tensor,
         excuses=lambda mismatch: mismatch.slot == "ZeroDivisionError",
     ),
     StepDeviation(
@@ -200,6 +204,24 @@ STEP_DEVIATIONS = (
         _OPTAX,
         dtypes=("float64",),
         scalars="float32",
+    ),
+    StepDeviation(
+        "optax-corrected-second-moment-overflows",
+        "The second moment is bias-corrected before its root is taken, so a huge one in a loaded state overflows.",
+        "jax",
+        ("adam", "adamw", "nadam", "radam"),
+        _OPTAX,
+        when=lambda run: run.steps_before > 0,
+        algorithm=faulty.CORRECTED_SQUARE,
+    ),
+    StepDeviation(
+        "optax-muon-divides-by-no-elements",
+        "An empty parameter raises ZeroDivisionError.",
+        "jax",
+        ("muon",),
+        _OPTAX,
+        when=_has_an_empty_tensor,
+        excuses=lambda mismatch: mismatch.slot == "ZeroDivisionError",
     ),
     StepDeviation(
         "optax-adagrad-stands-still-where-squares-underflow",

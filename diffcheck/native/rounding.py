@@ -31,6 +31,11 @@ def _noise_pool() -> Array:
     return np.random.default_rng(0).uniform(-JITTER, JITTER, 2 * _POOL)
 
 
+@cache
+def _factor_pool(roundoff: float) -> Array:
+    return 1 + _noise_pool() * roundoff
+
+
 def error_growth(terms: Any) -> Any:
     """How a sum's error grows with its length. Errors cancel like a random walk, unless the terms are all alike."""
     return np.maximum(np.sqrt(terms), terms / 32)
@@ -64,7 +69,7 @@ class Rounder:
         self._flushes = sample % 2 == 1
         self._flushes_below = self._fmt.tiny * (HEADROOM if sample % 4 == 1 else 1)
         self._keeps_ties = sample % 3 == 2
-        self._random = random.Random(sample)
+        self._random, self._factors = random.Random(sample), _factor_pool(self._fmt.roundoff)
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
         self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
         self._damping: dict[tuple[int, ...], Array] = {}
@@ -86,8 +91,17 @@ class Rounder:
         start = self._random.getrandbits(16)
         return _noise_pool()[start : start + size].reshape(shape)
 
+    def _noise_and_factor(self, values: Array) -> tuple[Any, Any]:
+        """The same noise, and 1 + that many roundoffs. Nearly every simulated operation comes here."""
+        if self._nearest or self._keeps_ties or values.size > _POOL:
+            noise = self.noise(values.shape)
+            return noise, 1 + noise * self._fmt.roundoff
+        start = self._random.getrandbits(16)
+        part = slice(start, start + values.size)
+        return _noise_pool()[part].reshape(values.shape), self._factors[part].reshape(values.shape)
+
     def scalar_noise(self) -> float:
-        return self._random.uniform(-JITTER, JITTER)
+        return (2 * self._random.random() - 1) * JITTER
 
     def input(self, values: Array) -> Array:
         if self._keeps_ties:
@@ -105,13 +119,15 @@ class Rounder:
         """The result of one inexact elementwise operation on `operands`."""
         if not exact.size:
             return exact
-        size, noise = np.abs(exact), self.noise(exact.shape)
-        result = _to_nearest(exact, self._nearest) if self._nearest else exact * (1 + noise * self._fmt.roundoff)
-        limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
-        if not np.maximum.reduce(size, None) <= limit / 2:
+        size, (noise, factor) = np.abs(exact), self._noise_and_factor(exact)
+        result = _to_nearest(exact, self._nearest) if self._nearest else exact * factor
+        # On small arrays argmax takes a fifth of max's time, and it too finds a NaN.
+        if not size.item(size.argmax()) <= self._max / headroom / 2:
+            limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)
-        if np.minimum.reduce(size * damping if self._damping else size, None) >= HEADROOM * self._fmt.tiny:
+        least = size * damping if self._damping else size
+        if least.item(least.argmin()) >= HEADROOM * self._fmt.tiny:
             return result
         if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
             size = np.where((size == 0) & _all_regular(operands), _FLOAT64.subnormal, size)

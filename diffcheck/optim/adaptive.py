@@ -64,7 +64,7 @@ def _optax_rmsprop(
     return optax.chain(optax.add_decayed_weights(weight_decay), scale, optax.sgd(lr, momentum or None))
 
 
-def running_variance(state: State, g: Tensor, alpha: float) -> Tensor:
+def _running_variance(xp: Namespace, state: State, g: Tensor, alpha: float) -> Tensor:
     """By Welford's update: the mean square less the squared mean cancels, and may round to below 0."""
     mean = state.get("grad_avg", 0.0)
     variance = state["variance"] if "variance" in state else state.get("square_avg", 0.0) - mean * mean
@@ -103,7 +103,7 @@ def _rate_inside_the_buffer(xp: Namespace, p: Tensor, g: Tensor, state: State, h
 def rmsprop(xp: Namespace, p: Tensor, g: Tensor, state: State, h: Settings) -> Step:
     new = {"square_avg": mean_square(state, "square_avg", g * g, h.alpha)}
     if h.centered:
-        variance = getattr(h, "variance", running_variance)(state, g, h.alpha)
+        variance = getattr(h, "variance", _running_variance)(xp, state, g, h.alpha)
         new |= {"grad_avg": average(state, "grad_avg", g, h.alpha), "variance": variance}
     root = h.root(xp, new.get("variance", new["square_avg"]), h.eps)
     if not h.momentum:

@@ -10,7 +10,7 @@ from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.ops.declaration import CATALOGUE, Binding
 from diffcheck.strategies.formats import Format
 
-from .parts import REPLACEABLE, Settings, State, Step, unchanged
+from .parts import REPLACEABLE, Settings, State, Step
 
 StepRule: TypeAlias = Callable[[Namespace, Tensor, Tensor, State, Settings], Step]  # xp, parameter, gradient, state
 Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled", "after"]
@@ -40,7 +40,7 @@ class Optimizer:
     decay: Decay = "coupled"
     is_elementwise: bool = True
     ranks: tuple[int, ...] = (1, 2, 1, 2, 3, 0, 4)
-    before: Callable[[Namespace, list[Tensor], Settings], list[Tensor]] = unchanged  # sees all gradients at once
+    before: Callable[[Namespace, list[Tensor], Settings], list[Tensor]] | None = None  # sees all gradients at once
     writes: frozenset[str] = frozenset()  # "gradients", if it is meant to
     adjustments: tuple[Callable[[Settings], Mapping[str, Any]], ...] = ()  # a variant's changes to the rule's settings
 
@@ -63,7 +63,7 @@ class Optimizer:
     ) -> tuple[list[Tensor], list[State]]:
         """What to add to each parameter, and the new states. A state starts empty. Nothing is changed in place."""
         present = [each for each in gradients if each is not None]
-        prepared = iter(self.before(xp, present, self._settings(hyperparameters, fmt, 1)))
+        prepared = iter(self.before(xp, present, self._settings(hyperparameters, fmt, 1)) if self.before else present)
         steps = [
             (xp.zeros_like(param), state)
             if gradient is None

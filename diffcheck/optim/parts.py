@@ -32,10 +32,6 @@ def norm(xp: Namespace, values: Tensor) -> Tensor:
     return top * xp.sqrt(xp.sum(xp.square(values / xp.where(top > 0, top, 1))))
 
 
-def unchanged(xp: Namespace, gradients: list[Tensor], h: Settings) -> list[Tensor]:
-    return gradients
-
-
 # Steps call these through their settings, so that a variant can put another in their place. A part that only one
 # step has is looked up there too, with `getattr`.
 REPLACEABLE = {"root": root, "norm": norm}

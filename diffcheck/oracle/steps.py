@@ -69,9 +69,10 @@ def _updates(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str
     """Each tensor's updates at all steps. A track has the parameters before each step, the gradients and the state."""
     params, gradients = ([track.pop(name) for track in tracks] for name in ("before", "gradients"))
     states, history, rounder = [run.first_state(track) for track in tracks], [], active_rounder()
+    settings: Mapping[str, Any] = {}
     for step in range(run.steps):
-        settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
-        if rounder is not None:
+        if step in (0, run.halve_lr_before - 1):
+            settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
             settings = {name: simulated_scalars(value, rounder, roundoff) for name, value in settings.items()}
         present = [None if t.missing[step] else each[step] for t, each in zip(run.tracks, gradients, strict=False)]
         updates, states = model.optimizer.step(xp, [p[step] for p in params], present, states, settings, run.format)

@@ -51,7 +51,8 @@ def _affordable_setups(space: Space, fmt: Format, seed: str, count: int) -> list
 def step_recipes(space: Space, fmt: Format, seed: str, *, shares: bool, signatures: int | None) -> Iterator[StepRecipe]:
     """Recipes without end. A subject that compiles `shares` signatures: so many, or one for each setup."""
     dealer, triggers = Dealer(seed), step_plan(space, fmt, seed)
-    affordable = _affordable_setups(space, fmt, seed, signatures) if shares and signatures else None
+    # Each takes two compilations, of init and of the step.
+    affordable = _affordable_setups(space, fmt, seed, (signatures + 1) // 2) if shares and signatures else None
     turns = itertools.cycle([each for each in affordable or () if not each.sizes])
     shared: dict[tuple[Setup, int], StepSignature] = {}
     uses: Counter[Setup] = Counter()

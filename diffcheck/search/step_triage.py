@@ -31,9 +31,10 @@ class StepTriage:
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
         judging = Judging(self, case, Trial(self.subject, case))
+        run = Trajectory.of(case)
+        is_long = run.steps > LONG_RUN  # so that samples are dear
         assessment = judging.assess(GLANCE_SAMPLES)
-        run, first = Trajectory.of(case), next(iter(assessment.errors), None)
-        if run.steps > LONG_RUN and isinstance(first, StepMismatch):  # where samples are dear
+        if is_long and isinstance(first := next(iter(assessment.errors), None), StepMismatch):
             if quick:
                 return assessment
             if (end := first.first_step * 5 // 4 + 2) < run.steps // 2:
