@@ -71,7 +71,7 @@ def run(workers: str, json_path: Path | None, **settings: Any) -> None:
     if workers != "auto" and not workers.isdecimal():
         raise UsageError(f"-n {workers} is no number of workers. Give a whole number, or auto.")
     console = Console(highlight=False)
-    results = run_suite(select(**settings), settings["effort"], workers, console)
+    results = run_suite(select(**settings), settings["effort"], settings["examples"], workers, console)
     show(results, console)
     if json_path is not None:
         results.write(json_path)

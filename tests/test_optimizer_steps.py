@@ -82,7 +82,7 @@ def test_a_sign_may_flip_only_within_rounding_of_zero(second, expected, monkeypa
 
 
 def test_the_default_search_reaches_what_faults_need():
-    attempts = itertools.islice(search("adam", "torch").attempts("float32", Budget(102)), 102)
+    attempts = itertools.islice(search("adam", "torch").attempts("float32", Budget(84)), 84)
     runs = [Trajectory.of(attempt.case) for attempt in attempts]
     tracks = [track for run in runs for track in run.tracks]
     assert {run.path for run in runs} == {"plain", "foreach", "fused"}
@@ -109,9 +109,9 @@ def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, name, dtype
     searched = search(name, backend)
     if replay_own(fixture.load(known.fixture), known.fixture).finding is None:
         pytest.skip("it doesn't reproduce with this version or processor")
-    check = explore(searched, dtype, Budget(34, signatures=1))
+    check = explore(searched, dtype, Budget(28, signatures=1))
     assert deviation in check.excused
-    assert (check.cases, check.findings) == (34, [])
+    assert (check.cases, check.findings) == (28, [])
 
 
 @each_deviation

@@ -33,7 +33,7 @@ class StepTriage:
         judging = Judging(self, case, Trial(self.subject, case))
         run = Trajectory.of(case)
         is_long = run.steps > LONG_RUN  # so that samples are dear
-        assessment = judging.assess(GLANCE_SAMPLES)
+        assessment = judging.assess(GLANCE_SAMPLES // 2 if is_long and not quick else GLANCE_SAMPLES)
         if is_long and isinstance(first := next(iter(assessment.errors), None), StepMismatch):
             if quick:
                 return assessment

@@ -41,15 +41,16 @@ class _Watcher:
         self.results.problems += [report.longreprtext] if report.failed else []
 
 
-def run_suite(chosen: Selection, effort: str, workers: str, console: Console) -> Results:
+def run_suite(chosen: Selection, effort: str, examples: int | None, workers: str, console: Console) -> Results:
     suite = Path(__file__).parent
     lists = {name: ",".join(getattr(chosen, name)) for name in ("ops", "backends", "dtypes")}
-    settings = lists | {name: getattr(chosen, name) for name in ("device", "examples", "seed", "out")}
+    settings = lists | {name: getattr(chosen, name) for name in ("device", "seed", "out")}
+    settings |= {"effort": effort} | ({} if examples is None else {"examples": examples})
     arguments = [str(suite / "test_catalogue.py"), f"--config-file={suite / 'isolated.ini'}", f"--rootdir={suite}"]
     arguments += ["--noconftest", "--import-mode=importlib", "--assert=plain", "--capture=no"]
     for plugin in ("no:cacheprovider", "no:terminal", "xdist.plugin", "diffcheck.suite.plugin"):
         arguments += ["-p", plugin]
-    arguments += [f"--{name}={value}" for name, value in (settings | {"effort": effort}).items()]
+    arguments += [f"--{name}={value}" for name, value in settings.items()]
     arguments += [f"--module={module}" for module in chosen.modules] + ["--strict-deviations"] * chosen.strict
     arguments += [
         f"--numprocesses={workers}",

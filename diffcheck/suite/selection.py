@@ -12,11 +12,19 @@ from diffcheck.errors import UsageError, require_known
 from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
 
 DEFAULT_OUT = "diffcheck-findings"
-# effort: judged cases per op and backend, and the signatures that jax compiles in each dtype (absent: one per trigger)
-EFFORTS: dict[str, tuple[int, dict[str, int]]] = {
-    "quick": (48, {"float64": 1, "float32": 1, "bfloat16": 1, "float16": 1}),
-    "default": (204, {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}),
-    "deep": (1200, {}),
+
+
+@dataclass(frozen=True)
+class Effort:
+    examples: int  # judged cases per op and backend
+    trajectories: int  # likewise per optimizer
+    signatures: dict[str, int]  # that jax compiles in each dtype; absent means one per trigger
+
+
+EFFORTS = {
+    "quick": Effort(48, 48, {"float64": 1, "float32": 1, "bfloat16": 1, "float16": 1}),
+    "default": Effort(204, 168, {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}),
+    "deep": Effort(1200, 1200, {}),
 }
 
 
@@ -71,8 +79,7 @@ class Selection:
     backends: list[str]
     dtypes: list[str]
     device: str
-    examples: int
-    signatures: dict[str, int]
+    effort: Effort
     seed: int
     strict: bool
     out: Path
@@ -98,7 +105,7 @@ def select(
 
     for module in modules:
         import_user_module(module)
-    default_examples, signatures = EFFORTS[require_known("effort", effort, EFFORTS)]
+    budget = EFFORTS[require_known("effort", effort, EFFORTS)]
     if examples is not None and examples < 1:
         raise UsageError(f"--examples {examples} would check nothing. Give 1 or more.")
     known = dict.fromkeys([*sorted(CATALOGUE), *sorted(OPTIMIZERS)])
@@ -108,5 +115,5 @@ def select(
     folder = Path(out).absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
-    budget = (examples or default_examples, signatures, seed)
-    return Selection(names, chosen, formats, device, *budget, strict, folder, tuple(modules))
+    budget = budget if examples is None else Effort(examples, examples, budget.signatures)
+    return Selection(names, chosen, formats, device, budget, seed, strict, folder, tuple(modules))

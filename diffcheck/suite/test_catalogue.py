@@ -6,6 +6,7 @@ from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
 from diffcheck.frameworks.backends import version
+from diffcheck.optim import is_optimizer
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
 from diffcheck.search.explore import Budget, examples_by_dtype, explore
@@ -15,7 +16,8 @@ from diffcheck.suite.plugin import SELECTION
 
 def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest.Config) -> None:
     (name, backend, dtype), chosen = op_check, pytestconfig.stash[SELECTION]
-    budget = Budget(examples_by_dtype(chosen.examples, chosen.dtypes)[dtype], chosen.seed, chosen.signatures.get(dtype))
+    examples = chosen.effort.trajectories if is_optimizer(name) else chosen.effort.examples
+    budget = Budget(examples_by_dtype(examples, chosen.dtypes)[dtype], chosen.seed, chosen.effort.signatures.get(dtype))
     found: list[Finding] = []
     try:
         search = own_search(name, backend, chosen.device, strict=chosen.strict)
