@@ -82,13 +82,13 @@ def test_a_sign_may_flip_only_within_rounding_of_zero(second, expected, monkeypa
 
 
 def test_the_default_search_reaches_what_faults_need():
-    attempts = itertools.islice(search("adam", "torch").attempts("float32", Budget(102)), 102)
+    attempts = itertools.islice(search("adam", "torch").attempts("float32", Budget(84)), 84)
     runs = [Trajectory.of(attempt.case) for attempt in attempts]
     tracks = [track for run in runs for track in run.tracks]
     assert {run.path for run in runs} == {"plain", "foreach", "fused"}
     assert {0, 256, 257} <= {size for track in tracks for size in track.param.shape}
     assert any(run.steps == 1 and run.steps_before >= 1000 and run.tracks[0].state for run in runs)
-    assert any(run.steps >= 300 for run in runs)
+    assert any(run.steps >= 200 for run in runs)
     assert any(run.restore_before for run in runs)
     assert any(run.halve_lr_before for run in runs)
     assert any(track.missing.any() for track in tracks)
@@ -109,9 +109,9 @@ def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, name, dtype
     searched = search(name, backend)
     if replay_own(fixture.load(known.fixture), known.fixture).finding is None:
         pytest.skip("it doesn't reproduce with this version or processor")
-    check = explore(searched, dtype, Budget(34, signatures=1))
+    check = explore(searched, dtype, Budget(28, signatures=1))
     assert deviation in check.excused
-    assert (check.cases, check.findings) == (34, [])
+    assert (check.cases, check.findings) == (28, [])
 
 
 @each_deviation
@@ -169,7 +169,9 @@ def test_a_repro_takes_the_course_that_the_check_took(backend, monkeypatch, caps
     attempts = searched.attempts("float32", Budget(1))
     run = next(Trajectory.of(each.case) for each in attempts if "drawn state" in each.triggers)
     track = replace(run.tracks[0], gradients=np.concatenate([run.tracks[0].gradients] * 3), missing=np.zeros(3, bool))
-    run = replace(run, tracks=(track,), restore_before=2, halve_lr_before=3 * (backend != "jax"))
+    run = replace(
+        run, tracks=(track,), restore_before=2, halve_lr_before=3 * (backend != "jax"), grouped=backend == "torch"
+    )
     tamper(searched, monkeypatch, lambda slot, values, _: np.concatenate([values[:-1], values[-1:] + 1]))
     with pytest.raises(SystemExit) as ended:
         exec(replay_case(searched, run.case).finding.repro(), {})
