@@ -81,6 +81,15 @@ def test_a_sign_may_flip_only_within_rounding_of_zero(second, expected, monkeypa
     assert searched.assess(make_trajectory("lion", [0], [[1], [second]]).case).verdict.status is expected
 
 
+def test_a_mild_deviation_is_known_and_not_undecided(monkeypatch):
+    mild = [each for each in STEP_DEVIATIONS if each.name == "optax-float32-bias-correction"]
+    case, statuses = make_trajectory("adam", [0], [[1]]).case, []
+    for searched in (search("adam"), search("adam", deviations=mild)):
+        tamper(searched, monkeypatch, lambda slot, values, _: values * np.float32(1 + 3e-6))
+        statuses.append(searched.assess(case).verdict.status)
+    assert statuses == [Status.UNDECIDED, Status.KNOWN]
+
+
 def test_the_default_search_reaches_what_faults_need():
     attempts = itertools.islice(search("adam", "torch").attempts("float32", Budget(84)), 84)
     runs = [Trajectory.of(attempt.case) for attempt in attempts]

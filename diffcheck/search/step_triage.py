@@ -14,7 +14,7 @@ from diffcheck.optim.variants import varied
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch
-from diffcheck.oracle.verdict import Kind, Mismatch, Status
+from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.trajectories import LONG_RUN
 
 from .triage import Assessment
@@ -32,7 +32,7 @@ class StepTriage:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
         judging = Judging(self, case, Trial(self.subject, case))
         run = Trajectory.of(case)
-        is_long = run.steps > LONG_RUN  # so that samples are dear
+        is_long = run.steps > LONG_RUN  # its samples are dear
         assessment = judging.assess(GLANCE_SAMPLES // 2 if is_long and not quick else GLANCE_SAMPLES)
         if is_long and isinstance(first := next(iter(assessment.errors), None), StepMismatch):
             if quick:
@@ -75,12 +75,22 @@ class Judging:
                 assessment.errors.append(mismatch)
         if verdict.mismatches:
             verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
+        elif verdict.closeness > 1 and samples >= QUICK_SAMPLES and self._passes_a_model(samples):
+            # A mild deviation would leave case after case undecided, and the check without a verdict.
+            verdict.status, verdict.closeness = Status.KNOWN, 0.0
         return assessment
+
+    def _by_models(self, samples: int) -> Iterator[tuple[str, Verdict]]:
+        """By each deviation's model, then by all together."""
+        modelled = [each for each in self._deviations if each.excuses is None]
+        if isinstance(outcome := self._trial.first, Outcome):
+            for group in [*([each] for each in modelled), *[modelled] * (len(modelled) > 1)]:
+                yield group[0].name, self._expectation(group, samples).compare(outcome.results)
+
+    def _passes_a_model(self, samples: int) -> bool:
+        return any(verdict.status is Status.PASSED for _, verdict in self._by_models(samples))
 
     def _excuses(self, mismatch: Mismatch, samples: int) -> Iterator[str]:
         yield from (each.name for each in self._deviations if each.excuses and each.excuses(mismatch))
-        if is_numeric(mismatch) and isinstance(outcome := self._trial.first, Outcome):
-            modelled = [each for each in self._deviations if each.excuses is None]
-            for group in [*([each] for each in modelled), *[modelled] * (len(modelled) > 1)]:
-                if not self._expectation(group, samples).compare(outcome.results).mismatches:
-                    yield group[0].name
+        if is_numeric(mismatch):
+            yield from (name for name, verdict in self._by_models(samples) if not verdict.mismatches)
