@@ -55,6 +55,15 @@ def test_a_convention_can_be_stated_and_the_rest_is_still_checked(torch):
     assert not planted("Adam", None, conventions="eps inside the root").ok
 
 
+def test_two_conventions_are_named_together(torch):
+    def factory(params, lr, eps):
+        return FAMILIES["AdamW"].build("eps inside the root")(params, lr, (0.9, 0.999), eps, 0.3)
+
+    limits = Limits(options={"weight_decay": 0.3})
+    diagnosis = check_optimizer(factory, "adam", limits=limits, **QUICK).findings[0].diagnosis
+    assert diagnosis[0] == "matches Adam with eps inside the root and decoupled, not coupled, decay"
+
+
 def test_overwriting_gradients_can_be_declared(torch):
     report = planted("Adam", "decay is added into the gradient", limits=Limits(in_place="gradients"))
     assert report.ok, report

@@ -162,9 +162,8 @@ def prepare_optimizer(
     if not named and not strict:
         search = _with_frameworks_convention(search, chosen[0])
     whose = "" if named else f", as {'optax' if search.subject.backend == 'jax' else 'torch'}'s own is"
-    notes = [f"It was checked as {optimizer.title} with {' and '.join(search.conventions)}{whose}."] * bool(
-        search.conventions
-    )
+    checked_as = f"It was checked as {optimizer.title} with {' and '.join(search.conventions)}{whose}."
+    notes = [checked_as] if search.conventions else []
     return PreparedOptimizer(search, chosen, _left_out(search, chosen, limits), notes)
 
 

@@ -120,17 +120,22 @@ class _Diagnosis:
         says = f"matches {optimizer.title} with"
         if self._mismatch.got == getattr(self._mismatch, "before", None) and self._mismatch.slot == PARAMETER:
             yield "the parameter didn't move"
-        for name in (name for name in names if matcher.matches((name,))):
-            yield f"{says} {name}"
-            return
-        for values in (each for each in _other_values(optimizer, self._run) if matcher.matches((), each)):
-            ((name, value),) = values.items()
-            is_given = name in (self._triage.subject.callee.options or ())
-            yield f"{says} {name}={value!r}" + (f", whatever {name} it is given" if is_given else "")
-            return
-        for pair in (pair for pair in itertools.combinations(names, 2) if matcher.matches(pair)):
-            yield f"{says} {' and '.join(pair)}"
-            return
+        callee, stated = self._triage.subject.callee, list(self._run.conventions)
+
+        def by_conventions(count: int) -> Iterator[list[str]]:
+            for chosen in filter(matcher.matches, itertools.combinations(names, count)):
+                yield [f"{says} {' and '.join(chosen)}", f"if that is meant, pass conventions={[*stated, *chosen]!r}"]
+
+        def by_values() -> Iterator[list[str]]:
+            for values in (each for each in _other_values(optimizer, self._run) if matcher.matches((), each)):
+                ((name, value),) = values.items()
+                if name in (callee.options or ()):
+                    yield [f"{says} {name}={value!r}, whatever {name} it is given"]
+                else:
+                    yield [f"{says} {name}={value!r}", f"if that is meant, pass limits=Limits(options={values!r})"]
+
+        notes = next(itertools.chain(by_conventions(1), by_values(), by_conventions(2)), [])
+        yield from notes if callee.origin else notes[:1]
 
     def course(self) -> Iterator[str]:
         run = self._run

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from diffcheck.errors import require_known
-from diffcheck.frameworks.backends import installed_backends, native_backend, require_available
-from diffcheck.suite.selection import listed
+from diffcheck.suite.selection import chosen_backends
 
 _OPTIMIZERS = ("adamw", "adam", "sgd")
 _LINES = 20  # of progress, and one more whenever so many seconds have passed without
@@ -34,11 +33,7 @@ def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None
 
     require_known("optimizer", settings["optimizer"], _OPTIMIZERS)
     widths = PRESETS[require_known("preset", preset, PRESETS)]
-    native = native_backend(device := settings["device"])
-    asked = [native if name in ("numpy", "native") else name for name in listed(backends)]
-    chosen = list(dict.fromkeys(asked)) or installed_backends(device) or [native]
-    for backend in chosen:
-        require_available(backend, device)
+    chosen = chosen_backends(backends, settings["device"])
     training = Soak(Plan(widths, chosen, **settings))
     click.echo(f"Training on {', '.join(chosen)}.\n step      loss    lowest logit   highest logit")
     shown_at = time.monotonic()
