@@ -81,6 +81,13 @@ def test_a_sign_may_flip_only_within_rounding_of_zero(second, expected, monkeypa
     assert searched.assess(make_trajectory("lion", [0], [[1], [second]]).case).verdict.status is expected
 
 
+def test_only_the_step_that_makes_a_parameter_nan_is_blamed(monkeypatch):
+    searched = search("adam")
+    tamper(searched, monkeypatch, lambda slot, values, _: values * np.nan)
+    (mismatch,) = searched.assess(make_trajectory("adam", [0], [[1], [1]]).case).errors
+    assert (mismatch.kind, mismatch.failing.tolist()) == (Kind.NON_FINITE, [[True], [False]])
+
+
 def test_a_mild_deviation_is_known_and_not_undecided(monkeypatch):
     mild = [each for each in STEP_DEVIATIONS if each.name == "optax-float32-bias-correction"]
     case, statuses = make_trajectory("adam", [0], [[1]]).case, []

@@ -105,6 +105,8 @@ def _as_op(model: Model, run: Trajectory, before: list[Array], with_updates: boo
         tracks = [{name: next(given) for name in group} for group in groups]
         params = [track["before"] for track in tracks]
         updates = (_updates_at_once if can_join else _updates)(model, run, _Signs(truths), tracks)
+        # Even where the update doesn't depend on the parameter: a decay of 0 times NaN is NaN.
+        updates = [np.where(np.isnan(p), np.nan, update) for p, update in zip(params, updates, strict=True)]
         return [p + update for p, update in zip(params, updates, strict=True)] + updates * with_updates, None
 
     inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}

@@ -16,6 +16,7 @@ from diffcheck.optim.trajectory import PARAMETER, Track, Trajectory, with_steps
 from diffcheck.optim.variants import variants_of
 from diffcheck.oracle.allowance import QUICK_SAMPLES
 from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.steps import StepMismatch
 from diffcheck.oracle.verdict import Kind, Status
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.layouts import CONTIGUOUS
@@ -148,8 +149,9 @@ class _Diagnosis:
             (run.steps_before, without_state(run), f"from a loaded state, here after {run.steps_before:,} steps"),
         )
         yield from (f"only {says}" for applies, other, says in changes if applies and self._passes(other))
-        if run.steps > 1 and self._passes(with_steps(run, range(run.steps - 1))):
-            yield f"right until step {run.steps}"
+        step = self._mismatch.first_step if isinstance(self._mismatch, StepMismatch) else run.steps
+        if step > 1 and self._passes(with_steps(run, range(step - 1))):
+            yield f"right until step {step}"
 
     def hyperparameters(self) -> Iterator[str]:
         run = self._run

@@ -84,9 +84,9 @@ class _Simplifier:
         return self._mismatch.index if isinstance(self._mismatch, StepMismatch) else ()
 
     def _fewer_steps(self) -> None:
-        if isinstance(self._mismatch, StepMismatch) and self._mismatch.first_step < self._run.steps:
-            self._accept(with_steps(self._run, range(self._mismatch.first_step)))
-        passes = max(self._run.steps - _ONE_BY_ONE, 0) if self._where() else 0
+        passes = self._mismatch.first_step - 1 if isinstance(self._mismatch, StepMismatch) else 0
+        if passes + 1 < self._run.steps and not self._accept(with_steps(self._run, range(passes + 1))):
+            passes += 1
         while self._run.steps - passes > 1:
             middle = (passes + self._run.steps) // 2
             passes = passes if self._accept(with_steps(self._run, range(middle))) else middle
