@@ -121,7 +121,7 @@ class Rounder:
             return exact
         size, (noise, factor) = np.abs(exact), self._noise_and_factor(exact)
         result = _to_nearest(exact, self._nearest) if self._nearest else exact * factor
-        # On small arrays argmax takes a fifth of max's time, and it too finds a NaN.
+        # On small arrays argmax is quicker than max, and it too finds a NaN.
         if not size.item(size.argmax()) <= self._max / headroom / 2:
             limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
             result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
