@@ -97,7 +97,7 @@ def plain_hypothesis(function, like, framework, random_seed):
     @given(st.data())
     def agrees(data):
         case = templates[data.draw(st.integers(0, len(templates) - 1))]
-        for name in case.floats:
+        for name in case.differentiable:
             values = data.draw(hnp.arrays(np.float32, case.inputs[name].shape, elements=st.floats(-1e3, 1e3, width=32)))
             case = case.with_array(name, case.format.round(values))
         assert not differs(case)
@@ -124,7 +124,7 @@ def gradient_checker(function, like, framework, random_seed):
 def _gradcheck(call, case):
     import torch
 
-    tensors = [torch.tensor(array, requires_grad=name in case.floats) for name, array in case.inputs.items()]
+    tensors = [torch.tensor(array, requires_grad=name in case.differentiable) for name, array in case.inputs.items()]
     if call(*tensors).isfinite().all():  # such as the variance of one element
         torch.autograd.gradcheck(call, tensors)
 
@@ -134,9 +134,9 @@ def _check_grads(call, case):
     from jax.test_util import check_grads
 
     def of_floats(*floats):
-        return call(*(case.inputs | dict(zip(case.floats, floats, strict=True))).values())
+        return call(*(case.inputs | dict(zip(case.differentiable, floats, strict=True))).values())
 
     with jax.enable_x64(True):
-        floats, compiled = [jax.numpy.asarray(case.inputs[name]) for name in case.floats], jax.jit(of_floats)
+        floats, compiled = [jax.numpy.asarray(case.inputs[name]) for name in case.differentiable], jax.jit(of_floats)
         if np.isfinite(compiled(*floats)).all():
             check_grads(compiled, floats, order=1, modes=["rev"])

@@ -1,7 +1,7 @@
 """The plain data that flows from the strategies to the subjects and the oracle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
@@ -34,6 +34,7 @@ class Case:
     options: Mapping[str, Any]
     upstream: tuple[Array, ...]  # the gradient that arrives at each output; none when only the forward is checked
     layouts: Mapping[str, str] = field(default_factory=dict)  # by the keys of `arrays`; absent means contiguous
+    fixed: frozenset[str] = frozenset()  # floating-point inputs that have no gradient
 
     @property
     def args(self) -> tuple[Array, ...]:
@@ -44,9 +45,8 @@ class Case:
         return FORMATS[self.dtype]
 
     @property
-    def floats(self) -> tuple[str, ...]:
-        """The names of the inputs that have a gradient."""
-        return tuple(name for name, array in self.inputs.items() if is_float(array))
+    def differentiable(self) -> tuple[str, ...]:
+        return tuple(name for name, array in self.inputs.items() if is_float(array) and name not in self.fixed)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -60,7 +60,7 @@ class Case:
     def with_array(self, name: str, array: Array) -> "Case":
         arrays = list((self.arrays | {name: array}).values())
         inputs = dict(zip(self.inputs, arrays, strict=False))
-        return Case(self.op, self.dtype, inputs, self.options, tuple(arrays[len(inputs) :]), self.layouts)
+        return replace(self, inputs=inputs, upstream=tuple(arrays[len(inputs) :]))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Everything that an op accepts: its inputs, their sizes and its options."""
 
+import bisect
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,10 +67,23 @@ class Domain:
     reduces: tuple[str, ...] = ()  # dimensions worth testing at lengths that float16 can't count
     passed: frozenset[str] | None = None  # the options that the subject takes; None means all
     contiguous: bool = False
+    requires: Callable[..., bool] = lambda: True  # of the dimensions and options that it names
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
-        return dimension_names(self.inputs)
+        return tuple(dict.fromkeys([*dimension_names(self.inputs), *(i.bound for i in self.inputs if i.bound)]))
+
+    @cached_property
+    def constrained(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.requires).parameters)
+
+    @cached_property
+    def fixed(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.inputs if each.is_fixed)
+
+    @cached_property
+    def differentiable(self) -> tuple[str, ...]:
+        return tuple(name for name in self.floats if name not in self.fixed)
 
     @cached_property
     def floats(self) -> tuple[str, ...]:
@@ -83,6 +98,15 @@ class Domain:
         if is_batch(label):
             return self.sizes.get(BATCH, range(LARGEST_SIZE))
         return self.sizes.get(label, range(1, LARGEST_SIZE))
+
+    def nearest(self, label: str, wanted: int) -> int:
+        """The least allowed size from `wanted` up, or else the largest."""
+        allowed = self.allowed(label)
+        return allowed[min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)]
+
+    def accepts(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> bool:
+        """Whether these sizes and options go together."""
+        return self.requires(*({**sizes, **options}[name] for name in self.constrained))
 
     def takes(self, option: str) -> bool:
         return self.passed is None or option in self.passed
@@ -106,8 +130,9 @@ class Domain:
         return tuple(axes)
 
     def moves_axis(self, each: Input) -> bool:
-        """Whether the axis option applies to this input: it has the first input's dimensions."""
-        return self.axis_option is not None and each.dims == self.inputs[0].dims
+        """Whether the axis option applies to this input: but for the last, it has the first input's dimensions."""
+        first = self.inputs[0].dims
+        return self.axis_option is not None and len(each.dims) == len(first) and each.dims[:-1] == first[:-1]
 
     def solve(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> dict[str, int]:
         """The size of each dimension, given the shapes. Raises `SpecError` if they don't fit the spec."""

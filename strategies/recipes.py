@@ -36,6 +36,14 @@ def bounds(each: Input, fmt: Format) -> tuple[float, float]:
     return max(low, each.low), min(high, each.high)
 
 
+def _definite(values: Array, fmt: Format) -> Array:
+    """Symmetric and positive definite, even once rounded, and of about the same scale."""
+    largest = np.abs(values).max((-2, -1), keepdims=True)
+    unit, size = values / np.where(largest > 0, largest, 1), values.shape[-1]
+    gram = unit @ unit.mT / size + np.eye(size) * max(8 * size * fmt.roundoff, 1e-3)
+    return np.asarray((gram + gram.mT) / 2 * np.clip(largest, fmt.tiny * 1024, fmt.max / 8))
+
+
 def _into_domain(values: Array, each: Input, fmt: Format, rng: Generator) -> Array:
     if each.kind in ("positive", "nonnegative"):
         values = np.abs(values)
@@ -46,6 +54,8 @@ def _into_domain(values: Array, each: Input, fmt: Format, rng: Generator) -> Arr
     elif each.kind == "distribution":
         values = np.exp(values - values.max(-1, keepdims=True, initial=-fmt.max))
         values /= values.sum(-1, keepdims=True)
+    elif each.kind == "definite":
+        values = _definite(values, fmt)
     low, high = bounds(each, fmt)
     if math.isfinite(each.low) or math.isfinite(each.high):
         # Clipping alone would put most hard values on the bounds.
@@ -88,7 +98,7 @@ class Recipe:
                 array = self._floats(each, shape, rng, arrays) if each.is_float else self._discrete(each, shape, rng)
                 if axis is not None:
                     array = np.moveaxis(array, -1, axis).copy()
-                if self.layouts[each.name] == BROADCAST and each.kind != "distribution":
+                if self.layouts[each.name] == BROADCAST and not each.is_coupled:
                     array = repeat_along_some_axes(array, rng)
                 arrays[each.name] = array
         return arrays

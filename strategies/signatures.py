@@ -1,6 +1,7 @@
 """Draws the shapes and options of a call: all that a compiler specialises on."""
 
 import bisect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,12 @@ from hypothesis import strategies as st
 from .choices import pick
 from .domain import Axis, Domain, FromShape, SizeOf, batch_label, is_batch, product
 from .formats import Shape
-from .spec import BATCH, BROADCAST_BATCH
+from .spec import BATCH, BROADCAST_BATCH, SpecError, dimension_names
 from .triggers import Extent
 
 _SMALL = (2, 3, 4, 5, 3, 6, 1)
 _BESIDE_LARGE = (2, 3, 2)
+_GROWTH = (0, 1, 2, 3, 4, 6, 9, 14, 21, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> 
         wanted = 3
     elif extent.largest > 10_000:
         wanted = 1
+    elif extent.largest > 1000 and len(domain.dims) > 5:  # twos and threes on so many axes would multiply into millions
+        wanted = pick(draw, (1, 2, 1))
     else:
         wanted = pick(draw, _BESIDE_LARGE if extent.largest > 8 or extent.name == "image" else _SMALL)
     allowed = domain.allowed(label)
@@ -72,6 +76,35 @@ def _broadcast(draw: st.DrawFn, domain: Domain, rank: int, extent: Extent) -> di
     return thinned
 
 
+def _concessions(
+    domain: Domain, sizes: dict[str, int], options: dict[str, Any]
+) -> Iterator[tuple[dict[str, int], dict[str, Any]]]:
+    """What was drawn, then with a larger first input, then with default options, then with the other sizes least."""
+    growing = [dim for dim in dimension_names(domain.inputs[:1]) if dim in domain.constrained]
+    defaults = [
+        (name, option[0])
+        for name in reversed(domain.constrained)
+        if isinstance(option := domain.options.get(name), Sequence)
+    ]
+    least = {dim: domain.allowed(dim)[0] for dim in domain.constrained if dim in sizes and dim not in growing}
+    for base in (sizes, sizes | least):
+        for count in range(len(defaults) + 1):
+            for step in _GROWTH:
+                # The smallest grow first: a large size is there on purpose.
+                floor = min((sizes[dim] for dim in growing), default=0) + step
+                grown = {dim: domain.nearest(dim, max(floor, sizes[dim])) for dim in growing}
+                yield base | grown, options | dict(defaults[:count])
+
+
+def _reconciled(
+    domain: Domain, sizes: dict[str, int], options: dict[str, Any]
+) -> tuple[dict[str, int], dict[str, Any]]:
+    for candidate in _concessions(domain, sizes, options):
+        if domain.accepts(*candidate):
+            return candidate
+    raise SpecError(f"no allowed values of {', '.join(domain.constrained)} go together")
+
+
 def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature:
     rank = _batch_rank(draw, domain, extent)
     batch = [batch_label(position) for position in range(rank)]
@@ -90,6 +123,7 @@ def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature
         elif not isinstance(option, FromShape):
             options[name] = option[-1] if extent.name == "last options" else pick(draw, option)
 
+    sizes, options = _reconciled(domain, sizes, options)
     thinned = _broadcast(draw, domain, rank, extent)
     shapes = {}
     for each in domain.inputs:

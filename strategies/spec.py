@@ -3,6 +3,7 @@
 import keyword
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,12 +13,14 @@ MAX_SPEC_LENGTH = 2000
 
 Dim: TypeAlias = tuple[str | int, ...]  # a product of named dimensions and numbers
 
-FLOAT_KINDS = ("real", "logits", "weight", "positive", "nonnegative", "base", "probability", "distribution")
+_COUPLED_KINDS = ("distribution", "definite")
+FLOAT_KINDS = ("real", "logits", "weight", "positive", "nonnegative", "base", "probability", *_COUPLED_KINDS)
 _GRAMMAR = (
     'A spec looks like "x[..., N], scale[N]: positive, ids[B]: ids(N)". A dimension is a name, a number, a product '
-    f"such as 4*H, ... (any axes) or * (axes that broadcast). Domains: {', '.join(FLOAT_KINDS)}, mask, ids(N)."
+    f"such as 4*H, ... (any axes) or * (axes that broadcast). Domains: {', '.join(FLOAT_KINDS)}, "
+    'between(low, high), mask, ids(N). "fixed" before a domain, or alone, means that the input has no gradient.'
 )
-_INPUT = re.compile(r"\s*(\w+)\s*\[([^\[\]]*)\]\s*(?::\s*(\w+)\s*(?:\(([^()]*)\))?\s*)?(?:[,;]\s*|$)")
+_INPUT = re.compile(r"\s*(\w+)\s*\[([^\[\]]*)\]\s*(?::\s*(fixed\s+)?(\w+)\s*(?:\(([^()]*)\))?\s*)?(?:[,;]\s*|$)")
 
 
 class SpecError(ValueError):
@@ -33,10 +36,18 @@ class Input:
     ignored: str = ""  # for ids: the option whose value may stand in for one
     low: float = -math.inf
     high: float = math.inf
+    is_fixed: bool = False  # floating-point, yet without a gradient: a target, a table of angles
 
     def __str__(self) -> str:
-        domain = {"real": "", "ids": f": ids({self.bound})"}.get(self.kind, f": {self.kind}")
+        kind = {"real": "", "ids": f"ids({self.bound})"}.get(self.kind, self.kind)
+        kind = kind or f"between({self.low:g}, {self.high:g})" * (self.low > -math.inf or self.high < math.inf)
+        domain = f": {'fixed ' * self.is_fixed}{kind}".rstrip(": ")
         return f"{self.name}[{', '.join('*'.join(map(str, dim)) for dim in self.dims)}]{domain}"
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether its elements depend on each other, so that none may be changed alone."""
+        return self.kind in _COUPLED_KINDS
 
     @property
     def is_float(self) -> bool:
@@ -64,7 +75,17 @@ def _parse_dim(text: str) -> Dim:
     return tuple(int(factor) if factor.isdigit() else factor for factor in factors)
 
 
-def _parse_input(name: str, dims_text: str, kind: str | None, arguments: str | None) -> Input:
+def _parse_interval(name: str, text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not low < high:
+        raise _malformed(f"{name} needs between(low, high) with two ascending numbers")
+    return low, high
+
+
+def _parse_input(name: str, dims_text: str, fixed: str | None, kind: str | None, arguments: str | None) -> Input:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise _malformed(f"{name!r} can't name an argument")
     dims = tuple(_parse_dim(text.strip()) for text in dims_text.split(",")) if dims_text.strip() else ()
@@ -73,9 +94,15 @@ def _parse_input(name: str, dims_text: str, kind: str | None, arguments: str | N
     if kind == "ids" and arguments:
         bound, _, ignored = arguments.partition(",")
         return Input(name, dims, kind, bound.strip(), ignored.strip())
+    is_fixed, kind = bool(fixed) or kind == "fixed", None if kind == "fixed" else kind
+    if kind == "between" and arguments:
+        low, high = _parse_interval(name, arguments)
+        return Input(name, dims, low=low, high=high, is_fixed=is_fixed)
+    if kind == "definite" and (len(dims) < 2 or dims[-1] != dims[-2]):
+        raise _malformed(f"{name} is definite, so its last two dimensions must be the same")
     if arguments is not None or kind not in (None, "mask", *FLOAT_KINDS):
         raise _malformed(f"{name} has the unknown or incomplete domain {kind!r}")
-    return Input(name, dims, kind or "real")
+    return Input(name, dims, kind or "real", is_fixed=is_fixed)
 
 
 def dimension_names(inputs: tuple[Input, ...]) -> tuple[str, ...]:
@@ -84,7 +111,8 @@ def dimension_names(inputs: tuple[Input, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(BATCH if factor == BROADCAST_BATCH else factor for factor in factors))
 
 
-def parse_spec(spec: str) -> tuple[Input, ...]:
+def parse_spec(spec: str, counted: Collection[str] = ()) -> tuple[Input, ...]:
+    """`counted` are dimensions whose size an option gives, so that ids may index them although no input has them."""
     if not isinstance(spec, str) or not spec.strip() or len(spec) > MAX_SPEC_LENGTH:
         raise _malformed(f"The spec must be a string of 1 to {MAX_SPEC_LENGTH} characters")
     inputs: list[Input] = []
@@ -98,8 +126,8 @@ def parse_spec(spec: str) -> tuple[Input, ...]:
         inputs.append(_parse_input(*match.groups()))
         position = match.end()
     for each in inputs:
-        if each.kind == "ids" and each.bound not in set(dimension_names(tuple(inputs))) - {BATCH}:
+        if each.kind == "ids" and each.bound not in {*dimension_names(tuple(inputs)), *counted} - {BATCH}:
             raise _malformed(f"{each.name} indexes {each.bound!r}, which is no dimension of any input")
-    if not any(each.is_float for each in inputs):
-        raise _malformed("The spec has no floating-point input")
+    if not any(each.is_float and not each.is_fixed for each in inputs):
+        raise _malformed("The spec has no floating-point input with a gradient")
     return tuple(inputs)

@@ -1,6 +1,5 @@
 """What a search must reach, and the order in which to spend examples on it."""
 
-import bisect
 import itertools
 import math
 import random
@@ -51,14 +50,9 @@ class Trigger:
         return (extent, self.values.trigger, *mask, *(("last step only",) if self.upstream == "last" else ()))
 
 
-def _nearest(domain: Domain, dim: str, wanted: int) -> int:
-    allowed = domain.allowed(dim)
-    return allowed[min(bisect.bisect_left(allowed, wanted), len(allowed) - 1)]
-
-
 def elements(domain: Domain, sizes: dict[str, int]) -> int:
     """How large the largest input is at least, given some dimensions' sizes."""
-    least = {dim: sizes.get(dim) or _nearest(domain, dim, 1) for dim in domain.dims}
+    least = {dim: sizes.get(dim) or domain.nearest(dim, 1) for dim in domain.dims}
     least[BROADCAST_BATCH] = least.get(BATCH, 1)
     return max(math.prod(product(dim, least) for dim in each.dims) for each in domain.inputs)
 
@@ -69,7 +63,7 @@ def _affordable(domain: Domain, sizes: dict[str, int]) -> bool:
 
 def _sized(domain: Domain, name: str, wanted: dict[str, int]) -> list[Extent]:
     """The extent closest to `wanted` that the domain allows, or none if that would not serve its purpose."""
-    sizes = {dim: _nearest(domain, dim, size) for dim, size in wanted.items()}
+    sizes = {dim: domain.nearest(dim, size) for dim, size in wanted.items()}
     exact = all(sizes[dim] == size for dim, size in wanted.items() if size < 2)
     reached = name == "block edge" or all(sizes[dim] >= size for dim, size in wanted.items())
     return [Extent(name, tuple(sizes.items()))] if exact and reached and _affordable(domain, sizes) else []
@@ -98,8 +92,9 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
     if BATCH in domain.dims and 0 in domain.batch_ranks:
         triggers.append(Trigger(Extent("rank 0")))
     first = domain.inputs[0]
-    if first.fixed_rank == 2 and first.dims[-1] == (BATCH,) and not domain.contiguous:
-        # [N, C, ...] is an image, and kernels take another path for channels-last ones, at rank 4 alone.
+    is_image = (first.fixed_rank == 2 and first.dims[-1] == (BATCH,)) or first.dims[2:] == (("H",), ("W",))
+    if is_image and not domain.contiguous:
+        # Kernels take another path for channels-last images, at rank 4 alone.
         triggers.append(Trigger(Extent("image"), layout="channels last"))
     if BATCH in dims:
         triggers += map(Trigger, _sized(domain, "empty", {BATCH: 0}))

@@ -1,12 +1,12 @@
 """Models of what torch and jax do where they deviate. They run on the rounding simulator, as references do."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.ops import binary, losses, norms, pointwise, reductions, softmax
-from diffcheck.ops.attention import attend, causal_mask, masked
+from diffcheck.ops import activations, attention, binary, cross_entropy, norms, reductions, softmax
 from diffcheck.ops.declaration import Reference, Rule, unbroadcast
 
 
@@ -27,7 +27,7 @@ def logaddexp_rebuilt(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
 
 
 def softplus_rebuilt(xp: Namespace, x: Tensor) -> Rule:
-    y, _ = pointwise.softplus(xp, x)
+    y, _ = activations.softplus(xp, x)
     return y, lambda g: g * xp.exp(x - y)
 
 
@@ -46,33 +46,34 @@ def logcumsumexp_undefined_where_masked(xp: Namespace, x: Tensor, axis: int) -> 
     return y, lambda g: xp.where(xp.isinf(x), math.nan, vjp(g))
 
 
-def attention_rebuilt(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
-    def weights(scores: Tensor) -> Tensor:
-        recomputed = masked(xp, q @ k.mT / math.sqrt(q.shape[-1]), causal)
-        return xp.exp(recomputed - softmax.logsumexp(xp, masked(xp, scores, causal), -1, True)[0])
-
-    return attend(xp, q, k, v, weights)
+def _attention_with(weights: attention.Weights) -> dict[str, Reference]:
+    family = (attention.attention, attention.masked_attention, attention.biased_attention, attention.grouped_attention)
+    return {each.__name__: partial(each, weights=weights) for each in family}
 
 
-def attention_with_added_mask(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
-    def weights(scores: Tensor) -> Tensor:
-        return softmax.softmax(xp, scores + xp.where(causal_mask(xp, scores) | (not causal), 0, -math.inf), -1)[0]
-
-    return attend(xp, q, k, v, weights)
+def _rebuilt(xp: Namespace, scores: Callable[[], Tensor], kept: Tensor) -> Tensor:
+    total, _ = softmax.logsumexp(xp, xp.where(kept, scores(), -math.inf), -1, True)
+    return xp.where(kept, xp.exp(scores() - total), 0)
 
 
-def attention_with_scores_rounded_twice(xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Rule:
-    def weights(scores: Tensor) -> Tensor:
-        scores = masked(xp, scores, causal)
-        powers = xp.exp(scores * 1.0 - xp.max(scores, -1, keepdims=True))
-        return powers / xp.sum(powers, -1, keepdims=True)
+def _mask_added(xp: Namespace, scores: Callable[[], Tensor], kept: Tensor) -> Tensor:
+    return attention.probabilities(xp, scores, kept) + 0 * xp.sum(xp.where(kept, 0, scores()), -1, keepdims=True)
 
-    return attend(xp, q, k, v, weights)
+
+def _rounded_twice(xp: Namespace, scores: Callable[[], Tensor], kept: Tensor) -> Tensor:
+    masked = xp.where(kept, scores(), -math.inf)
+    powers = xp.exp(masked * 1.0 - xp.max(masked, -1, keepdims=True))
+    return powers / xp.sum(powers, -1, keepdims=True)
+
+
+ATTENTION_REBUILT = _attention_with(_rebuilt)
+ATTENTION_WITH_ADDED_MASK = _attention_with(_mask_added)
+ATTENTION_WITH_SCORES_ROUNDED_TWICE = _attention_with(_rounded_twice)
 
 
 def cross_entropy_with_one_smoothing_sum(xp: Namespace, logits: Tensor, target: Tensor, **options: Any) -> Rule:
     """The smoothing term is summed over all rows and classes before it is divided by their number."""
-    y, vjp = losses.cross_entropy(xp, logits, target, **options)
+    y, vjp = cross_entropy.cross_entropy(xp, logits, target, **options)
     if options["label_smoothing"] and options["reduction"] != "none":
         y = y + 0 * xp.sum(softmax.log_softmax(xp, logits, -1)[0][target != options["ignore_index"]])
     return y, vjp
@@ -97,12 +98,12 @@ def logaddexp_by_reciprocal(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
 
 
 def softplus_linear_above_20(xp: Namespace, x: Tensor) -> Rule:
-    y, vjp = pointwise.softplus(xp, x)
+    y, vjp = activations.softplus(xp, x)
     return xp.where(x > 20, x, y), lambda g: xp.where(x > 20, g, vjp(g))
 
 
 def gelu_with_unclipped_square(xp: Namespace, x: Tensor, approximate: str) -> Rule:
-    y, vjp = pointwise.gelu(xp, x, approximate)
+    y, vjp = activations.gelu(xp, x, approximate)
     return y, lambda g: vjp(g) + 0 * (x * x)
 
 
@@ -204,7 +205,15 @@ def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: 
 
 
 def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
-    return {each.__name__: partial(each, norm=norm) for each in (norms.layer_norm, norms.rms_norm, norms.group_norm)}
+    family = (
+        norms.layer_norm,
+        norms.rms_norm,
+        norms.group_norm,
+        norms.instance_norm,
+        norms.batch_norm,
+        norms.standardize,
+    )
+    return {each.__name__: partial(each, norm=norm) for each in family}
 
 
 TEXTBOOK_NORMS = _norms_with(_textbook)

@@ -26,6 +26,7 @@ def _is_channels_last(case: Case) -> bool:
 def _has_huge_scores(case: Case) -> bool:
     """Whether one rounding of a score in the accumulator's type is enough to move its exponential visibly."""
     q, k = (case.inputs[name].astype(np.float64) for name in "qk")
+    k = np.repeat(k, q.shape[1] // k.shape[1], 1)
     return not np.abs(q @ k.mT).max() * case.format.accumulator.roundoff < 1
 
 
@@ -38,7 +39,7 @@ DEVIATIONS = (
         {
             "logsumexp": faulty.logsumexp_rebuilt,
             "logcumsumexp": faulty.logcumsumexp_rebuilt,
-            "attention": faulty.attention_rebuilt,
+            **faulty.ATTENTION_REBUILT,
         },
         _TORCH,
         (GRADIENTS,),
@@ -119,9 +120,8 @@ DEVIATIONS = (
         "torch-attention-adds-its-mask",
         "The causal mask is added as -inf, so a masked score that overflows gives NaN.",
         "torch",
-        {"attention": faulty.attention_with_added_mask},
+        faulty.ATTENTION_WITH_ADDED_MASK,
         _TORCH,
-        when=lambda case: bool(case.options["causal"]),
     ),
     Deviation(
         "torch-gelu-tanh-gradient-overflows",
@@ -243,7 +243,7 @@ DEVIATIONS = (
         "jax-attention-softmax-in-float32",
         "Scores are cast to float32 for the softmax, even when the inputs are float64.",
         "jax",
-        {"attention": None},
+        dict.fromkeys(faulty.ATTENTION_REBUILT),
         _JAX,
         dtypes=("float64",),
         arithmetic={"computed_in": "float32"},
@@ -252,7 +252,7 @@ DEVIATIONS = (
         "jax-attention-scores-rounded-twice",
         "Under jit a score and the maximum subtracted from it are rounded differently, so huge scores give NaN.",
         "jax",
-        {"attention": faulty.attention_with_scores_rounded_twice},
+        faulty.ATTENTION_WITH_SCORES_ROUNDED_TWICE,
         _JAX,
         when=_has_huge_scores,
     ),

@@ -48,7 +48,7 @@ def wide(tensor):
 
 
 def run({"interleaved=False" if interleaved else ""}):
-    leaves = {{name: x.requires_grad_({bool(case.upstream)}) for name, x in inputs.items() if x.is_floating_point()}}
+    leaves = {{name: x.requires_grad_({bool(case.upstream)}) for name, x in inputs.items() if name in {list(case.differentiable)}}}
     {call}{other if interleaved else ""}
     outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
@@ -88,7 +88,7 @@ def both_passes(args, upstream):
         outputs = subject(*(named | floats).values(), **options)
         return list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
 
-    floats = {{name: named[name] for name in {list(case.floats)}}}
+    floats = {{name: named[name] for name in {list(case.differentiable)}}}
     if not upstream:
         return forward(floats), {{}}
     outputs, vjp = jax.vjp(forward, floats)
@@ -124,7 +124,7 @@ def run({"interleaved=False" if interleaved else ""}):
     saved = {saved}
     result = subject(*inputs.values(), **options){in_place}{other if interleaved else ""}
     outputs, vjp = result if callable(listed(result)[-1]) else (result, {backward})
-    floats = {list(case.floats)}
+    floats = {list(case.differentiable)}
     gradients = listed(vjp(*upstream)) if upstream and vjp else [None] * len(floats)
     return listed(outputs), dict(zip(inputs if len(gradients) == len(inputs) else floats, gradients))
 """

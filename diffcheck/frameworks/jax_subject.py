@@ -66,7 +66,7 @@ class JaxSubject(Subject):
     backend = "jax"
     compiles = True
     has_layouts = False
-    refusals = ("is not supported by dot_general",)
+    refusals = ("is not supported by dot_general", "Unsupported dtype", "gradients are only implemented if")
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         with configured(self, case.dtype):
@@ -86,10 +86,10 @@ class JaxSubject(Subject):
             inputs = dict(zip(case.inputs, map(jnp.asarray, args), strict=True))
 
             def forward(*floats: jax.Array) -> tuple[jax.Array, ...]:
-                arrays = inputs | dict(zip(case.floats, floats, strict=True))
+                arrays = inputs | dict(zip(case.differentiable, floats, strict=True))
                 return tuple(map(jnp.asarray, as_tuple(self.callee(*arrays.values(), **case.options))))
 
-            floats = [inputs[name] for name in case.floats]
+            floats = [inputs[name] for name in case.differentiable]
             if not upstream:
                 return forward(*floats), None
             outputs, vjp = jax.vjp(forward, *floats)

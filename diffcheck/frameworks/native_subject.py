@@ -29,7 +29,9 @@ def native_kernel(op: Op, xp: Namespace) -> Callable[..., Rule]:
     """The reference as a kernel: half types are widened on the way in, and rounded on the way out."""
 
     def kernel(*args: Tensor, **options: Any) -> Rule:
-        floats = [arg for arg in args if is_float(arg)]
+        floats = [
+            arg for arg, each in zip(args, op.domain.inputs, strict=True) if each.name in op.domain.differentiable
+        ]
         dtype = floats[0].dtype
         wide = FORMATS[dtype.name].accumulator.dtype
 
@@ -73,7 +75,7 @@ class NumpySubject(Subject):
                 self._forward(case, {name: self._upload(array) for name, array in decoy(case).items()})
             gradients = None
             if fits_upstream(case, (np.shape(output) for output in outputs)):
-                gradients = self._gradients(case, vjp(*views.values()) if vjp else [None] * len(case.floats))
+                gradients = self._gradients(case, vjp(*views.values()) if vjp else [None] * len(case.differentiable))
         returned = by_slot(case, outputs, gradients)
         results = {slot: None if array is None else self._download(array) for slot, array in returned.items()}
         if self.device != "cpu":
@@ -92,9 +94,11 @@ class NumpySubject(Subject):
     def _gradients(self, case: Case, returned: Any) -> tuple[Tensor, ...]:
         gradients = as_tuple(returned)
         if len(gradients) == len(case.inputs):  # torch's habit: a None for each input that has no gradient
-            gradients = tuple(each for each, name in zip(gradients, case.inputs, strict=True) if name in case.floats)
-        if len(gradients) != len(case.floats):
-            raise TypeError(f"the backward returned {len(gradients)} gradients, not one each for {case.floats}")
+            gradients = tuple(
+                each for each, name in zip(gradients, case.inputs, strict=True) if name in case.differentiable
+            )
+        if len(gradients) != len(case.differentiable):
+            raise TypeError(f"the backward returned {len(gradients)} gradients, not one each for {case.differentiable}")
         return gradients
 
 

@@ -113,5 +113,5 @@ def by_slot(case: Case, outputs: Iterable[Array], gradients: Iterable[Array | No
     listed = list(outputs)
     results: dict[str, Array | None] = {output_slot(index, len(listed)): each for index, each in enumerate(listed)}
     if gradients is not None:
-        results |= zip(map(gradient_slot, case.floats), gradients, strict=True)
+        results |= zip(map(gradient_slot, case.differentiable), gradients, strict=True)
     return results

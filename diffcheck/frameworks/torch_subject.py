@@ -50,7 +50,13 @@ def without_tf32(wanted: bool) -> Iterator[None]:
 
 class TorchSubject(Subject):
     backend = "torch"
-    refusals = ("not implemented for", "Expected more than 1 value per channel")
+    refusals = (
+        "not implemented for",
+        "Expected more than 1 ",
+        "is singular",
+        "is not positive-definite",
+        "Low precision dtypes not supported",
+    )
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         buffers = Buffers(case, self.callee.in_place)
@@ -64,14 +70,16 @@ class TorchSubject(Subject):
                 self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
             gradients = None
             if fits_upstream(case, (output.shape for output in outputs)):
-                gradients = self._backward(outputs, [inputs[name] for name in case.floats], list(views.values()))
+                gradients = self._backward(
+                    outputs, [inputs[name] for name in case.differentiable], list(views.values())
+                )
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
         return Outcome(by_slot(case, map(to_numpy, outputs), gradients), buffers.side_effects())
 
     def _forward(self, case: Case, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        for name in case.floats:
+        for name in case.differentiable:
             inputs[name].requires_grad_(bool(case.upstream))
         # Autograd forbids writing to a leaf.
         args = {name: leaf.clone() if name in self.callee.in_place else leaf for name, leaf in inputs.items()}

@@ -11,7 +11,7 @@ SPECIAL_FUNCTIONS = frozenset({"erf", "erfc", "expit", "ndtr", "digamma"})
 
 
 class Namespace:
-    """NumPy's or CuPy's functions, with a few special functions and two aids for non-smooth ops."""
+    """NumPy's or CuPy's functions, with a few special functions and aids for non-smooth ops."""
 
     def __init__(
         self,
@@ -20,12 +20,14 @@ class Namespace:
         *,
         side: Literal["low", "high"] | None = None,
         exact: Callable[[Tensor], Tensor] = lambda array: array,
+        inexact: Callable[[Tensor], Tensor] = lambda array: array,
     ) -> None:
         self._module = module
         self._special = special
         self._side = side
         self.met_kink = False
         self.exact = exact  # an input without the simulator's jitter, for tests such as "is a whole number"
+        self.inexact = inexact  # coordinates, which kernels compute in the accumulator's type whatever the dtype
 
     def __getattr__(self, name: str) -> Any:
         if name not in SPECIAL_FUNCTIONS:
@@ -39,5 +41,5 @@ class Namespace:
     def subgradient(self, at: Tensor, low: float, high: float, elsewhere: Tensor) -> Tensor:
         """A slope that is `elsewhere`, except at the kinks `at`, where anything from `low` to `high` is right."""
         self.met_kink = self.met_kink or bool(at.any())
-        slope = {"low": low, "high": high, None: min(max(0.0, low), high)}[self._side]
+        slope = self.clip(elsewhere, low, high) if self._side is None else {"low": low, "high": high}[self._side]
         return self.where(at, slope, elsewhere)

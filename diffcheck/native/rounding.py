@@ -155,6 +155,9 @@ class Rounder:
         self.overflowed |= bool(overflows.any())
         return self.rounded(np.where(overflows, np.nan, result), (result,))
 
+    def in_accumulator(self, values: Array) -> Array:
+        return np.asarray(values * (1 + self.noise(values.shape) * self._fmt.accumulator.roundoff))
+
     def matmul_operand(self, values: Array) -> Array:
         return values * (1 + self.noise(values.shape) * TF32_ROUNDOFF) if self.precision.tf32 else values
 

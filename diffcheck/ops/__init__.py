@@ -1,20 +1,11 @@
 """The catalogue. Importing a family registers its ops."""
 
-from . import attention, binary, indexing, losses, norms, pointwise, recurrent, reductions, softmax, structure
+import importlib
+import pkgutil
+
 from .declaration import CATALOGUE, Op, find_op
 
-__all__ = [
-    "CATALOGUE",
-    "Op",
-    "attention",
-    "binary",
-    "find_op",
-    "indexing",
-    "losses",
-    "norms",
-    "pointwise",
-    "recurrent",
-    "reductions",
-    "softmax",
-    "structure",
-]
+__all__ = ["CATALOGUE", "Op", "find_op"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -10,7 +10,7 @@ from diffcheck.case import Case, gradient_slot, output_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
-from diffcheck.strategies.spec import BATCH, SpecError, dimension_names, parse_spec
+from diffcheck.strategies.spec import BATCH, SpecError, parse_spec
 
 Rule: TypeAlias = tuple[Tensor, Any]  # the outputs, and their vector-Jacobian product
 Reference: TypeAlias = Callable[..., Rule]
@@ -23,7 +23,7 @@ class Invariant:
 
     says: str
     slots: tuple[str, ...]
-    axis: int | str | None = "axis"  # an axis, the option that holds one, or None for all elements
+    axis: int | tuple[int, ...] | str | None = "axis"  # axes, the option that holds one, or None for all elements
 
     def total(self, results: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
         axis = options[self.axis] if isinstance(self.axis, str) else self.axis
@@ -42,6 +42,10 @@ class Op:
     knows: Literal["gradients", "outputs", "shapes"] = "gradients"
     # The elements of a result, given its slot and shape, where a user's deviation is intended.
     exempt: Callable[[Case, str, tuple[int, ...]], Any] = lambda case, slot, shape: np.False_
+    alters_gradient: tuple[str, ...] = ()  # options that, unless None or False, make it differ from the derivative
+
+    def is_derivative(self, options: Mapping[str, Any]) -> bool:
+        return all(options[name] is None or options[name] is False for name in self.alters_gradient)
 
     def evaluate(
         self, xp: Namespace, inputs: Mapping[str, Tensor], options: Mapping[str, Any], upstream: Sequence[Tensor]
@@ -51,7 +55,7 @@ class Op:
         outputs = as_tuple(outputs)
         results = {output_slot(index, len(outputs)): output for index, output in enumerate(outputs)}
         if upstream:
-            for name, gradient in zip(self.domain.floats, as_tuple(vjp(*upstream)), strict=True):
+            for name, gradient in zip(self.domain.differentiable, as_tuple(vjp(*upstream)), strict=True):
                 results[gradient_slot(name)] = unbroadcast(xp, gradient, inputs[name].shape)
         return results
 
@@ -101,12 +105,13 @@ def make_domain(
     sizes: Mapping[str, Sequence[int]] | None = None,
     batch_ranks: Sequence[int] = range(5),
     reduces: str | None = None,
+    requires: Callable[..., bool] = lambda: True,
 ) -> Domain:
     try:
-        inputs = parse_spec(spec)
+        inputs = parse_spec(spec, [option.dim for option in options.values() if isinstance(option, SizeOf)])
     except SpecError as error:
         raise UsageError(str(error)) from None
-    dims = dimension_names(inputs)
+    dims = Domain(inputs).dims
     for name, option in options.items():
         if isinstance(option, SizeOf):
             require_known("dimension", option.dim, dims)
@@ -118,7 +123,10 @@ def make_domain(
         if each.ignored:
             require_known("option", each.ignored, options)
     reduced = tuple(dim for dim in dims if dim != BATCH) if reduces is None else tuple(reduces.split())
-    return Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced)
+    domain = Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced, requires=requires)
+    for name in domain.constrained:
+        require_known("dimension or option", name, [*dims, *options])
+    return domain
 
 
 def op(
@@ -131,15 +139,20 @@ def op(
     sizes: Mapping[str, Sequence[int]] | None = None,
     batch_ranks: Sequence[int] = range(5),
     reduces: str | None = None,
+    requires: Callable[..., bool] = lambda: True,
+    alters_gradient: Sequence[str] = (),
     **options: Option,
 ) -> Callable[[Reference], Reference]:
     """Adds the decorated reference to the catalogue.
 
     The reference takes `xp`, the arrays of `spec` and the options, and returns its outputs with a function from
-    their upstream gradients to the gradient of each floating-point input. Broadcast axes are summed for it.
+    their upstream gradients to the gradient of each input that has one. Broadcast axes are summed for it.
     `reduces` names the dimensions that are summed over, by default all named ones.
+    `requires` takes dimensions and options by name, and says whether they go together.
+    `alters_gradient` names the options, such as a padding id, that make the gradient differ from the derivative.
     """
-    domain = make_domain(spec, options, sizes, batch_ranks, reduces)
+    domain = make_domain(spec, options, sizes, batch_ranks, reduces, requires)
+    altering = tuple(require_known("option", each, options) for each in alters_gradient)
     bindings = {backend: binding for backend, binding in (("torch", torch), ("jax", jax)) if binding is not None}
 
     def register(reference: Reference) -> Reference:
@@ -147,7 +160,7 @@ def op(
         if key in CATALOGUE and CATALOGUE[key].reference.__module__ != reference.__module__:
             owner = CATALOGUE[key].reference.__module__
             raise UsageError(f"An op named {key} is already declared in {owner}. Pass another name=.")
-        CATALOGUE[key] = Op(key, domain, reference, bindings, tuple(invariants))
+        CATALOGUE[key] = Op(key, domain, reference, bindings, tuple(invariants), alters_gradient=altering)
         return reference
 
     return register

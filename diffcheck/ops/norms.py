@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import ByDtype, SizeOf
+from diffcheck.strategies.domain import Axis, ByDtype, SizeOf
 
 from .declaration import Rule, op
+from .reductions import Length, length
 
 _EPS = (1e-5, 1e-6, 1e-3, 0.1, 1e-8, 1e-12)
 _MACHINE_EPS = ByDtype(lambda fmt: 2 * fmt.accumulator.roundoff)  # what torch's rms_norm takes when given no eps
@@ -97,3 +98,95 @@ def group_norm(
         return by_x.reshape(x.shape), xp.sum(by_weight, (0, 2)), xp.sum(by_bias, (0, 2))
 
     return y.reshape(x.shape), vjp
+
+
+def _jax_instance_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    wide = x.astype(jnp.promote_types(x.dtype, "float32")).reshape(*x.shape[:2], -1)
+    unit = (wide - wide.mean(-1, keepdims=True)) * jax.lax.rsqrt(wide.var(-1, keepdims=True) + eps)
+    return (unit * weight[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
+
+
+@op(
+    "x[N, C, ...], weight[C], bias[C]",
+    eps=_EPS,
+    sizes={"...": range(2, 2**31)},
+    batch_ranks=range(1, 4),
+    reduces="...",
+    torch=lambda F, x, weight, bias, eps: F.instance_norm(x, weight=weight, bias=bias, eps=eps),
+    jax=_jax_instance_norm,
+)
+def instance_norm(
+    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, eps: float, norm: Normalizer = normalized
+) -> Rule:
+    return group_norm(xp, x, weight, bias, x.shape[1], eps, norm)
+
+
+def _jax_batch_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    wide, axes = jnp.moveaxis(x.astype(jnp.promote_types(x.dtype, "float32")), 1, -1), range(x.ndim - 1)
+    unit = (wide - wide.mean(axes)) * jax.lax.rsqrt(wide.var(axes) + eps)
+    return jnp.moveaxis(unit * weight + bias, -1, 1).astype(x.dtype)
+
+
+@op(
+    "x[N, C, ...], weight[C], bias[C]",
+    eps=_EPS,
+    sizes={"...": range(1, 2**31), "N": range(2, 2**31)},
+    batch_ranks=range(4),
+    reduces="N",
+    torch=lambda F, x, weight, bias, eps: F.batch_norm(x, None, None, weight, bias, training=True, eps=eps),
+    jax=_jax_batch_norm,
+)
+def batch_norm(
+    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, eps: float, norm: Normalizer = normalized
+) -> Rule:
+    y, vjp = instance_norm(xp, x.swapaxes(0, 1)[None], weight, bias, eps, norm)
+
+    def swapped_vjp(g: Tensor) -> tuple[Tensor, ...]:
+        by_x, *others = vjp(g.swapaxes(0, 1)[None])
+        return by_x[0].swapaxes(0, 1), *others
+
+    return y[0].swapaxes(0, 1), swapped_vjp
+
+
+@op(
+    "x[..., N]",
+    axis=Axis(),
+    eps=_EPS,
+    torch=lambda F, x, axis, eps: F.layer_norm(x.movedim(axis, -1), [x.shape[axis]], eps=eps).movedim(-1, axis),
+    jax=lambda jax, x, axis, eps: jax.nn.standardize(x, axis, epsilon=eps),
+)
+def standardize(xp: Namespace, x: Tensor, axis: int, eps: float, norm: Normalizer = normalized) -> Rule:
+    y, vjp = norm(xp, xp.moveaxis(x, axis, -1), eps, True)
+    return xp.moveaxis(y, -1, axis), lambda g: xp.moveaxis(vjp(xp.moveaxis(g, axis, -1)), -1, axis)
+
+
+def _jax_normalize(jnp: Any, x: Tensor, axis: int, eps: float) -> Tensor:
+    wide = x.astype(jnp.promote_types(x.dtype, "float32"))
+    return (wide / jnp.maximum(jnp.linalg.vector_norm(wide, axis=axis, keepdims=True), eps)).astype(x.dtype)
+
+
+@op(
+    "x[..., N]",
+    axis=Axis(),
+    eps=(1e-12, 1e-6, 0.1),
+    torch=lambda F, x, axis, eps: F.normalize(x, dim=axis, eps=eps),
+    jax=_jax_normalize,
+)
+def normalize(xp: Namespace, x: Tensor, axis: int, eps: float, length: Length = length) -> Rule:
+    size, direction = length(xp, x, axis)
+    divisor = xp.maximum(size, eps)
+    y = x / divisor
+    return y, lambda g: (g - (size > eps) * direction * xp.sum(g * y, axis, keepdims=True)) / divisor
+
+
+@op(
+    "a[..., N], b[..., N]",
+    axis=Axis(),
+    eps=(1e-8, 1e-6, 0.1),
+    torch=lambda F, a, b, axis, eps: F.cosine_similarity(a, b, axis, eps),
+    jax=lambda optax, a, b, axis, eps: optax.cosine_similarity(a, b, epsilon=eps**2, axis=axis),
+)
+def cosine_similarity(xp: Namespace, a: Tensor, b: Tensor, axis: int, eps: float, length: Length = length) -> Rule:
+    (unit_a, vjp_a), (unit_b, vjp_b) = (normalize(xp, each, axis, eps, length) for each in (a, b))
+    y = xp.sum(unit_a * unit_b, axis, keepdims=True)
+    return xp.squeeze(y, axis), lambda g: (vjp_a(g.reshape(y.shape) * unit_b), vjp_b(g.reshape(y.shape) * unit_a))

@@ -1,12 +1,10 @@
-"""Functions of one element."""
+"""Mathematical functions of one element."""
 
 import math
 
 from diffcheck.native.namespace import Namespace, Tensor
 
 from .declaration import Rule, op
-
-_GELU_FLAT = 40.0  # beyond this the Gaussian is 0 even in float64; clipping keeps squares and cubes in range
 
 
 @op("x[...]", torch=lambda torch, x: torch.exp(x), jax=lambda jnp, x: jnp.exp(x))
@@ -20,45 +18,87 @@ def log(xp: Namespace, x: Tensor) -> Rule:
     return xp.log(x), lambda g: g * (1 / x)
 
 
-@op("x[...]", torch=lambda torch, x: torch.relu(x), jax=lambda jax, x: jax.nn.relu(x))
-def relu(xp: Namespace, x: Tensor) -> Rule:
-    return xp.maximum(x, 0), lambda g: g * xp.subgradient(x == 0, 0, 1, (x > 0).astype(x.dtype))
+@op("x[...]", torch=lambda torch, x: torch.expm1(x), jax=lambda jnp, x: jnp.expm1(x))
+def expm1(xp: Namespace, x: Tensor) -> Rule:
+    return xp.expm1(x), lambda g: g * xp.exp(x)
 
 
-@op("x[...]", torch=lambda torch, x: torch.sigmoid(x), jax=lambda jax, x: jax.nn.sigmoid(x))
-def sigmoid(xp: Namespace, x: Tensor) -> Rule:
-    y = xp.expit(x)
-    return y, lambda g: g * (y * (1 - y))
+@op("x[...]: between(-1, inf)", torch=lambda torch, x: torch.log1p(x), jax=lambda jnp, x: jnp.log1p(x))
+def log1p(xp: Namespace, x: Tensor) -> Rule:
+    return xp.log1p(x), lambda g: g * (1 / (1 + x))
 
 
-@op("x[...]", torch=lambda torch, x: torch.tanh(x), jax=lambda jnp, x: jnp.tanh(x))
-def tanh(xp: Namespace, x: Tensor) -> Rule:
-    y = xp.tanh(x)
-    return y, lambda g: g * (1 - y * y)
+@op("x[...]", name="abs", torch=lambda torch, x: torch.abs(x), jax=lambda jnp, x: jnp.abs(x))
+def absolute(xp: Namespace, x: Tensor) -> Rule:
+    return xp.abs(x), lambda g: g * xp.subgradient(x == 0, -1, 1, xp.sign(x))
 
 
-@op("x[...]", torch=lambda F, x: F.softplus(x), jax=lambda jax, x: jax.nn.softplus(x))
-def softplus(xp: Namespace, x: Tensor) -> Rule:
-    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x))), lambda g: g * xp.expit(x)
+@op("x[...]", torch=lambda torch, x: torch.square(x), jax=lambda jnp, x: jnp.square(x))
+def square(xp: Namespace, x: Tensor) -> Rule:
+    return x * x, lambda g: g * (2 * x)
 
 
-@op("x[...]", torch=lambda F, x: F.silu(x), jax=lambda jax, x: jax.nn.silu(x))
-def silu(xp: Namespace, x: Tensor) -> Rule:
-    gate = xp.expit(x)
-    return x * gate, lambda g: g * (gate * (1 + x * (1 - gate)))
+@op("x[...]: nonnegative", torch=lambda torch, x: torch.sqrt(x), jax=lambda jnp, x: jnp.sqrt(x))
+def sqrt(xp: Namespace, x: Tensor) -> Rule:
+    y = xp.sqrt(x)
+    return y, lambda g: g * (0.5 / y)
+
+
+@op("x[...]: nonnegative", torch=lambda torch, x: torch.rsqrt(x), jax=lambda jax, x: jax.lax.rsqrt(x))
+def rsqrt(xp: Namespace, x: Tensor) -> Rule:
+    y = 1 / xp.sqrt(x)
+    return y, lambda g: g * (-0.5 * y / x)
+
+
+@op("x[...]", torch=lambda torch, x: torch.reciprocal(x), jax=lambda jnp, x: jnp.reciprocal(x))
+def reciprocal(xp: Namespace, x: Tensor) -> Rule:
+    y = 1 / x
+    return y, lambda g: -g * (y * y)
+
+
+@op("x[...]", torch=lambda torch, x: torch.sin(x), jax=lambda jnp, x: jnp.sin(x))
+def sin(xp: Namespace, x: Tensor) -> Rule:
+    return xp.sin(x), lambda g: g * xp.cos(x)
+
+
+@op("x[...]", torch=lambda torch, x: torch.cos(x), jax=lambda jnp, x: jnp.cos(x))
+def cos(xp: Namespace, x: Tensor) -> Rule:
+    return xp.cos(x), lambda g: -g * xp.sin(x)
+
+
+@op("x[...]", torch=lambda torch, x: torch.atan(x), jax=lambda jnp, x: jnp.atan(x))
+def atan(xp: Namespace, x: Tensor) -> Rule:
+    return xp.arctan(x), lambda g: g * xp.square(1 / xp.hypot(x, 1))
+
+
+@op("x[...]", torch=lambda torch, x: torch.asinh(x), jax=lambda jnp, x: jnp.asinh(x))
+def asinh(xp: Namespace, x: Tensor) -> Rule:
+    return xp.arcsinh(x), lambda g: g * (1 / xp.hypot(x, 1))
+
+
+@op("x[...]: between(-1, 1)", torch=lambda torch, x: torch.atanh(x), jax=lambda jnp, x: jnp.atanh(x))
+def atanh(xp: Namespace, x: Tensor) -> Rule:
+    return xp.arctanh(x), lambda g: g / (1 - x * x)
+
+
+@op("x[...]", torch=lambda torch, x: torch.erf(x), jax=lambda jax, x: jax.lax.erf(x))
+def erf(xp: Namespace, x: Tensor) -> Rule:
+    return xp.erf(x), lambda g: g * (2 / math.sqrt(math.pi) * xp.exp(-xp.square(xp.clip(x, -40, 40))))
+
+
+@op("x[...]: probability", torch=lambda torch, x: torch.logit(x), jax=lambda jax, x: jax.scipy.special.logit(x))
+def logit(xp: Namespace, x: Tensor) -> Rule:
+    return xp.log(x / (1 - x)), lambda g: g * (1 / (x * (1 - x)))
 
 
 @op(
     "x[...]",
-    approximate=("none", "tanh"),
-    torch=lambda F, x, approximate: F.gelu(x, approximate=approximate),
-    jax=lambda jax, x, approximate: jax.nn.gelu(x, approximate=approximate == "tanh"),
+    min=(-1.0, 0.0, -0.5, 2.0),
+    max=(1.0, 6.0, 0.0, 2.0),
+    requires=lambda min, max: min <= max,
+    torch=lambda torch, x, min, max: torch.clamp(x, min, max),
+    jax=lambda jnp, x, min, max: jnp.clip(x, min, max),
 )
-def gelu(xp: Namespace, x: Tensor, approximate: str) -> Rule:
-    z = xp.clip(x, -_GELU_FLAT, _GELU_FLAT)
-    if approximate == "tanh":
-        t = xp.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z * z * z))
-        cdf, pdf = (1 + t) / 2, (1 - t * t) * (1 + 3 * 0.044715 * z * z) / math.sqrt(2 * math.pi)
-    else:
-        cdf, pdf = (1 + xp.erf(z / math.sqrt(2))) / 2, xp.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    return xp.maximum(x, -_GELU_FLAT) * cdf, lambda g: g * (cdf + z * pdf)
+def clip(xp: Namespace, x: Tensor, min: float, max: float) -> Rule:
+    is_inside = ((x > min) & (x < max)).astype(x.dtype)
+    return xp.clip(x, min, max), lambda g: g * xp.subgradient((x == min) | (x == max), 0, 1, is_inside)

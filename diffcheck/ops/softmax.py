@@ -1,15 +1,15 @@
 """Ops that normalise exponentials."""
 
 import math
+from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis
 
 from .declaration import Invariant, Rule, op
-from .reductions import KEEPDIMS, reduced
+from .reductions import KEEPDIMS, SUMS_TO_UPSTREAM, reduced, running_maximum, scan_steps
 
 _SUMS_TO_ZERO = Invariant("the gradient sums to 0", ("gradient of x",))
-_SUMS_TO_UPSTREAM = Invariant("the gradient sums to the upstream gradient", ("gradient of x",))
 
 
 def shifted_exponentials(xp: Namespace, x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,7 +61,7 @@ def log_softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
     keepdims=KEEPDIMS,
     torch=lambda torch, x, axis, keepdims: torch.logsumexp(x, axis, keepdim=keepdims),
     jax=lambda jax, x, axis, keepdims: jax.nn.logsumexp(x, axis, keepdims=keepdims),
-    invariants=[_SUMS_TO_UPSTREAM],
+    invariants=[SUMS_TO_UPSTREAM],
 )
 def logsumexp(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
     top, p, total = shifted_exponentials(xp, x, axis)
@@ -69,8 +69,28 @@ def logsumexp(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
     return reduced(xp, y, axis, keepdims, through_maximum(xp, p, p, 1, axis))
 
 
-def _scan_steps(length: int) -> list[int]:
-    return [2**power for power in range((length - 1).bit_length())]
+def _torch_weighted_logsumexp(torch: Any, x: Tensor, b: Tensor, axis: int) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    top = wide.detach().masked_fill(b == 0, -torch.inf).amax(axis, keepdim=True).nan_to_num(neginf=0)
+    powers = (wide - top).clamp(max=torch.tensor(torch.finfo(wide.dtype).max / 2, dtype=wide.dtype).log()).exp()
+    return ((b * powers).sum(axis).log() + top.squeeze(axis)).to(x.dtype)
+
+
+@op(
+    "x[..., N]: logits, b[..., N]: nonnegative",
+    axis=Axis(),
+    torch=_torch_weighted_logsumexp,
+    jax=lambda jax, x, b, axis: jax.nn.logsumexp(x, axis, b=b),
+    invariants=[SUMS_TO_UPSTREAM],
+)
+def weighted_logsumexp(xp: Namespace, x: Tensor, b: Tensor, axis: int) -> Rule:
+    top = xp.max(xp.where(b > 0, x, -math.inf), axis, keepdims=True)
+    powers = xp.exp(x - top)
+    terms = xp.where(b > 0, b * powers, 0)
+    total = xp.sum(terms, axis, keepdims=True)
+    y, p = xp.where(xp.isinf(top), top, top + xp.log(total)), terms / total
+    slopes = (through_maximum(xp, p, p, 1, axis), xp.where(xp.isinf(top), math.nan, powers / total))
+    return xp.squeeze(y, axis), lambda g: tuple(g.reshape(y.shape) * slope for slope in slopes)
 
 
 def _decayed(xp: Namespace, values: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -83,21 +103,18 @@ def _decayed(xp: Namespace, values: Tensor, lower: Tensor, upper: Tensor) -> Ten
     reduces="",
     torch=lambda torch, x, axis: torch.logcumsumexp(x, axis),
     jax=lambda jax, x, axis: jax.lax.cumlogsumexp(x, axis % x.ndim),
-    invariants=[_SUMS_TO_UPSTREAM],
+    invariants=[SUMS_TO_UPSTREAM],
 )
 def logcumsumexp(xp: Namespace, x: Tensor, axis: int) -> Rule:
-    # Doubling scans over the running maximum and the sum below it: CuPy has no logaddexp.accumulate.
     row = xp.moveaxis(x, axis, 0)
-    top = row
-    for step in _scan_steps(len(row)):
-        top = xp.concatenate([top[:step], xp.maximum(top[step:], top[:-step])])
+    top = running_maximum(xp, row)
     own = total = xp.exp(row - top)
-    for step in _scan_steps(len(row)):
+    for step in scan_steps(len(row)):
         total = xp.concatenate([total[:step], total[step:] + _decayed(xp, total[:-step], top[:-step], top[step:])])
 
     def vjp(g: Tensor) -> Tensor:
         later = xp.moveaxis(g, axis, 0) / total
-        for step in _scan_steps(len(row)):
+        for step in scan_steps(len(row)):
             carried = later[:-step] + _decayed(xp, later[step:], top[:-step], top[step:])
             later = xp.concatenate([carried, later[-step:]])
         # A row that starts masked has infinite outputs, and so no gradient.

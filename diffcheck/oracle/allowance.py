@@ -52,7 +52,7 @@ def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool) -> Re
     inputs = {name: rounded(array) for name, array in case.inputs.items()}
     upstream = [rounded(array) for array in case.upstream]
     with rounding_with(rounder):
-        xp = Namespace(exact=lambda array: originals.get(id(array), array))
+        xp = Namespace(exact=lambda array: originals.get(id(array), array), inexact=rounder.in_accumulator)
         results = op.evaluate(xp, inputs, case.options, upstream)
     return {slot: np.asarray(result) for slot, result in results.items() if is_gradient(slot) or not leading}
 

@@ -30,7 +30,7 @@ def _outputs(results: Results) -> list[Array]:
 
 
 def _is_moderate(case: Case) -> bool:
-    sizes = np.abs(flattened([case.inputs[name] for name in case.floats]))
+    sizes = np.abs(flattened([array for array in case.args if is_float(array)]))
     return bool(((sizes == 0) | np.isinf(sizes) | ((sizes > MODERATE[0]) & (sizes < MODERATE[1]))).all())
 
 
@@ -46,7 +46,9 @@ def _judge_slopes(
     """Adds what finite differences of `forward`, in the case's dtype, say about each gradient."""
     forward_only = replace(case, upstream=(), layouts={})
     y, agreements = flattened(forward(forward_only)), []
-    for each in (each for each in op.domain.inputs if each.is_float and case.inputs[each.name].size and y.size):
+    for each in (each for each in op.domain.inputs if each.name in case.differentiable):
+        if not case.inputs[each.name].size or not y.size:
+            continue
         slot = gradient_slot(each.name)
 
         def moved(x: Array, name: str = each.name) -> Array:
@@ -91,7 +93,7 @@ class AnchoredExpectation(Expectation):
 
     def compare(self, results: Results, only: object = None) -> Verdict:
         verdict = super().compare(results)
-        if verdict.status is Status.PASSED and self.case.upstream:
+        if verdict.status is Status.PASSED and self.case.upstream and self.op.is_derivative(self.case.options):
             noise = _float64_allowance(self.op, self.case)
             verdict.exercised = {slot for slot in verdict.exercised if not is_gradient(slot)}
             defined = {slot: np.where(np.isfinite(self.truth[slot]), bound, np.inf) for slot, bound in noise.items()}
@@ -122,7 +124,7 @@ class _MeasuredGradients:
         moved = {slot: np.zeros(gradient.shape) for slot, gradient in gradients.items()}
         for _ in range(_JITTERED_RUNS):
             jittered = case
-            for each in (each for each in self.op.domain.inputs if each.is_float):
+            for each in (each for each in self.op.domain.inputs if each.is_float and not each.is_coupled):
                 x = widen(case.inputs[each.name])
                 x = np.clip(x * (1 + rng.uniform(-3, 3, x.shape) * self.fmt.roundoff), *bounds(each, case.format))
                 jittered = jittered.with_array(each.name, case.format.round(x))
@@ -143,7 +145,7 @@ class _MeasuredGradients:
     ) -> Verdict:
         if verdict.mismatches or not self.case.upstream:
             return verdict
-        shapes = {gradient_slot(name): self.case.inputs[name] for name in self.case.floats}
+        shapes = {gradient_slot(name): self.case.inputs[name] for name in self.case.differentiable}
         given = {slot: got for slot in shapes if (got := results.get(slot)) is not None}
         forms = (wrong_form(slot, got, shapes[slot], self.case) for slot, got in given.items())
         if wrong := [each for each in forms if each is not None]:

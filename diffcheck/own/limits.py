@@ -69,11 +69,9 @@ def _whole_numbers(what: str, given: Any, least: int) -> Sequence[int]:
 def _with_values(each: Input, given: Any) -> Input:
     if not (isinstance(given, tuple | list) and len(given) == 2 and all(isinstance(end, Real) for end in given)):
         raise UsageError(f"The value range of {each.name} is {given!r}. Give (low, high).")
-    if each.kind == "distribution":
-        raise UsageError(
-            f"{each.name} is a distribution, whose rows must sum to 1. Give ranges for the other inputs by name."
-        )
-    return replace(each, low=float(given[0]), high=float(given[1]))
+    if each.is_coupled:
+        raise UsageError(f"The elements of {each} depend on each other. Give ranges for the other inputs by name.")
+    return replace(each, low=max(float(given[0]), each.low), high=min(float(given[1]), each.high))
 
 
 def _inputs(domain: Domain, limits: Limits) -> tuple[Input, ...]:
@@ -156,7 +154,8 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
                 options[name] = Axis(-1) if isinstance(option, Axis) else option[:1]
     least_batch = max(sizes.get(BATCH, (1,))[0], 1)
     ranks, passed = _batch_ranks(domain, limits, options, least_batch), frozenset({*named, *limits.options})
-    domain = Domain(_inputs(domain, limits), options, sizes, ranks, domain.reduces, passed, limits.contiguous)
+    domain = replace(domain, inputs=_inputs(domain, limits), options=options, sizes=sizes, batch_ranks=ranks)
+    domain = replace(domain, passed=passed, contiguous=limits.contiguous)
     for each, fmt in ((each, FORMATS[dtype]) for each in domain.inputs if each.is_float for dtype in dtypes):
         low, high = bounds(each, fmt)
         if not max(low, -fmt.max) < min(high, fmt.max):
@@ -183,7 +182,7 @@ def exemptions(op: Op, limits: Limits) -> Callable[[Case, str, tuple[int, ...]],
         if not isinstance(each, Intended) or not callable(each.where):
             raise UsageError(f"intended has {each!r}. Give Intended(reason, of='gradient of x', where=function).")
         if not each.of.removeprefix("output ").isdecimal():
-            require_known("result", each.of, ["output", *map(gradient_slot, op.domain.floats)])
+            require_known("result", each.of, ["output", *map(gradient_slot, op.domain.differentiable)])
 
     def exempt(case: Case, slot: str, shape: tuple[int, ...]) -> Array:
         mask = np.zeros(shape, bool)

@@ -37,8 +37,8 @@ class _Diagnosis:
         self._shrunk, self._first_found, self._mismatch = shrunk, first_found, shrunk.errors[0]
         self._probe = Probe(triage, self._mismatch, _BUDGET)
 
-    def _passes(self, case: Case) -> bool:
-        return self._probe.assess(case).verdict.status in (Status.PASSED, Status.KNOWN)
+    def _passes(self, case: Case | None) -> bool:
+        return case is not None and self._probe.assess(case).verdict.status in (Status.PASSED, Status.KNOWN)
 
     def _with_values(self, each: Input, values: Array) -> Case:
         return self._case.with_array(
@@ -117,7 +117,7 @@ class _Diagnosis:
             array = self._case.inputs[each.name]
             if each.kind == "ids" and len(np.unique(array)) < array.size:
                 yield f"{each.name} repeats an id {np.unique(array, return_counts=True)[1].max()} times"
-            if not each.is_float or each.kind == "distribution" or not array.size:
+            if not each.is_float or each.is_coupled or not array.size:
                 continue
             values = widen(array)
             centre, is_finite = values.mean(), np.isfinite(values).all()
@@ -152,8 +152,10 @@ class _Diagnosis:
         def explains(precision: Precision, options: dict[str, Any]) -> bool:
             for case, outcome in runs:
                 other = replace(case, options={**case.options, **options})
-                shapes = [array.shape for array in rebuilt(self._op, case, case.inputs, other.options).upstream]
-                if not isinstance(outcome, Outcome) or shapes != [array.shape for array in case.upstream]:
+                fitted = rebuilt(self._op, case, case.inputs, other.options)
+                if not isinstance(outcome, Outcome) or fitted is None:
+                    return False
+                if [array.shape for array in fitted.upstream] != [array.shape for array in case.upstream]:
                     return False
                 expectation = Expectation(
                     self._op,

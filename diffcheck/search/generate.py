@@ -46,7 +46,7 @@ def build_case(op: Op, recipe: Recipe, *, gradients: bool = True, layouts: bool 
     upstream = recipe.upstream(output_shapes(op, inputs, options)) if gradients else ()
     drawn = recipe.layouts | {upstream_slot(i, len(upstream)): recipe.upstream_layout for i in range(len(upstream))}
     unusual = {name: layout for name, layout in drawn.items() if layout != CONTIGUOUS and layouts}
-    return Case(op.name, recipe.fmt.name, inputs, options, upstream, unusual)
+    return Case(op.name, recipe.fmt.name, inputs, options, upstream, unusual, op.domain.fixed)
 
 
 def ordinary_case(op: Op, dtype: str, *, gradients: bool = True) -> Case:

@@ -50,7 +50,7 @@ def _options(op: Op, case: Case) -> Mapping[str, Any]:
             choices = option.choices(case.args[0].shape) if isinstance(option, FromShape) else option
         values = [option_value(choice, case.format) for choice in choices]
         value = options.setdefault(name, values[0])
-        same_type = {type(each) for each in values} | ({int} if isinstance(values[0], float) else set())
+        same_type = {type(each) for each in values} | ({int} if any(type(v) is float for v in values) else set())
         if type(value) not in same_type or (isinstance(value, str) and value not in values):
             raise ValueError(f"{value!r} is no valid {name}")
     return options
@@ -61,8 +61,10 @@ def validated(op: Op, case: Case, path: Path) -> Case:
     try:
         if list(case.inputs) != (names := [each.name for each in op.domain.inputs]):
             raise ValueError(f"{op.name} takes {', '.join(names)}")
-        case = replace(case, options=_options(op, case))
+        case = replace(case, options=_options(op, case), fixed=op.domain.fixed)
         sizes = dimension_sizes(op.domain, case)
+        if not op.domain.accepts(sizes, case.options):
+            raise ValueError(f"its {', '.join(op.domain.constrained)} don't go together")
         for each in op.domain.inputs:
             array = case.inputs[each.name]
             if array.dtype.name != (case.dtype if each.is_float else "bool" if each.kind == "mask" else "int64"):

@@ -144,7 +144,7 @@ class Simplifier:
             if each.name == name and each.is_float:
                 low, high = bounds(each, self.case.format)
                 wide = candidate.astype(np.float64)
-                if each.kind == "distribution" or (wide < low).any() or (wide > high).any():
+                if each.is_coupled or (wide < low).any() or (wide > high).any():
                     return False
         return self._accept(self.case.with_array(name, candidate))
 

@@ -38,7 +38,7 @@ def _cut(array: Array, axes: Sequence[Dim], sizes: Mapping[str, int], label: str
 
 def _refit(array: Array, shape: Shape, size: int, kept: Array) -> Array:
     """An upstream gradient for a smaller output. An axis that shrank as the dimension did keeps the same elements."""
-    if array.ndim != len(shape):
+    if array.ndim != len(shape) or not array.size:
         return np.resize(array, shape) if array.size else np.ones(shape, array.dtype)
     for axis, (old, new) in enumerate(zip(array.shape, shape, strict=True)):
         if old != new:
@@ -48,20 +48,22 @@ def _refit(array: Array, shape: Shape, size: int, kept: Array) -> Array:
 
 def rebuilt(
     op: Op, case: Case, inputs: Mapping[str, Array], options: Mapping[str, Any], size: int = 0, kept: Any = ()
-) -> Case:
-    """`case` with other inputs and options, and whatever depends on their shapes brought into line."""
+) -> Case | None:
+    """`case` with other inputs and options, and whatever depends on them brought into line. None if they clash."""
     options = dict(options)
     first = op.domain.inputs[0].name
     for name, option in op.domain.options.items():
         if isinstance(option, FromShape) and options[name] not in (valid := option.choices(inputs[first].shape)):
             earlier = list(option.choices(case.inputs[first].shape))
             options[name] = valid[min(earlier.index(options[name]) if options[name] in earlier else 0, len(valid) - 1)]
+    if not op.domain.accepts(dimension_sizes(op.domain, replace(case, inputs=inputs, options=options)), options):
+        return None
     shapes = output_shapes(op, inputs, options) if case.upstream else []
     upstream = tuple(_refit(array, shape, size, kept) for array, shape in zip(case.upstream, shapes, strict=False))
     return replace(case, inputs=inputs, options=options, upstream=upstream)
 
 
-def take(op: Op, case: Case, label: str, indices: Sequence[int]) -> Case:
+def take(op: Op, case: Case, label: str, indices: Sequence[int]) -> Case | None:
     """The case with only these positions of one dimension."""
     domain, kept = op.domain, np.asarray(indices, np.intp)
     sizes = dimension_sizes(domain, case)

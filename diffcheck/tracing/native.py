@@ -74,7 +74,8 @@ def _as_array(result: Tensor) -> Tensor:
 
 
 def _with_defaults(op: Op, arrays: Sequence[Tensor], options: dict[str, Any]) -> dict[str, Any]:
-    declared, fmt = op.domain.options, FORMATS[require_known("dtype", format_name(arrays[0].dtype), FORMATS)]
+    first = next(array for array, each in zip(arrays, op.domain.inputs, strict=True) if each.is_float)
+    declared, fmt = op.domain.options, FORMATS[require_known("dtype", format_name(first.dtype), FORMATS)]
     defaults = {name: option_value(each[0], fmt) for name, each in declared.items() if isinstance(each, Sequence)}
     defaults |= {name: -1 for name, each in declared.items() if isinstance(each, Axis)}
     options = defaults | {require_known(f"option of {op.name}", name, declared): each for name, each in options.items()}
@@ -92,7 +93,7 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
     xp = namespace(arrays[0])
     kernel = native_kernel(op, Namespace(xp, None if xp is np else importlib.import_module("cupyx.scipy.special")))
     options = _with_defaults(op, arrays, options)
-    site = calling_site("loss" if op.reference.__module__.endswith(".losses") else "forward")
+    site = calling_site("loss" if op.reference.__module__.endswith((".losses", ".cross_entropy")) else "forward")
     count = len(arrays)
 
     def traced(run: Callable[[], list[Tensor]], inputs: Sequence[Tensor], site: Site) -> list[Tensor]:
@@ -101,7 +102,7 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
         if (tracer := active.tracer) is not None and tracer.watches:
             operands = operands_of(tracer, inputs, site)
             for position, result in enumerate(results):
-                gradient = op.domain.floats[position] if site.gradient_of else None
+                gradient = op.domain.differentiable[position] if site.gradient_of else None
                 rerun = Rerun("native", partial(again, position), partial(source, position))
                 observe(tracer, Call(name, site, operands, rerun=rerun), result, gradient and f"gradient of {gradient}")
         return results
