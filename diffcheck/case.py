@@ -4,8 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 from diffcheck.strategies.layouts import CONTIGUOUS
+
+TANGENT = "tangent of "
+# Part of the fixture format, which stores no tangents. Uneven, of prime length, and exact in every dtype.
+_TANGENT_PATTERN = (0.75, -0.5, 1.0, 0.25, -1.25, 0.625, -0.875, 1.5, -0.375, 0.5, -1.0, 1.125, -0.625)
 
 
 def output_slot(index: int, count: int) -> str:
@@ -18,6 +24,10 @@ def upstream_slot(index: int, count: int) -> str:
 
 def gradient_slot(name: str) -> str:
     return f"gradient of {name}"
+
+
+def tangent_slot(slot: str) -> str:
+    return TANGENT + slot
 
 
 def is_gradient(slot: str) -> bool:
@@ -53,6 +63,17 @@ class Case:
         """The inputs, then the upstream gradients."""
         count = len(self.upstream)
         return {**self.inputs, **{upstream_slot(index, count): array for index, array in enumerate(self.upstream)}}
+
+    @property
+    def tangents(self) -> dict[str, Array]:
+        """The direction in which forward mode and second derivatives move each input. A symmetric one stays so."""
+        tangents = {}
+        for index, name in enumerate(self.differentiable):
+            x = self.inputs[name]
+            tangent = np.resize(np.roll(_TANGENT_PATTERN, -5 * index), x.size).reshape(x.shape)
+            is_symmetric = x.ndim > 1 and np.array_equal(x, x.mT)
+            tangents[name] = self.format.round((tangent + tangent.mT) / 2 if is_symmetric else tangent)
+        return tangents
 
     def layout(self, name: str) -> str:
         return self.layouts.get(name, CONTIGUOUS)

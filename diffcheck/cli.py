@@ -1,6 +1,7 @@
 """The `diffcheck` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import json
+import random
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from diffcheck.errors import UsageError
+from diffcheck.frameworks.paths import PATH_NAMES
 from diffcheck.soak.command import soak
 from diffcheck.stability.command import stability
 from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, imported, select
@@ -53,11 +55,13 @@ def main() -> None:
 @main.command()
 @click.argument("ops", metavar="[NAME]...", nargs=-1)
 @click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@click.option("--paths", help=f"{', '.join(PATH_NAMES)}, or all.  [default: by effort]")
 @click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
 @_device
 @click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")
 @click.option("--examples", type=int, help="Judged cases per op and backend.  [default: by effort]")
-@_seed
+@click.option("--seed", type=int, help="[default: 0; with --time, a fresh one]")
+@click.option("--time", metavar="DURATION", help="Hunt for this long, such as 30m, in place of one pass.")
 @click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
 @_out
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the results here.")
@@ -73,7 +77,9 @@ def run(workers: str, json_path: Path | None, **settings: Any) -> None:
     if workers != "auto" and not workers.isdecimal():
         raise UsageError(f"-n {workers} is no number of workers. Give a whole number, or auto.")
     console = Console(highlight=False)
-    results = run_suite(select(**settings), settings["effort"], settings["examples"], workers, console)
+    if settings["seed"] is None:
+        settings["seed"] = 0 if settings["time"] is None else random.randrange(10**9)
+    results = run_suite(select(**settings), settings, workers, console)
     show(results, console)
     if json_path is not None:
         results.write(json_path)
@@ -84,24 +90,12 @@ def run(workers: str, json_path: Path | None, **settings: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_module
 def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
-    """List the ops and optimizers, with their inputs and options."""
-    from diffcheck.ops import CATALOGUE
-    from diffcheck.optim import OPTIMIZERS
+    """List the ops and optimizers, with their inputs, options, backends and paths."""
+    from diffcheck.report.listing import listing, listing_text
 
     for module in modules:
         import_user_module(module)
-    rows = [
-        {"name": name, "kind": "op", "inputs": [str(each) for each in op.domain.inputs]}
-        | {"options": list(op.domain.options), "backends": ["numpy", "cupy", *op.bindings]}
-        for name, op in sorted(CATALOGUE.items())
-    ]
-    rows += [
-        {"name": name, "kind": "optimizer", "inputs": ["params"]}
-        | {"options": list(each.hyperparameters), "backends": ["numpy", "cupy", *each.bindings]}
-        for name, each in sorted(OPTIMIZERS.items())
-    ]
-    lines = (f"{row['name']}({', '.join([*row['inputs'], *(f'{name}=' for name in row['options'])])})" for row in rows)
-    click.echo(json.dumps(rows, indent=1) if as_json else "\n".join(lines))
+    click.echo(json.dumps(listing(), indent=1) if as_json else listing_text())
 
 
 @main.command("check")
@@ -113,6 +107,7 @@ def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
 @_backward
 @_own_dtypes
 @click.option("--device", help="cpu or cuda.")
+@click.option("--path", help=f"How an op is run: {', '.join(PATH_NAMES)}.  [default: eager; in jax, jit]")
 @_limits
 @click.option("--convention", "conventions", multiple=True, help="Where an optimizer differs on purpose, by name.")
 @_precision
@@ -145,6 +140,8 @@ def check_function(
     settings |= {name: imported(settings[name]) for name in ("backward", "limits")}
     if conventions and not is_optimizer(like):
         raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
+    if is_optimizer(like) and settings.pop("path") is not None:
+        raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
     if is_optimizer(like) and settings.pop("backward") is None:
         report = check_optimizer(imported(function), str(like), conventions=conventions, fixtures=out, **settings)
     else:

@@ -1,22 +1,33 @@
 """A known deviation: one cause of error in a framework, and a model of it that the subject must still match."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from diffcheck.case import Case, is_gradient
+from diffcheck.case import TANGENT, Case, is_gradient
+from diffcheck.frameworks.paths import PATH_NAMES
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op, Reference
 from diffcheck.optim.declaration import Variant
 from diffcheck.optim.trajectory import Trajectory
-from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.steps import Model
 from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import FORMATS
 
 OUTPUTS, GRADIENTS = "outputs", "gradients"
-HALVES = ("bfloat16", "float16")
+HALVES, FLOAT16 = ("bfloat16", "float16"), ("float16",)
+NARROW_RANGE, NARROW_SUMS = {"narrow_range": True}, {"narrow_sums": True}
+
+
+class Harm(StrEnum):
+    """The classes of deviation, the most serious first."""
+
+    WRONG = "wrong result"  # on inputs of ordinary size
+    RANGE = "range loss"  # an intermediate overflows or underflows, although the answer fits
+    PRECISION = "precision loss"  # digits are lost that the input doesn't account for
+    CONVENTION = "convention"  # documented, or a choice where there is no one right value
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,10 @@ class Known:
     backend: str
     ops: Collection[str]
     seen: str  # versions and devices
+    _: KW_ONLY
+    harm: Harm
+    # Where nothing can be modelled, such as a crash: the failures that it excuses wherever `when` holds.
+    excuses: Callable[[Mismatch], bool] | None = None
 
     @property
     def fixture(self) -> Path:
@@ -35,21 +50,26 @@ class Known:
 @dataclass(frozen=True)
 class Deviation(Known):
     ops: Mapping[str, Reference | None]  # each op's faulty algorithm; None where only the arithmetic is at fault
-    covers: tuple[str, ...] = (OUTPUTS, GRADIENTS)  # those words, or single slots
+    covers: tuple[str, ...] = (
+        OUTPUTS,
+        GRADIENTS,
+    )  # those words, or single slots; "index_add: outputs" for one op alone
     dtypes: tuple[str, ...] = tuple(FORMATS)
     arithmetic: Mapping[str, Any] = field(default_factory=dict)  # fields of `Precision`
+    paths: tuple[str, ...] = PATH_NAMES
     when: Callable[[Case], bool] = lambda case: True
     is_customary: bool = False  # both frameworks do it, so it is only a warning in a user's NumPy or CuPy kernel too
 
     def covers_mismatch(self, op: Op, case: Case, mismatch: Mismatch) -> bool:
         slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
-        kinds = {GRADIENTS if is_gradient(slot) else OUTPUTS for slot in slots}
-        return case.dtype in self.dtypes and not {*slots, *kinds}.isdisjoint(self.covers) and self.when(case)
+        slots = tuple(slot.removeprefix(TANGENT) for slot in slots)
+        names = {*slots, *(GRADIENTS if is_gradient(slot) else OUTPUTS for slot in slots)}
+        names |= {f"{op.name}: {name}" for name in names}
+        return case.dtype in self.dtypes and not names.isdisjoint(self.covers) and self.when(case)
 
-    def expectation(self, op: Op, case: Case, precision: Precision) -> Expectation:
-        """What the faulty algorithm, soundly implemented, makes of the case."""
-        model = replace(op, reference=self.ops[op.name] or op.reference)
-        return Expectation(model, case, replace(precision, **self.arithmetic))
+    def model(self, op: Op, precision: Precision) -> tuple[Op, Precision]:
+        """The faulty algorithm, and the arithmetic in which it runs."""
+        return replace(op, reference=self.ops[op.name] or op.reference), replace(precision, **self.arithmetic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +81,6 @@ class StepDeviation(Known):
     algorithm: Variant | None = None
     arithmetic: Mapping[str, Any] = field(default_factory=dict)
     scalars: str | None = None  # the format in which bias corrections and the like are computed
-    # Where nothing can be modelled, such as a crash: the failures that it excuses wherever `when` holds.
-    excuses: Callable[[Mismatch], bool] | None = None
     is_customary: bool = False  # sound optimizers of both frameworks do it, so it is a warning in any user's
 
     def applies(self, run: Trajectory) -> bool:

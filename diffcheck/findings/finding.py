@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffcheck.case import Case
+from diffcheck.case import Case, tangent_slot
 from diffcheck.frameworks.backends import version
+from diffcheck.frameworks.paths import TANGENT_PATHS, usual_path
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
@@ -21,7 +22,7 @@ from .known_deviations import DEVIATIONS
 from .known_step_deviations import STEP_DEVIATIONS
 from .repro import repro_script
 from .step_repro import step_repro_script
-from .wording import describe_case, describe_mismatch, number, title
+from .wording import describe_array, describe_case, describe_mismatch, number, title
 
 SHARED = "shared with the framework"
 
@@ -42,8 +43,10 @@ class Finding(ABC):
     def headline(self) -> str:
         subject, case = self.subject, self.case
         who = f"{subject.callee.origin} as {case.op}" if subject.callee.origin not in (None, case.op) else case.op
-        device = "" if subject.device == "cpu" else f" ({subject.device})"
-        return f"{who} on {subject.backend}{device}, {case.dtype}: {self.title}"
+        unusual = ", ".join(
+            each for each in (subject.path, subject.device) if each not in ("cpu", usual_path(subject.backend))
+        )
+        return f"{who} on {subject.backend}{f' ({unusual})' * bool(unusual)}, {case.dtype}: {self.title}"
 
     @property
     def title(self) -> str:
@@ -59,7 +62,9 @@ class Finding(ABC):
 
     def __str__(self) -> str:
         first, *others = map(describe_mismatch, self.mismatches)
-        lines = [*describe_case(self.case, self._shown_options()), first]
+        tangents = self.case.tangents if self.subject.path in TANGENT_PATHS else {}
+        lines = describe_case(self.case, self._shown_options())
+        lines += [*(f"{tangent_slot(name)} = {describe_array(each)}" for name, each in tangents.items()), first]
         if self.peers:
             # Beside a user's function, the framework's name alone would be ambiguous.
             own = {self.subject.backend: "'s own"} if self.subject.backend in ("torch", "jax") else {}
@@ -85,6 +90,7 @@ class Finding(ABC):
             subject.callee.origin,
             self.precision.names,
             tuple(sorted(subject.callee.in_place)),
+            subject.path,
         )
         about = {"finding": self.headline, "failure": describe_mismatch(self.mismatches[0])}
         contents = fixture.encode(saved, about | {"seen with": f"{subject.backend} {version(subject.backend)}"})

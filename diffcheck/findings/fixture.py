@@ -15,6 +15,7 @@ import safetensors.numpy
 from diffcheck.case import Case, upstream_slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.frameworks.backends import BACKENDS, DEVICES
+from diffcheck.frameworks.paths import FORWARD, SECOND, chosen_path, usual_path
 from diffcheck.native.precision import MODELS
 from diffcheck.strategies.formats import FORMATS, Array, is_float
 from diffcheck.strategies.layouts import CONTIGUOUS, LAYOUTS
@@ -40,12 +41,14 @@ class Fixture:
     subject: str | None = None  # a user's function, by name only: it is never imported
     precision: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
+    path: str | None = None  # of execution; None is the backend's usual one
 
     @property
     def name(self) -> str:
         """A file name that differs whenever the fixture does."""
         case = self.case
         settings = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
+        settings += [self.path] * (self.path not in (None, usual_path(self.backend)))
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for name, array in case.arrays.items():
             digest.update(repr((name, array.shape, case.layout(name))).encode() + array.tobytes())
@@ -81,7 +84,9 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
         return json.dumps(fields)
 
     header = {"format": FORMAT, "version": VERSION, "op": case.op, "dtype": case.dtype, "options": case.options}
-    header |= {name: getattr(fixture, name) for name in ("backend", "device", "subject", "precision", "in_place")}
+    header |= {
+        name: getattr(fixture, name) for name in ("backend", "path", "device", "subject", "precision", "in_place")
+    }
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (header | {"about": about}).items()]
     entries = [entry(name, array) for name, array in case.arrays.items()]
     for key, group in (("inputs", entries[: len(case.inputs)]), ("upstream", entries[len(case.inputs) :])):
@@ -151,13 +156,18 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         tuple(arrays[len(inputs) :]),
         {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS},
     )
+    backend = require_known("backend", _field(document, "backend", str), BACKENDS)
+    path = chosen_path(backend, None if document.get("path") is None else _field(document, "path", str))
+    if (path == FORWARD and case.upstream) or (path == SECOND and not case.upstream):
+        raise ValueError(f'the path "{FORWARD}" takes no upstream gradient, and "{SECOND}" needs one')
     return Fixture(
         case,
-        require_known("backend", _field(document, "backend", str), BACKENDS),
+        backend,
         require_known("device", _field(document, "device", str), DEVICES),
         None if document.get("subject") is None else _field(document, "subject", str),
         tuple(require_known("precision", name, MODELS) for name in _field(document, "precision", list)),
         tuple(map(str, _field(document, "in_place", list))),
+        path,
     )
 
 

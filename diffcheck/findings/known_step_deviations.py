@@ -7,8 +7,8 @@ from diffcheck.oracle.steps import StepMismatch
 from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.layouts import place
 
-from . import faulty_steps as faulty
-from .deviation import HALVES, StepDeviation, is_numeric
+from .deviation import HALVES, Harm, StepDeviation, is_numeric
+from .models import steps as faulty
 
 _TORCH, _OPTAX = "torch 2.13.0, cpu", "optax 0.2.9, jax 0.10.2, cpu"
 _ADAMS = ("adam", "adamw", "amsgrad", "adamax", "nadam", "radam")
@@ -60,6 +60,7 @@ STEP_DEVIATIONS = (
         dtypes=HALVES,
         when=lambda run: run.path == "fused",
         excuses=_is_an_unmoved_vector,
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "torch-fused-sgd-wants-every-buffer",
@@ -69,6 +70,7 @@ STEP_DEVIATIONS = (
         _TORCH,
         when=lambda run: run.path == "fused" and any(track.missing[0] for track in run.tracks),
         excuses=lambda mismatch: "but got NoneType" in mismatch.detail,
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "torch-fused-optimizers-ignore-strides",
@@ -78,6 +80,7 @@ STEP_DEVIATIONS = (
         _TORCH,
         when=lambda run: run.path == "fused" and not all(map(_is_one_block, run.tracks)),
         excuses=lambda mismatch: is_numeric(mismatch) or mismatch.kind is Kind.SIDE_EFFECT,
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "torch-foreach-nesterov-overwrites-gradients",
@@ -87,6 +90,7 @@ STEP_DEVIATIONS = (
         _TORCH,
         when=_is_foreach_nesterov,
         excuses=_wrote_to_a_gradient,
+        harm=Harm.WRONG,
     ),
     *(
         deviation
@@ -101,6 +105,7 @@ STEP_DEVIATIONS = (
                 seen,
                 when=_is_centered,
                 algorithm=faulty.CANCELLING_VARIANCE,
+                harm=Harm.PRECISION,
             ),
             StepDeviation(
                 f"{prefix}-optimizer-norms-square-unscaled",
@@ -109,6 +114,7 @@ STEP_DEVIATIONS = (
                 _WITH_NORMS,
                 seen,
                 algorithm=faulty.UNSCALED_NORM,
+                harm=Harm.RANGE,
             ),
             StepDeviation(
                 f"{prefix}-float16-optimizer-leaves-the-range",
@@ -118,6 +124,7 @@ STEP_DEVIATIONS = (
                 seen,
                 dtypes=("float16",),
                 arithmetic=_NARROW_RANGE,
+                harm=Harm.RANGE,
             ),
         )
     ),
@@ -130,6 +137,7 @@ STEP_DEVIATIONS = (
         algorithm=faulty.SIGN_OF_PRODUCT,
         arithmetic=_NARROW_RANGE,
         is_customary=True,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "torch-adafactor-multiplies-its-factors",
@@ -138,6 +146,7 @@ STEP_DEVIATIONS = (
         ("adafactor",),
         _TORCH,
         algorithm=faulty.PRODUCT_OF_FACTORS,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "torch-adafactor-squares-its-floor",
@@ -146,6 +155,7 @@ STEP_DEVIATIONS = (
         ("adafactor",),
         _TORCH,
         algorithm=faulty.SQUARED_FLOOR,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "torch-muon-normalises-its-buffer",
@@ -156,6 +166,7 @@ STEP_DEVIATIONS = (
         dtypes=("bfloat16",),
         when=lambda run: not run.hyperparameters["nesterov"],
         algorithm=faulty.NORMALISED_BUFFER,
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "torch-foreach-radam-takes-a-reciprocal",
@@ -167,6 +178,7 @@ STEP_DEVIATIONS = (
         when=lambda run: run.path == "foreach",
         algorithm=faulty.RADAM_BY_RECIPROCAL,
         arithmetic=_NARROW_RANGE,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "torch-optimizers-divide-by-no-elements",
@@ -176,6 +188,7 @@ STEP_DEVIATIONS = (
         _TORCH,
         when=_has_an_empty_tensor,
         excuses=lambda mismatch: mismatch.slot == "ZeroDivisionError",
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "torch-nadam-float32-momentum-product",
@@ -185,6 +198,7 @@ STEP_DEVIATIONS = (
         _TORCH,
         dtypes=("float64",),
         scalars="float32",
+        harm=Harm.PRECISION,
     ),
     StepDeviation(
         "optax-float32-bias-correction",
@@ -195,6 +209,7 @@ STEP_DEVIATIONS = (
         dtypes=("float32", *HALVES),
         scalars="float32",
         is_customary=True,
+        harm=Harm.PRECISION,
     ),
     StepDeviation(
         "optax-adafactor-float32-decay",
@@ -204,6 +219,7 @@ STEP_DEVIATIONS = (
         _OPTAX,
         dtypes=("float64",),
         scalars="float32",
+        harm=Harm.PRECISION,
     ),
     StepDeviation(
         "optax-corrected-second-moment-overflows",
@@ -213,6 +229,7 @@ STEP_DEVIATIONS = (
         _OPTAX,
         when=lambda run: run.steps_before > 0,
         algorithm=faulty.CORRECTED_SQUARE,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "optax-muon-divides-by-no-elements",
@@ -222,6 +239,7 @@ STEP_DEVIATIONS = (
         _OPTAX,
         when=_has_an_empty_tensor,
         excuses=lambda mismatch: mismatch.slot == "ZeroDivisionError",
+        harm=Harm.WRONG,
     ),
     StepDeviation(
         "optax-adagrad-stands-still-where-squares-underflow",
@@ -231,6 +249,7 @@ STEP_DEVIATIONS = (
         _OPTAX,
         algorithm=faulty.STILL_AT_ZERO_SUM,
         arithmetic=_NARROW_RANGE,
+        harm=Harm.RANGE,
     ),
     StepDeviation(
         "optax-rprop-steps-late",
@@ -240,6 +259,7 @@ STEP_DEVIATIONS = (
         _OPTAX,
         algorithm=faulty.LATE_RPROP,
         arithmetic=_NARROW_RANGE,
+        harm=Harm.WRONG,
     ),
 )
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case, is_gradient
+from diffcheck.case import TANGENT, Case, is_gradient
 from diffcheck.frameworks.backends import BINDING_MODULES, module_parameters
 from diffcheck.frameworks.output_buffers import OVERRUN, UNWRITTEN
+from diffcheck.frameworks.paths import SECOND, TANGENT_PATHS
 from diffcheck.frameworks.subject import OUT_OF_BOUNDS, Subject
 from diffcheck.ops.declaration import Binding, Op
 from diffcheck.oracle.verdict import Kind, Mismatch
@@ -126,6 +127,7 @@ def _array_source(subject: Subject, case: Case, name: str, guarded: bool) -> str
 
 
 def _result_source(slot: str) -> str:
+    slot = slot.removeprefix(TANGENT)
     if is_gradient(slot):
         return f"gradients[{slot.removeprefix('gradient of ')!r}]"
     return f"outputs[{slot.removeprefix('output').strip() or 0}]"
@@ -190,8 +192,11 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
     setup = [
         f"inputs = {{\n{inputs}}}",
         f"options = {{{', '.join(options)}}}",
-        f"upstream = [{', '.join(arrays.values()) if needs_backward else ''}]",
+        f"upstream = [{', '.join(arrays.values()) if needs_backward or subject.path == SECOND else ''}]",
     ]
+    if subject.path in TANGENT_PATHS:
+        tangents = (f"{name!r}: array({values_source(each)}, {case.dtype!r})" for name, each in case.tangents.items())
+        setup.append(f"tangents = {{{', '.join(tangents)}}}")
     helpers = dialect.helpers(subject, case, mismatch.kind is Kind.UNREPEATABLE)
     if guarded or case.layouts:
         helpers += GUARDED_VIEW.format(as_strided=dialect.as_strided, full=dialect.full)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from diffcheck.case import Case
+from diffcheck.frameworks.paths import FORWARD, SECOND
 from diffcheck.frameworks.subject import Subject
 
 GUARDED_VIEW = '''
@@ -27,6 +28,50 @@ def memory(index, outside):
 _LENGTH = "int(places.max(initial=0)) + 65"
 _FILL = "np.nan if 'float' in str(values.dtype) else 0"
 
+_TORCH_FORWARD = """
+
+def run(interleaved=False):
+    with torch.autograd.forward_ad.dual_level():
+        inputs.update({name: torch.autograd.forward_ad.make_dual(inputs[name], v) for name, v in tangents.items()})
+        duals = [torch.autograd.forward_ad.unpack_dual(y) for y in passes()[0]]
+        return [y * 0 if tangent is None else tangent for y, tangent in duals], {}
+"""
+_TORCH_SECOND = """
+
+def run(interleaved=False):
+    both = [*(g.requires_grad_() for g in upstream), *(inputs[name].requires_grad_() for name in tangents)]
+    product = sum((g * tangents[name]).sum() for name, g in passes()[1].items() if g is not None)
+    found = torch.autograd.grad(product + 0 * both[0].sum(), both, materialize_grads=True)
+    return found[: len(upstream)], dict(zip(tangents, found[len(upstream) :]))
+"""
+_TORCH_ATTENTION = """
+
+def run(**settings):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{kernel}):
+        return passes(**settings)
+"""
+_JAX_RUNS = {
+    "vmap": """args, pulls = jax.tree.map(lambda x: jnp.stack([jnp.flip(x), x]), (list(inputs.values()), upstream))
+    return jax.tree.map(lambda x: x[1], {jit}(jax.vmap(both_passes))(args, pulls))""",
+    FORWARD: """def moved(floats, tangents):
+        return jax.jvp(lambda floats: both_passes((inputs | floats).values(), [])[0], [floats], [tangents])[1]
+
+    return {jit}(moved)({{name: inputs[name] for name in tangents}}, tangents), {{}}""",
+    SECOND: """def moved(floats, upstream, tangents):
+        return jax.vjp(lambda g, floats: both_passes((inputs | floats).values(), g)[1], upstream, floats)[1](tangents)
+
+    return {jit}(moved)({{name: inputs[name] for name in tangents}}, upstream, tangents)""",
+}
+
+
+def _torch_path(subject: Subject) -> str:
+    """For a path that wraps the two passes, its `run`."""
+    if subject.path.startswith("sdpa-"):
+        from diffcheck.frameworks.torch_subject import ATTENTION_KERNELS
+
+        return _TORCH_ATTENTION.format(kernel=ATTENTION_KERNELS[subject.path].name)
+    return {FORWARD: _TORCH_FORWARD, SECOND: _TORCH_SECOND}.get(subject.path, "")
+
 
 def _torch(subject: Subject, case: Case, interleaved: bool) -> str:
     written = sorted(subject.callee.in_place & set(case.inputs))
@@ -38,7 +83,11 @@ def _torch(subject: Subject, case: Case, interleaved: bool) -> str:
         f"\n    if interleaved:\n        subject(*(x.flip(list(range(x.ndim))) for x in inputs.values()), {options})"
     )
     call = call if written else f"outputs = subject(*inputs.values(), {options})"
-    return f"""
+    wrapper = _torch_path(subject)
+    compiled = "\nsubject = torch.compile(subject, dynamic=False)\n\n" * (subject.path == "compile")
+    leaves = list(case.differentiable if case.upstream else ())
+    keeps_graph = ", create_graph=True" * (subject.path == SECOND)
+    return f"""{compiled}
 def array(values, dtype):
     return torch.tensor(np.array(values)).to({subject.device!r}, getattr(torch, dtype))
 
@@ -47,16 +96,16 @@ def wide(tensor):
     return tensor.detach().to_dense().double().cpu().numpy()
 
 
-def run({"interleaved=False" if interleaved else ""}):
-    leaves = {{name: x.requires_grad_({bool(case.upstream)}) for name, x in inputs.items() if name in {list(case.differentiable)}}}
+def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""}):
+    leaves = {{name: inputs[name].requires_grad_() for name in {leaves}}}
     {call}{other if interleaved else ""}
     outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
     if not pairs:
         return outputs, dict.fromkeys(leaves)
     ys, gs = zip(*pairs)
-    return outputs, dict(zip(leaves, torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True)))
-"""
+    return outputs, dict(zip(leaves, torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})))
+{wrapper}"""
 
 
 def jax_settings(subject: Subject, dtype: str) -> str:
@@ -68,7 +117,7 @@ def jax_settings(subject: Subject, dtype: str) -> str:
 
 
 def _jax(subject: Subject, case: Case, interleaved: bool) -> str:
-    both_passes = "both_passes" if getattr(subject, "is_eager", False) else "jax.jit(both_passes)"
+    run = _JAX_RUNS.get(subject.path, "return {jit}(both_passes)(list(inputs.values()), upstream)")
     return (
         jax_settings(subject, case.dtype)
         + f"""
@@ -96,7 +145,7 @@ def both_passes(args, upstream):
 
 
 def run({"interleaved=False" if interleaved else ""}):
-    return {both_passes}(list(inputs.values()), upstream)
+    {run.format(jit="" if getattr(subject, "is_eager", False) else "jax.jit")}
 """
     )
 

@@ -6,10 +6,13 @@ import importlib.util
 import inspect
 import itertools
 import os
+import shutil
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from diffcheck.errors import UsageError, require_known
+
+from .paths import PATHS, chosen_path
 
 if TYPE_CHECKING:
     from diffcheck.ops.declaration import Binding, Op
@@ -46,7 +49,7 @@ def _module(backend: str) -> Any:
     return importlib.import_module(f"{__package__}.{_BACKENDS[backend][0]}")
 
 
-def why_unavailable(backend: str, device: str) -> str | None:
+def why_unavailable(backend: str, device: str, path: str | None = None) -> str | None:
     _, _, packages, extra = _BACKENDS[backend]
     if not is_installed(backend):
         wanted = "cupy-cuda12x (or cupy-cuda13x for CUDA 13)" if backend == "cupy" else " ".join(packages)
@@ -55,12 +58,16 @@ def why_unavailable(backend: str, device: str) -> str | None:
         return f"{backend} doesn't run on {device}. Choose the other device, or the other of numpy and cupy."
     if device == "cuda" and not _module(backend).has_gpu():
         return f"{backend} sees no CUDA GPU. Check the driver and that {backend} is a CUDA build, or use device cpu."
+    if device not in PATHS[backend][chosen_path(backend, path)].devices:
+        return f"The path {path} doesn't exist on {device}. Choose another path, or the other device."
+    if path == "compile" and device == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "c++"), "cl"))):
+        return "torch.compile needs a C++ compiler. Install one, such as g++, or name it in CXX."
     return None
 
 
-def require_available(backend: str, device: str) -> None:
+def require_available(backend: str, device: str, path: str | None = None) -> None:
     require_known("device", device, DEVICES)
-    if reason := why_unavailable(require_known("backend", backend, BACKENDS), device):
+    if reason := why_unavailable(require_known("backend", backend, BACKENDS), device, path):
         raise UsageError(reason)
 
 
@@ -76,8 +83,8 @@ def version(backend: str) -> str:
     return str(importlib.import_module(backend).__version__)
 
 
-def make_subject(backend: str, callee: "Callee", device: str) -> "Subject":
-    subject: Subject = getattr(_module(backend), _BACKENDS[backend][1])(callee, device)
+def make_subject(backend: str, callee: "Callee", device: str, path: str | None = None) -> "Subject":
+    subject: Subject = getattr(_module(backend), _BACKENDS[backend][1])(callee, device, chosen_path(backend, path))
     return subject
 
 
@@ -91,7 +98,7 @@ def bound(binding: "Binding", backend: str) -> "Binding":
     return partial(binding, *(importlib.import_module(BINDING_MODULES[name]) for name in module_parameters(binding)))
 
 
-def own_subject(op: "Op", backend: str, device: str = "cpu") -> "Subject | None":
+def own_subject(op: "Op", backend: str, device: str = "cpu", path: str | None = None) -> "Subject | None":
     """The backend's own version of an op, if it has one."""
     from diffcheck.native.namespace import Namespace
 
@@ -106,7 +113,7 @@ def own_subject(op: "Op", backend: str, device: str = "cpu") -> "Subject | None"
         function = bound(op.bindings[backend], backend)
     else:
         return None
-    return make_subject(backend, Callee(function), device)
+    return make_subject(backend, Callee(function), device, path)
 
 
 def make_step_subject(backend: str, callee: "Callee", device: str) -> "StepSubject":

@@ -56,9 +56,13 @@ class Isolated(Subject):
 
     @classmethod
     def around(cls, inner: Subject, timeout: float) -> "Isolated":
-        isolated = cls(inner.callee, inner.device, inner=inner, timeout=timeout)
-        vars(isolated).update({name: getattr(inner, name) for name in ("backend", "compiles", "has_layouts")})
+        isolated = cls(inner.callee, inner.device, inner.path, inner=inner, timeout=timeout)
+        vars(isolated)["backend"] = inner.backend
         return isolated
+
+    @property
+    def has_layouts(self) -> bool:
+        return self.inner.has_layouts
 
     def _start(self) -> None:
         # A fork takes any function along and is quick, but neither CUDA nor jax's threads survive one.

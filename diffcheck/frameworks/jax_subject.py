@@ -1,4 +1,4 @@
-"""Runs a case on jax: forward and backward under one outermost jit."""
+"""Runs a case on jax: all passes under one outermost jit, unless the path is eager."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +13,7 @@ from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import Array
 
+from .paths import FORWARD, SECOND
 from .subject import Subject, by_slot, fits_upstream
 
 KEPT_PROGRAMS = 64  # jax's own caches are too large to help: each program holds about 2 MB and 28 memory maps
@@ -64,14 +65,21 @@ class JaxSubject(Subject):
     _lengths: list[tuple[int, int]] = field(default_factory=list)  # of each program: its longest axis, its equations
 
     backend = "jax"
-    compiles = True
-    has_layouts = False
     refusals = ("is not supported by dot_general", "Unsupported dtype", "gradients are only implemented if")
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         with configured(self, case.dtype):
-            outputs, gradients = self._program(case)(case.args, case.upstream)
-            return Outcome(by_slot(case, map(np.array, outputs), gradients and map(np.array, gradients)))
+            outputs, gradients = self._program(case)(*self._arguments(case))
+            read = (lambda batch: np.array(np.asarray(batch)[1])) if self.path == "vmap" else np.array
+            return Outcome(by_slot(case, map(read, outputs), gradients and map(read, gradients), self.path))
+
+    def _arguments(self, case: Case) -> Any:
+        arguments = (case.args, case.upstream, tuple(case.tangents.values()) if self.path in (FORWARD, SECOND) else ())
+        return jax.tree.map(lambda x: np.stack([np.flip(x), x]), arguments) if self.path == "vmap" else arguments
+
+    def close(self) -> None:
+        if self.path == "eager":  # each primitive was compiled for each shape, at about 20 MB a case
+            jax.clear_caches()  # type: ignore[no-untyped-call]
 
     def _program(self, case: Case) -> Callable[..., Any]:
         key = repr((case.dtype, [array.shape for array in case.arrays.values()], case.options))
@@ -81,39 +89,53 @@ class JaxSubject(Subject):
             self._programs[key] = self._compile(case)
         return self._programs[key]
 
-    def _compile(self, case: Case) -> Callable[..., Any]:
-        def both_passes(args: tuple[Array, ...], upstream: tuple[Array, ...]) -> tuple[Any, Any]:
+    def _passes(self, case: Case) -> Callable[..., Any]:
+        """A function that gives the outputs and gradients or, on the paths that take tangents, theirs."""
+
+        def passes(args: tuple[Array, ...], upstream: Any, tangents: tuple[Array, ...]) -> tuple[Any, Any]:
             inputs = dict(zip(case.inputs, map(jnp.asarray, args), strict=True))
+            floats = tuple(inputs[name] for name in case.differentiable)
+            upstream, directions = tuple(map(jnp.asarray, upstream)), tuple(map(jnp.asarray, tangents))
 
             def forward(*floats: jax.Array) -> tuple[jax.Array, ...]:
                 arrays = inputs | dict(zip(case.differentiable, floats, strict=True))
                 return tuple(map(jnp.asarray, as_tuple(self.callee(*arrays.values(), **case.options))))
 
-            floats = [inputs[name] for name in case.differentiable]
+            def backward(upstream: tuple[jax.Array, ...], floats: tuple[jax.Array, ...]) -> tuple[Any, Any]:
+                outputs, vjp = jax.vjp(forward, *floats)
+                fits = fits_upstream(case, (output.shape for output in outputs))
+                return vjp(tuple(map(cotangent, outputs, upstream))) if fits else None, outputs
+
+            if self.path == FORWARD:
+                return jax.jvp(forward, floats, directions)[1], None
             if not upstream:
                 return forward(*floats), None
-            outputs, vjp = jax.vjp(forward, *floats)
-            if not fits_upstream(case, (output.shape for output in outputs)):
-                return outputs, None
-            return outputs, vjp(tuple(map(cotangent, outputs, map(jnp.asarray, upstream))))
+            if self.path == SECOND:
+                of_outputs, of_gradients = jax.vjp(backward, upstream, floats, has_aux=True)[1](directions)
+                return of_outputs, of_gradients
+            return backward(upstream, floats)[::-1]
 
+        return jax.vmap(passes) if self.path == "vmap" else passes
+
+    def _compile(self, case: Case) -> Callable[..., Any]:
+        passes = self._passes(case)
         if not self.is_eager:
             self._refuse_if_unrolled_too_far(case)
             try:
-                traced = jax.jit(both_passes).trace(case.args, case.upstream)
+                traced = jax.jit(passes).trace(*self._arguments(case))
             except NEEDS_VALUES:
                 self.notes.append(EAGER)
-                return both_passes
+                return passes
             self._lengths.append((_longest_axis(case), len(traced.jaxpr.eqns)))
             if len(traced.jaxpr.eqns) <= _MOST_COMPILED:
                 compiled: Callable[..., Any] = traced.lower().compile()
                 return compiled
             self.notes += [_UNROLLED] * (_UNROLLED not in self.notes)
-        return both_passes
+        return passes
 
     @property
     def is_eager(self) -> bool:
-        return EAGER in self.notes
+        return self.path == "eager" or EAGER in self.notes
 
     def _refuse_if_unrolled_too_far(self, case: Case) -> None:
         """A Python loop over an axis makes the program grow with it. Earlier programs tell how fast."""

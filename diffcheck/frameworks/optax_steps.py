@@ -82,7 +82,7 @@ class _OptaxStepper(Stepper):
 class OptaxSteps(StepSubject):
     _programs: dict[str, _Program] = field(default_factory=dict)
 
-    backend, stepper, compiles, has_layouts = "jax", _OptaxStepper, True, False
+    backend, stepper = "jax", _OptaxStepper
     events = (DRAWN_STATE, RESTORED)
 
     @property

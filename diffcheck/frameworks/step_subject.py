@@ -120,7 +120,11 @@ class _NativeStepper(Stepper):
 class NumpySteps(StepSubject):
     """The callee is an optimizer's `step`."""
 
-    backend, stepper, has_layouts = "numpy", _NativeStepper, False
+    backend, stepper = "numpy", _NativeStepper
+
+    @property
+    def has_layouts(self) -> bool:
+        return False
 
 
 class CupySteps(NumpySteps):

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from diffcheck.case import Case, Outcome, Unsupported, gradient_slot, output_slot
+from diffcheck.case import Case, Outcome, Unsupported, gradient_slot, output_slot, tangent_slot
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
+
+from .paths import FORWARD, TANGENT_PATHS, usual_path
 
 CHANGED = "was changed"
 OUT_OF_BOUNDS = "had memory round it overwritten"
@@ -65,12 +67,24 @@ class Buffers:
 class Subject(ABC):
     callee: Callee
     device: str = "cpu"
+    path: str = ""  # by default the backend's usual one
     notes: list[str] = field(default_factory=list)  # what had to be done differently, for the report
 
     backend: ClassVar[str]
-    compiles: ClassVar[bool] = False  # a new shape is expensive
-    has_layouts: ClassVar[bool] = True
     refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
+
+    def __post_init__(self) -> None:
+        self.path = self.path or usual_path(self.backend)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether a new shape is expensive."""
+        return self.backend == "jax" or self.path == "compile"
+
+    @property
+    def has_layouts(self) -> bool:
+        # To a compiler each layout is another signature, and a dual tensor can't have stride 0.
+        return not self.compiles and self.path != FORWARD
 
     def run(self, case: Case, *, interleaved: bool = False) -> Outcome:
         """With `interleaved`, another forward call comes between this one and its backward, as in a deeper model."""
@@ -109,9 +123,11 @@ def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:
     return bool(case.upstream) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
 
 
-def by_slot(case: Case, outputs: Iterable[Array], gradients: Iterable[Array | None] | None) -> dict[str, Array | None]:
+def by_slot(
+    case: Case, outputs: Iterable[Array], gradients: Iterable[Array | None] | None, path: str = ""
+) -> dict[str, Array | None]:
     listed = list(outputs)
     results: dict[str, Array | None] = {output_slot(index, len(listed)): each for index, each in enumerate(listed)}
     if gradients is not None:
         results |= zip(map(gradient_slot, case.differentiable), gradients, strict=True)
-    return results
+    return {tangent_slot(slot): each for slot, each in results.items()} if path in TANGENT_PATHS else results

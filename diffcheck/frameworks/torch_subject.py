@@ -1,20 +1,32 @@
-"""Runs a case on torch, eagerly."""
+"""Runs a case on torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diffcheck.case import Case, Outcome
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.strategies.layouts import GUARD
 
+from .paths import FORWARD, SECOND
 from .subject import Buffers, Subject, by_slot, decoy, fits_upstream
 
 _BFLOAT16 = FORMATS["bfloat16"].dtype
+ATTENTION_KERNELS = {
+    "sdpa-math": SDPBackend.MATH,
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+forward_ad: Any = torch.autograd.forward_ad
+_KEPT_PROGRAMS = 64
+_compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
 
 
 def to_torch(array: Array) -> torch.Tensor:
@@ -48,14 +60,25 @@ def without_tf32(wanted: bool) -> Iterator[None]:
             switch.allow_tf32 = allowed
 
 
+def _gradients(
+    outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], create_graph: bool = False
+) -> Sequence[torch.Tensor | None]:
+    pairs = [(y, g) for y, g in zip(outputs, upstream, strict=True) if y is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    ys, gs = zip(*pairs, strict=True)
+    return torch.autograd.grad(ys, leaves, gs, allow_unused=True, create_graph=create_graph)
+
+
+def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.zeros_like(x) if tangent is None else tangent for tangent, x in zip(tangents, like, strict=True)]
+
+
 class TorchSubject(Subject):
     backend = "torch"
     refusals = (
-        "not implemented for",
-        "Expected more than 1 ",
-        "is singular",
-        "is not positive-definite",
-        "Low precision dtypes not supported",
+        *("not implemented", "does not support it", "Expected more than 1 ", "Low precision dtypes not supported"),
+        *("No available kernel", "No viable backend", "Attempted to wrap RNN, GRU, or LSTM"),
     )
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
@@ -64,37 +87,72 @@ class TorchSubject(Subject):
         flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
         views = {name: flat[name].as_strided(p.shape, p.strides, p.offset) for name, p in buffers.placed.items()}
         inputs = {name: views.pop(name) for name in case.inputs}
-        with without_tf32(self.device != "cpu" and self.callee.origin is None), torch.enable_grad():
-            outputs = self._forward(case, inputs)
-            if interleaved:
-                self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
-            gradients = None
-            if fits_upstream(case, (output.shape for output in outputs)):
-                gradients = self._backward(
-                    outputs, [inputs[name] for name in case.differentiable], list(views.values())
-                )
+        with without_tf32(self.device != "cpu" and self.callee.origin is None), torch.enable_grad(), self._on_path():
+            outputs, gradients = self._passes(case, inputs, list(views.values()), interleaved)
+            returned = None if gradients is None else [None if each is None else to_numpy(each) for each in gradients]
+            results = by_slot(case, map(to_numpy, outputs), returned, self.path)
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
-        return Outcome(by_slot(case, map(to_numpy, outputs), gradients), buffers.side_effects())
+        return Outcome(results, buffers.side_effects())
+
+    def _on_path(self) -> AbstractContextManager[Any]:
+        if self.path in ATTENTION_KERNELS:
+            return sdpa_kernel(ATTENTION_KERNELS[self.path])
+        if self.path == "compile":  # past its limit of 8 signatures, torch would run the function eagerly
+            config: Any = torch.compiler.config
+            return cast(AbstractContextManager[Any], config.patch(recompile_limit=4 * _KEPT_PROGRAMS))
+        return forward_ad.dual_level() if self.path == FORWARD else nullcontext()
+
+    def _tangents(self, case: Case) -> dict[str, torch.Tensor]:
+        return {name: to_torch(tangent).to(self.device) for name, tangent in case.tangents.items()}
+
+    def _passes(
+        self, case: Case, inputs: dict[str, torch.Tensor], upstream: list[torch.Tensor], interleaved: bool
+    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor | None] | None]:
+        """The outputs and gradients or, on the paths that take tangents, theirs."""
+        if self.path == FORWARD:
+            duals = {name: forward_ad.make_dual(inputs[name], each) for name, each in self._tangents(case).items()}
+            outputs = self._forward(case, inputs | duals)
+            return _or_zeros([forward_ad.unpack_dual(output).tangent for output in outputs], outputs), None
+        outputs = self._forward(case, inputs)
+        if interleaved:
+            self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
+        if not fits_upstream(case, (output.shape for output in outputs)):
+            return outputs, None
+        leaves = [inputs[name] for name in case.differentiable]
+        if self.path != SECOND:
+            return outputs, _gradients(outputs, leaves, upstream)
+        # The gradients times the tangents are linear in the upstream gradient, with the outputs' tangents as slope.
+        both = [*(each.requires_grad_() for each in upstream), *leaves]
+        gradients = _gradients(outputs, leaves, upstream, create_graph=True)
+        tangents = _or_zeros(_gradients(gradients, both, list(self._tangents(case).values())), both)
+        return tangents[: len(upstream)], tangents[len(upstream) :]
+
+    def _function(self, case: Case) -> Callable[..., Any]:
+        if self.path != "compile":
+            return self.callee
+        signature = repr((case.op, self.callee.origin, case.dtype, [each.shape for each in case.args], case.options))
+        if signature not in _compiled and len(_compiled) >= _KEPT_PROGRAMS:
+            torch.compiler.reset()
+            _compiled.clear()
+        _compiled.add(signature)
+        # The framework's own op must compile whole; a user's may break the graph, as it would in their model.
+        settings: dict[str, Any] = {"fullgraph": self.callee.origin is None, "options": {"compile_threads": 1}}
+        function = self.callee.function
+
+        def call(*args: Any, **options: Any) -> Any:
+            return function(*args, **options)
+
+        return replace(self.callee, function=torch.compile(call, dynamic=False, **settings))
 
     def _forward(self, case: Case, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        for name in case.differentiable:
-            inputs[name].requires_grad_(bool(case.upstream))
+        for name in case.differentiable if case.upstream else ():
+            inputs[name].requires_grad_()
         # Autograd forbids writing to a leaf.
         args = {name: leaf.clone() if name in self.callee.in_place else leaf for name, leaf in inputs.items()}
-        outputs = as_tuple(self.returned(self.callee(*args.values(), **case.options), args))
+        outputs = as_tuple(self.returned(self._function(case)(*args.values(), **case.options), args))
         for output in outputs:
             if not isinstance(output, torch.Tensor):
                 raise TypeError(f"the function returned {type(output).__name__}, not a torch.Tensor")
         return outputs
-
-    @staticmethod
-    def _backward(
-        outputs: tuple[torch.Tensor, ...], leaves: list[torch.Tensor], upstream: list[torch.Tensor]
-    ) -> list[Array | None]:
-        pairs = [pair for pair in zip(outputs, upstream, strict=True) if pair[0].requires_grad]
-        if not pairs:
-            return [None] * len(leaves)
-        gradients = torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True)
-        return [None if gradient is None else to_numpy(gradient) for gradient in gradients]

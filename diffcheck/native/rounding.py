@@ -151,7 +151,7 @@ class Rounder:
         result = np.asarray(exact + self.noise(exact.shape) * bound)
         if is_in_range:
             return self.rounded(result, (result,))
-        overflows = (magnitude > limit) & (terms > 1) & np.logical_not(infinite)
+        overflows = (magnitude > limit) & ((terms > 1) | np.isinf(magnitude)) & np.logical_not(infinite)
         self.overflowed |= bool(overflows.any())
         return self.rounded(np.where(overflows, np.nan, result), (result,))
 

@@ -14,7 +14,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 @op("x[...]", torch=lambda torch, x: torch.relu(x), jax=lambda jax, x: jax.nn.relu(x))
 def relu(xp: Namespace, x: Tensor) -> Rule:
-    return xp.maximum(x, 0), lambda g: g * xp.subgradient(x == 0, 0, 1, (x > 0).astype(x.dtype))
+    return xp.maximum(x, 0), lambda g: g * xp.subgradient(x == 0, 0, 1, xp.sign(xp.maximum(x, 0)))
 
 
 @op("x[...]", torch=lambda torch, x: torch.sigmoid(x), jax=lambda jax, x: jax.nn.sigmoid(x))
@@ -134,9 +134,10 @@ def softsign(xp: Namespace, x: Tensor) -> Rule:
     return y, lambda g: g * ((1 - xp.abs(y)) / (1 + xp.abs(x)))
 
 
-def gated(activated: Rule, up: Tensor) -> Rule:
-    gate, vjp = activated
-    return gate * up, lambda g: (vjp(g * up), g * gate)
+def gated(gate: Tensor, activated: Rule, up: Tensor) -> Rule:
+    opened, vjp = activated
+    # Autodiff of gate * f(gate) forms the second product, so where that overflows the case is out of range.
+    return opened * up, lambda g: (vjp(g * up) + 0 * (g * up * gate), g * opened)
 
 
 @op(
@@ -148,13 +149,13 @@ def gated(activated: Rule, up: Tensor) -> Rule:
 )
 def glu(xp: Namespace, x: Tensor, axis: int) -> Rule:
     up, gate = xp.split(x, 2, axis)
-    y, vjp = gated(sigmoid(xp, gate), up)
-    return y, lambda g: xp.concatenate(vjp(g)[::-1], axis)
+    opened, vjp = sigmoid(xp, gate)
+    return up * opened, lambda g: xp.concatenate([g * opened, vjp(g * up)], axis)
 
 
 @op("gate[...], up[...]", torch=lambda F, gate, up: F.silu(gate) * up, jax=lambda jax, gate, up: jax.nn.silu(gate) * up)
 def swiglu(xp: Namespace, gate: Tensor, up: Tensor) -> Rule:
-    return gated(silu(xp, gate), up)
+    return gated(gate, silu(xp, gate), up)
 
 
 @op(
@@ -164,4 +165,4 @@ def swiglu(xp: Namespace, gate: Tensor, up: Tensor) -> Rule:
     jax=lambda jax, gate, up, approximate: jax.nn.gelu(gate, approximate=approximate == "tanh") * up,
 )
 def geglu(xp: Namespace, gate: Tensor, up: Tensor, approximate: str) -> Rule:
-    return gated(gelu(xp, gate, approximate), up)
+    return gated(gate, gelu(xp, gate, approximate), up)

@@ -43,6 +43,7 @@ class Op:
     # The elements of a result, given its slot and shape, where a user's deviation is intended.
     exempt: Callable[[Case, str, tuple[int, ...]], Any] = lambda case, slot, shape: np.False_
     alters_gradient: tuple[str, ...] = ()  # options that, unless None or False, make it differ from the derivative
+    gaps: Mapping[str, str] = field(default_factory=dict)  # why a path, such as "torch forward", refuses it
 
     def is_derivative(self, options: Mapping[str, Any]) -> bool:
         return all(options[name] is None or options[name] is False for name in self.alters_gradient)
@@ -141,6 +142,7 @@ def op(
     reduces: str | None = None,
     requires: Callable[..., bool] = lambda: True,
     alters_gradient: Sequence[str] = (),
+    gaps: Mapping[str, str] | None = None,
     **options: Option,
 ) -> Callable[[Reference], Reference]:
     """Adds the decorated reference to the catalogue.
@@ -150,6 +152,7 @@ def op(
     `reduces` names the dimensions that are summed over, by default all named ones.
     `requires` takes dimensions and options by name, and says whether they go together.
     `alters_gradient` names the options, such as a padding id, that make the gradient differ from the derivative.
+    `gaps` says why an execution path refuses the op: {"torch forward": "no forward-mode rule"}.
     """
     domain = make_domain(spec, options, sizes, batch_ranks, reduces, requires)
     altering = tuple(require_known("option", each, options) for each in alters_gradient)
@@ -160,7 +163,9 @@ def op(
         if key in CATALOGUE and CATALOGUE[key].reference.__module__ != reference.__module__:
             owner = CATALOGUE[key].reference.__module__
             raise UsageError(f"An op named {key} is already declared in {owner}. Pass another name=.")
-        CATALOGUE[key] = Op(key, domain, reference, bindings, tuple(invariants), alters_gradient=altering)
+        CATALOGUE[key] = Op(
+            key, domain, reference, bindings, tuple(invariants), alters_gradient=altering, gaps=gaps or {}
+        )
         return reference
 
     return register

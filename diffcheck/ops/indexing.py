@@ -84,7 +84,7 @@ def embedding_bag(
     kept = (ids != (-1 if padding_idx is None else padding_idx % len(table)))[..., None]
     count = xp.sum(kept, 1, keepdims=True).astype(table.dtype)
     if mode == "max":
-        y, slope = largest(xp, *(xp.where(kept, each[ids], -math.inf) for each in (table, xp.exact(table))), 1)
+        y, slope = largest(xp, xp.where(kept, rows, -math.inf), xp.where(kept, xp.exact(table)[ids], -math.inf), 1)
     else:
         divisor = xp.maximum(count, 1) if mode == "mean" else 1
         y, slope = xp.sum(xp.where(kept, rows, 0), 1, keepdims=True) / divisor, kept.astype(table.dtype) / divisor
@@ -189,7 +189,8 @@ def _combined(xp: Namespace, members: Tensor, exact: Tensor, is_member: Tensor, 
         return y, lambda g: xp.where(is_member, vjp(g), 0)
     if reduce in ("amax", "amin"):
         sign = 1 if reduce == "amax" else -1
-        y, slope = largest(xp, *(xp.where(is_member, sign * each, -math.inf) for each in (members, exact)), -1)
+        members, exact = (xp.where(is_member, sign * each, -math.inf) for each in (members, exact))
+        y, slope = largest(xp, members, exact, -1)
         return sign * y[..., 0], lambda g: g[..., None] * slope
     count = xp.sum(is_member, -1).astype(members.dtype) if reduce == "mean" else 1
     return xp.sum(xp.where(is_member, members, 0), -1) / count, lambda g: xp.where(is_member, (g / count)[..., None], 0)

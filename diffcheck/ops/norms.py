@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis, ByDtype, SizeOf
 
-from .declaration import Rule, op
+from .declaration import Reference, Rule, op
 from .reductions import Length, length
 
 _EPS = (1e-5, 1e-6, 1e-3, 0.1, 1e-8, 1e-12)
@@ -186,7 +186,7 @@ def normalize(xp: Namespace, x: Tensor, axis: int, eps: float, length: Length = 
     torch=lambda F, a, b, axis, eps: F.cosine_similarity(a, b, axis, eps),
     jax=lambda optax, a, b, axis, eps: optax.cosine_similarity(a, b, epsilon=eps**2, axis=axis),
 )
-def cosine_similarity(xp: Namespace, a: Tensor, b: Tensor, axis: int, eps: float, length: Length = length) -> Rule:
-    (unit_a, vjp_a), (unit_b, vjp_b) = (normalize(xp, each, axis, eps, length) for each in (a, b))
+def cosine_similarity(xp: Namespace, a: Tensor, b: Tensor, axis: int, eps: float, unit: Reference = normalize) -> Rule:
+    (unit_a, vjp_a), (unit_b, vjp_b) = (unit(xp, each, axis, eps) for each in (a, b))
     y = xp.sum(unit_a * unit_b, axis, keepdims=True)
     return xp.squeeze(y, axis), lambda g: (vjp_a(g.reshape(y.shape) * unit_b), vjp_b(g.reshape(y.shape) * unit_a))

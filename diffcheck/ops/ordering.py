@@ -94,4 +94,5 @@ def cummax(xp: Namespace, x: Tensor, axis: int) -> Rule:
     rows = xp.moveaxis(xp.exact(x), axis, 0)
     steps = xp.arange(len(rows)).reshape(-1, *[1] * (x.ndim - 1))
     ids = running_maximum(xp, xp.where(rows == running_maximum(xp, rows), steps, 0))
-    return _selected(xp, x, xp.moveaxis(ids, 0, axis), axis)
+    y, vjp = _selected(xp, x, xp.moveaxis(ids, 0, axis), axis)
+    return y, lambda g: vjp(g * 1.0)  # a scan adds the upstream gradients in the dtype, so each is rounded

@@ -86,10 +86,9 @@ def _torch_weighted_logsumexp(torch: Any, x: Tensor, b: Tensor, axis: int) -> Te
 def weighted_logsumexp(xp: Namespace, x: Tensor, b: Tensor, axis: int) -> Rule:
     top = xp.max(xp.where(b > 0, x, -math.inf), axis, keepdims=True)
     powers = xp.exp(x - top)
-    terms = xp.where(b > 0, b * powers, 0)
-    total = xp.sum(terms, axis, keepdims=True)
-    y, p = xp.where(xp.isinf(top), top, top + xp.log(total)), terms / total
-    slopes = (through_maximum(xp, p, p, 1, axis), xp.where(xp.isinf(top), math.nan, powers / total))
+    total = xp.sum(xp.where(b > 0, b * powers, 0), axis, keepdims=True)
+    y, p = xp.where(xp.isinf(top), top, top + xp.log(total)), xp.where(b > 0, b / total * powers, 0)
+    slopes = [xp.where(xp.isinf(top), math.nan, each) for each in (through_maximum(xp, p, p, 1, axis), powers / total)]
     return xp.squeeze(y, axis), lambda g: tuple(g.reshape(y.shape) * slope for slope in slopes)
 
 

@@ -56,16 +56,16 @@ class Expectation:
         self.op, self.case, self._precision = op, case, precision
         self.samples = samples  # the most that may be drawn; it can be raised later
         xp = Namespace()
-        self.truth = evaluate(op, case, xp)
+        self.truth, self._least = self._truth_and_least(xp)
         self._has_kinks = xp.met_kink
-        self._least = {slot: own_roundoff(values, case.format) for slot, values in self.truth.items()}
-        self.allowance = Allowance(
-            self.truth,
-            self._least,
-            lambda rounder: simulate(op, case, rounder, jitter_inputs=True),
-            case.format,
-            precision,
-        )
+        self.allowance = Allowance(self.truth, self._least, self._sample, case.format, precision)
+
+    def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
+        truth = evaluate(self.op, self.case, xp)
+        return truth, {slot: own_roundoff(values, self.case.format) for slot, values in truth.items()}
+
+    def _sample(self, rounder: Rounder) -> Results:
+        return simulate(self.op, self.case, rounder, jitter_inputs=True)
 
     def _totals(self, results: Mapping[str, Array]) -> Results:
         return {says: np.asarray(total) for says, total in self.op.totals(results, self.case.options).items()}
@@ -88,9 +88,9 @@ class Expectation:
         low, high, least, most = (
             evaluate(self.op, case, Namespace(side=side)) for case in (self.case, positive) for side in ("low", "high")
         )
-        return {
-            slot: (low[slot], high[slot], np.abs(most[slot] - least[slot]) / 2) for slot in low if is_gradient(slot)
-        }
+        slack = 1 + CONSTANT * JITTER * self.case.format.roundoff  # the steepest slope is rounded too
+        radii = {slot: np.abs(most[slot] - least[slot]) / 2 * slack for slot in low if is_gradient(slot)}
+        return {slot: (low[slot], high[slot], radius) for slot, radius in radii.items()}
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         """`only` restricts the comparison to some slots and invariants."""
@@ -113,6 +113,7 @@ class Expectation:
             if only is None or says in only:
                 self._record(verdict, Kind.INVARIANT, says, self._error(self._invariants, says, total, np.False_))
 
+        verdict.samples = self.allowance.samples
         outputs = [values for slot, values in self.truth.items() if not is_gradient(slot) and values.size]
         if verdict.mismatches:
             verdict.status = Status.FAILED
@@ -220,7 +221,7 @@ class Expectation:
             verdict.exercised.add(slot)
         if worst <= 1 and slot in self.subgradients:
             low, high, radius = self.subgradients[slot]
-            alone = (radius > 0) & (np.abs(high - low) == 2 * radius) & (radius > 2 * error.bounds)
+            alone = (radius > 0) & (np.abs(high - low) > 1.9 * radius) & (radius > 2 * error.bounds)
             for position in np.unique(np.round((error.got - low)[alone] / (high - low)[alone] * 2)):
                 verdict.conventions.add(
                     f"{slot} at a kink: the {('lowest', 'middle', 'highest')[int(np.clip(position, 0, 2))]} subgradient"

@@ -63,7 +63,7 @@ class Trial:
         if isinstance(self.first, Exception):
             return _crash(self.first, Kind.CRASH)
         verdict = _assess(compare, self.first)
-        if verdict.mismatches or sum(array.size for array in self._case.args) > _REPEATED_UP_TO:
+        if verdict.status is not Status.PASSED or sum(array.size for array in self._case.args) > _REPEATED_UP_TO:
             return verdict
         if isinstance(self._second, Exception):
             return _crash(self._second, Kind.UNREPEATABLE)

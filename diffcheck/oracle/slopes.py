@@ -29,7 +29,7 @@ def _outputs(results: Results) -> list[Array]:
     return [array for slot, array in results.items() if array is not None and not is_gradient(slot)]
 
 
-def _is_moderate(case: Case) -> bool:
+def is_moderate(case: Case) -> bool:
     sizes = np.abs(flattened([array for array in case.args if is_float(array)]))
     return bool(((sizes == 0) | np.isinf(sizes) | ((sizes > MODERATE[0]) & (sizes < MODERATE[1]))).all())
 
@@ -151,7 +151,7 @@ class _MeasuredGradients:
         if wrong := [each for each in forms if each is not None]:
             return Verdict(Status.FAILED, wrong)
         outputs = flattened(_outputs(results))
-        if not _is_moderate(self.case) or np.abs(outputs).max(initial=0) > self.case.format.max / 8:
+        if not is_moderate(self.case) or np.abs(outputs).max(initial=0) > self.case.format.max / 8:
             return replace(verdict, status=Status.OUT_OF_RANGE)
         gradients = {slot: widen(given[slot]) if slot in given else np.zeros(x.shape) for slot, x in shapes.items()}
         scale = float(np.abs(flattened(self.case.upstream)).max(initial=0) * (1 + np.abs(outputs).max(initial=0)))

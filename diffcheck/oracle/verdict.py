@@ -61,6 +61,7 @@ class Verdict:
     status: Status
     mismatches: list[Mismatch] = field(default_factory=list)
     closeness: float = 0.0  # the largest error over its allowance
+    samples: int = 0  # of simulated rounding that it took
     compared: set[str] = field(default_factory=set)  # the outputs and gradients
     exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed
     conventions: set[str] = field(default_factory=set)  # which subgradient was chosen at a kink

@@ -94,6 +94,7 @@ def check(
     seed: int = 0,
     strict: bool = False,
     device: str | None = None,
+    path: str | None = None,
     backward: Callable[..., Any] | None = None,
     limits: Limits | None = None,
     precision: str | Iterable[str] = "strict",
@@ -107,6 +108,7 @@ def check(
     framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
     dtypes: by default float32, bfloat16 and float16, about 3:1:1.
     strict: failures that the framework's own op shares are errors too, not warnings.
+    path: how `fn` is run, such as "compile", "vmap", "forward" (mode) or "second" (derivatives).
     backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
     precision: "strict", "tf32", "fast-math", or a list of those.
     isolate: run `fn` in a child process, so that a segfault, or a call longer than `timeout` seconds, is a finding.
@@ -115,7 +117,7 @@ def check(
     budget = valid_budget(examples, seed, timeout)
     settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
     with quietly():
-        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None)), budget, fixtures)
+        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, fixtures)
 
 
 def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:

@@ -19,6 +19,7 @@ from diffcheck.frameworks.backends import (
     require_available,
 )
 from diffcheck.frameworks.isolation import Isolated
+from diffcheck.frameworks.paths import FORWARD, PATH_NAMES, PATHS, TANGENT_DTYPES, TANGENT_PATHS
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.ops import find_op
@@ -54,6 +55,7 @@ class Request:
     precision: str | Iterable[str] = "strict"
     strict: bool = False
     timeout: float | None = None  # of one call, in a process of its own; None runs it in this one
+    path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,15 @@ class Prepared:
         return replay_case(self.triage, case if self.gradients else replace(case, upstream=()))
 
 
-def chosen_dtypes(given: Any, like: str | Spec) -> list[str]:
+def chosen_dtypes(given: Any, like: str | Spec, path: str | None = None) -> list[str]:
     if given is None:  # finite differences of a half-precision function decide nothing
-        return ["float32"] if isinstance(like, Spec) and like.reference is None else list(DEFAULT_DTYPES)
+        is_measured = path in TANGENT_PATHS or (isinstance(like, Spec) and like.reference is None)
+        return ["float32"] if is_measured else list(DEFAULT_DTYPES)
     names = given.replace(",", " ").split() if isinstance(given, str) else map(format_name, as_list(given, type))
     if not (dtypes := [require_known("dtype", name, FORMATS) for name in dict.fromkeys(names)]):
         raise UsageError(f"dtypes is empty. Give some of {', '.join(FORMATS)}, or None.")
+    if path in TANGENT_PATHS and not set(dtypes) <= set(TANGENT_DTYPES):
+        raise UsageError(f"The path {path} is judged by finite differences. Give {' or '.join(TANGENT_DTYPES)}.")
     return dtypes
 
 
@@ -102,7 +107,8 @@ def _frameworks(request: Request) -> list[str]:
     if request.backward is not None:
         return [native]
     loaded = [each for each in ("torch", "jax") if each in sys.modules]
-    return [each for each in dict.fromkeys([*loaded, native, "torch", "jax"]) if each in loaded or is_installed(each)]
+    likely = [each for each in dict.fromkeys([*loaded, native, "torch", "jax"]) if each in loaded or is_installed(each)]
+    return [each for each in likely if request.path in (None, *PATHS[each])] or likely
 
 
 def _op(
@@ -113,7 +119,7 @@ def _op(
     if not isinstance(like, Spec):
         declared = find_op(like)
         op = replace(declared, domain=restricted(declared.domain, limits, list(named), dtypes))
-        return op, own_subject(declared, subject.backend, subject.device), []
+        return op, own_subject(declared, subject.backend, subject.device, subject.path), []
     domain = restricted(like.domain, limits, list(named), dtypes)
     if like.reference is None:
         return without_reference(like, domain, subject, dtypes[0]), None, [_NO_REFERENCE]
@@ -138,18 +144,20 @@ def _left_out(triage: Triage, limits: Limits) -> list[str]:
 def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
     """The check in one framework, and whether the function seems to be written in that one."""
     like, device = request.like, request.device or ("cuda" if framework == "cupy" else "cpu")
-    require_available(framework, device)
+    require_available(framework, device, request.path)
     declared = like if isinstance(like, Spec) else find_op(like)
-    dtypes, fitted = chosen_dtypes(request.dtypes, like), fit(request.fn, declared.name, declared.domain)
+    dtypes, fitted = chosen_dtypes(request.dtypes, like, request.path), fit(request.fn, declared.name, declared.domain)
     limits = replace(request.limits, options={**fitted.bound, **request.limits.options})
     in_place = in_place_names(declared.domain, limits)
     callee = replace(fitted.callee, in_place=in_place, backward=request.backward)
-    subject = make_subject(framework, callee, device)
+    subject = make_subject(framework, callee, device, request.path)
     subject = subject if request.timeout is None else Isolated.around(subject, request.timeout)
     op, baseline, notes = _op(request, subject, dtypes, fitted.options, limits)
+    if subject.path in TANGENT_PATHS and (op.knows != "gradients" or limits.forward_only):
+        raise UsageError(f"The path {subject.path} needs an op with gradients: of the catalogue, or with a reference.")
     op = replace(op, exempt=exemptions(op, limits), declared_options=declared.domain.options)
     try:
-        case = ordinary_case(op, dtypes[0], gradients=not limits.forward_only)
+        case = ordinary_case(op, dtypes[0], gradients=not limits.forward_only and subject.path != FORWARD)
     except UsageError:
         raise
     except (ValueError, IndexError) as error:
@@ -191,6 +199,8 @@ def prepare(request: Request) -> Prepared:
         )
     if not isinstance(request.limits, Limits):
         raise UsageError(f"limits is {request.limits!r}. Give a diffcheck.Limits(...).")
+    if request.path is not None:
+        require_known("path", request.path, PATH_NAMES)
     first = None
     for framework in _frameworks(request) or ["cupy"]:
         prepared, runs = _in_framework(request, framework)

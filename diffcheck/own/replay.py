@@ -6,6 +6,7 @@ from typing import Any
 from diffcheck.case import Case
 from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
+from diffcheck.frameworks.paths import FORWARD
 from diffcheck.optim import is_optimizer
 from diffcheck.search.replay import Replayed, replay_case, replay_own, stored_op, validated
 from diffcheck.search.triage import quietly
@@ -48,7 +49,8 @@ def replay_file(path: Path, fn: Any, *, like: str | Spec | None, limits: Limits 
             strict=request["strict"],
             timeout=request["timeout"],
         )
-    limits = limits or Limits(in_place=stored.in_place, forward_only=not case.upstream)
+    limits = limits or Limits(in_place=stored.in_place, forward_only=not case.upstream and stored.path != FORWARD)
+    settings["path"] = stored.path
     with quietly():
         prepared = prepare(Request(fn, like or stored_op(stored, path).name, limits=limits, **settings, **request))
     with prepared.triage.subject:

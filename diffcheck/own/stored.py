@@ -33,12 +33,13 @@ class Ready(Protocol):
 
 
 def replay_folder(prepared: Ready, folder: Path) -> tuple[list[Replayed], list[str], list[str]]:
-    """What the folder's fixtures of this op and backend give; the errors of unreadable ones; and those left out."""
+    """What the fixtures of this op, backend and path give; the errors of unreadable ones; and those left out."""
     replayed, errors, left_out = [], [], []
+    wanted = (prepared.search.name, prepared.search.subject.backend, prepared.search.subject.path)
     for path in fixture_paths(folder) if folder.exists() else ():
         try:
             stored = fixture.load(path)
-            ours = (stored.case.op, stored.backend) == (prepared.search.name, prepared.search.subject.backend)
+            ours = (stored.case.op, stored.backend, stored.path) == wanted
             if ours and (result := prepared.replay(stored, path)) is not None:
                 replayed.append(result)
             elif ours:

@@ -22,7 +22,8 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
         cell = Text(f"INCONCLUSIVE, {cases} judged", "bold red")
     else:
         cell = Text(f"{cases - known} ok", "green").append(f", {known} known" * (known > 0), "yellow")
-    refused = [check["dtype"] for check in checks if check["unsupported"]]
+    paths = {check["path"] for check in checks if not check["unsupported"]}
+    refused = dict.fromkeys(c["dtype"] if c["path"] in paths else c["path"] for c in checks if c["unsupported"])
     return cell.append(f"\nno {' '.join(refused)}" * bool(refused), "dim")
 
 
@@ -54,14 +55,12 @@ def _closing_lines(results: Results) -> list[str]:
         lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
     stopped = "Interrupted. " * results.interrupted
     problems = f", {len(results.problems)} checks without a verdict" * bool(results.problems)
-    return [
-        *lines,
-        f"{stopped}Seed {results.seed}: {len(results.errors)} finding{'s' * (len(results.errors) != 1)}{problems}.",
-    ]
+    count = len(results.messages())
+    return [*lines, f"{stopped}Seed {results.seed}: {count} finding{'s' * (count != 1)}{problems}."]
 
 
 def show(results: Results, console: Console) -> None:
-    for text in [*(finding["message"] for finding in results.errors), *results.problems]:
+    for text in [*results.messages(), *results.problems]:
         console.print(Text(text + "\n"), soft_wrap=True)
     if results.checks:
         console.print(_table(results))

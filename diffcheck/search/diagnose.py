@@ -12,8 +12,7 @@ import numpy as np
 from diffcheck.case import Case, Outcome, is_gradient
 from diffcheck.findings.wording import number
 from diffcheck.native.precision import Precision
-from diffcheck.oracle.allowance import QUICK_SAMPLES, widen
-from diffcheck.oracle.expectation import Expectation
+from diffcheck.oracle.allowance import widen
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Status
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
@@ -157,12 +156,8 @@ class _Diagnosis:
                     return False
                 if [array.shape for array in fitted.upstream] != [array.shape for array in case.upstream]:
                     return False
-                expectation = Expectation(
-                    self._op,
-                    other if self._op.knows == "gradients" else replace(other, upstream=()),
-                    precision,
-                    QUICK_SAMPLES,
-                )
+                judged = other if self._op.knows == "gradients" else replace(other, upstream=())
+                expectation = self._triage.expectation_of(self._op, precision, judged)
                 verdict = expectation.compare(outcome.results, {self._mismatch.slot} if options else None)
                 overflows = precision.narrow_range and verdict.status is Status.OUT_OF_RANGE
                 is_telling = self._mismatch.slot in verdict.exercised or not options or case is self._case

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from diffcheck.case import Case
 from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.paths import FORWARD
 from diffcheck.frameworks.subject import Subject
 from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.strategies.formats import FORMATS
@@ -41,6 +42,7 @@ class Budget:
     seed: int = 0
     signatures: int | None = None  # that a compiling subject may be asked for; None means one for every trigger
     gradients: bool = True
+    start: int = 0  # triggers of the plan to pass over
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Check:
     backend: str
     dtype: str
     device: str
+    path: str
     counts: Counter[Status] = field(default_factory=Counter)
     triggers: Counter[str] = field(default_factory=Counter)  # judged cases, by what they aimed at
     missed: list[str] = field(default_factory=list)  # triggers that apply, but that no judged case had
@@ -58,7 +61,7 @@ class Check:
     findings: list[Finding] = field(default_factory=list)  # errors
     excused: dict[str, Finding] = field(default_factory=dict)  # the smallest case of each excuse
     closeness: float = 0.0  # the largest error over its allowance among the cases that passed or were undecided
-    refusal: str = ""  # why the framework takes none of the cases
+    refusal: str = ""  # why the framework takes too few of the cases
     inconclusive: str = ""  # why it can't be called a pass, although nothing failed
 
     @property
@@ -79,8 +82,12 @@ class Reported:
         self.findings += 1
 
     @property
+    def has_all_findings(self) -> bool:
+        return self.findings >= _MAX_FINDINGS
+
+    @property
     def is_enough(self) -> bool:
-        return self.findings >= _MAX_FINDINGS or self.repeats >= _MAX_REPEATS
+        return self.has_all_findings or self.repeats >= _MAX_REPEATS
 
 
 @dataclass(frozen=True)
@@ -121,8 +128,9 @@ class OpSearch:
             small = small if budget.signatures is None else (budget.signatures + 1) // 2
             others = None if budget.signatures is None else budget.signatures - small
             sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
-        for dealt in recipes(op.domain, FORMATS[dtype], f"{budget.seed} {op.name} {dtype}", budget.examples, sharing):
-            case = build_case(op, dealt.recipe, gradients=budget.gradients, layouts=self.subject.has_layouts)
+        seed, gradients = f"{budget.seed} {op.name} {dtype}", budget.gradients and self.subject.path != FORWARD
+        for dealt in recipes(op.domain, FORMATS[dtype], seed, budget.examples, sharing, budget.start):
+            case = build_case(op, dealt.recipe, gradients=gradients, layouts=self.subject.has_layouts)
             yield Attempt(case, dealt.recipe.trigger.names, partial(shrink, self._triage, dealt=dealt))
 
     def essential_triggers(self, dtype: str) -> set[str]:
@@ -158,18 +166,19 @@ def explore(
 ) -> Check:
     """Judges cases until `budget.examples` are decided, or further ones would only repeat what was found."""
     search, reported = as_search(searched), reported or Reported()
-    check = Check(search.name, search.subject.backend, dtype, search.subject.device)
+    check = Check(search.name, search.subject.backend, dtype, search.subject.device, search.subject.path)
     slots: set[str] = set()
     exercised: set[str] = set()
     smallest: dict[str, Assessment] = {}
+    refusal = ""
     with quietly():
         for attempt in itertools.islice(search.attempts(dtype, budget), 4 * budget.examples + 40):
             assessment = search.assess(attempt.case, reported=reported.keys)
             verdict = assessment.verdict
             check.counts[verdict.status] += 1
+            refusal = verdict.reason or refusal
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
-                check.refusal = verdict.reason
-                return check
+                break
             slots |= verdict.compared
             exercised |= verdict.exercised
             check.conventions |= verdict.conventions
@@ -191,6 +200,8 @@ def explore(
                 break
         check.excused = {excuse: search.write_up(assessment, excuse) for excuse, assessment in smallest.items()}
     check.missed = sorted(search.essential_triggers(dtype) - set(check.triggers))
-    if not reported.keys:
+    if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]) and not check.findings:
+        check.refusal = refusal
+    elif not reported.keys:
         check.inconclusive = _why_inconclusive(check, budget, slots - exercised)
     return check

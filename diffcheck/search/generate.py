@@ -72,9 +72,12 @@ class Sharing:
     renewed_after: int  # cases; from then on small signatures are renewed often, as these may decide nothing
 
 
-def recipes(domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharing | None = None) -> Iterator[Dealt]:
+def recipes(
+    domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharing | None = None, start: int = 0
+) -> Iterator[Dealt]:
     """Recipes without end, of which about `wanted` will be used."""
-    dealer, triggers = Dealer(seed), plan(domain, fmt, seed)
+    dealer = Dealer(seed)
+    triggers: Iterator[Trigger] = itertools.islice(plan(domain, fmt, seed), start, None)
     if sharing is not None and sharing.others is not None:
         affordable = [Extent(), *_affordable_extents(domain, fmt, seed, sharing.others)]
         triggers = (trigger for trigger in triggers if trigger.extent in affordable)

@@ -31,9 +31,9 @@ class Replayed:
     finding: Finding | None  # the error, or else the known deviation
 
 
-def own_triage(op: Op, backend: str, device: str, *, strict: bool = False) -> Triage:
+def own_triage(op: Op, backend: str, device: str, *, path: str | None = None, strict: bool = False) -> Triage:
     """For a backend's own version of an op."""
-    if (subject := own_subject(op, backend, device)) is None:
+    if (subject := own_subject(op, backend, device, path)) is None:
         raise UsageError(f"{op.name} has no {backend} binding. Choose another backend.")
     return Triage(op, subject, deviations=deviations_for(op.name, backend), strict=strict)
 
@@ -93,16 +93,16 @@ def replay_case(searched: Triage | Search, case: Case) -> Replayed:
     return Replayed(assessment.verdict.status, None)
 
 
-def own_search(name: str, backend: str, device: str, *, strict: bool = False) -> Search:
+def own_search(name: str, backend: str, device: str, *, path: str | None = None, strict: bool = False) -> Search:
     """For a backend's own version of an op or an optimizer."""
     if is_optimizer(name):
         return own_step_search(OPTIMIZERS[name], backend, device, strict=strict)
-    return as_search(own_triage(find_op(name), backend, device, strict=strict))
+    return as_search(own_triage(find_op(name), backend, device, path=path, strict=strict))
 
 
 def stored_op(stored: fixture.Fixture, path: Path) -> Op:
     try:
-        require_available(stored.backend, stored.device)
+        require_available(stored.backend, stored.device, stored.path)
         return find_op(stored.case.op)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
@@ -115,4 +115,5 @@ def replay_own(stored: fixture.Fixture, path: Path, *, strict: bool = False) -> 
         search = own_step_search(OPTIMIZERS[stored.case.op], stored.backend, stored.device, strict=strict)
         return replay_case(search, search.validated(stored.case, path))
     op = stored_op(stored, path)
-    return replay_case(own_triage(op, stored.backend, stored.device, strict=strict), validated(op, stored.case, path))
+    triage = own_triage(op, stored.backend, stored.device, path=stored.path, strict=strict)
+    return replay_case(triage, validated(op, stored.case, path))

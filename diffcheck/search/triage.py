@@ -11,6 +11,7 @@ import numpy as np
 from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.findings.deviation import Deviation
 from diffcheck.findings.finding import SHARED
+from diffcheck.frameworks.paths import TANGENT_PATHS
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.ops.declaration import Op
@@ -18,6 +19,7 @@ from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPL
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
+from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.formats import FORMATS
 
@@ -54,13 +56,20 @@ class Triage:
     strict: bool = False
     dtypes: Sequence[str] = tuple(FORMATS)  # that the subject takes
 
+    def expectation_of(self, op: Op, precision: Precision, case: Case) -> Expectation:
+        """What this op, soundly implemented, gives on the subject's path."""
+        kind = TangentExpectation if self.subject.path in TANGENT_PATHS else Expectation
+        return kind(op, case, precision, QUICK_SAMPLES)
+
     def _expectation(self, case: Case) -> Expectation | Consistency:
         subject = self.subject
         if self.op.knows != "gradients":
             kind = ForwardExpectation if self.op.knows == "outputs" else Consistency
             return kind(self.op, case, subject, self.precision)
         is_the_reference = subject.backend == "numpy" and subject.callee.origin is None and case.dtype == "float64"
-        return (AnchoredExpectation if is_the_reference else Expectation)(self.op, case, self.precision, QUICK_SAMPLES)
+        if is_the_reference:
+            return AnchoredExpectation(self.op, case, self.precision, QUICK_SAMPLES)
+        return self.expectation_of(self.op, self.precision, case)
 
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
@@ -92,6 +101,8 @@ class _Excuses:
         assessment = Assessment(self._case, verdict)
         if isinstance(self._ours, Exception) and isinstance(self._theirs, Unsupported):
             return Assessment(self._case, Verdict(Status.UNSUPPORTED, reason=str(self._theirs)))
+        if self._rightly_calls_it_singular():
+            return Assessment(self._case, Verdict(Status.UNDECIDED))
         for mismatch in verdict.mismatches:
             if not self._triage.strict and (excuse := self._excuse(mismatch, samples)):
                 assessment.excused.append((excuse, mismatch))
@@ -101,15 +112,27 @@ class _Excuses:
             verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
         return assessment
 
+    def _rightly_calls_it_singular(self) -> bool:
+        if "LinAlgError" not in type(self._ours).__name__ or not isinstance(self._expectation, Expectation):
+            return False
+        (allowance := self._expectation.allowance).complete()
+        return not all(np.isfinite(bounds + allowance.truth[slot]).all() for slot, bounds in allowance.bounds.items())
+
     def _excuse(self, mismatch: Mismatch, samples: int) -> str | None:
+        op, unexplained, path = self._triage.op, mismatch.failing, self._triage.subject.path
+        covering = [
+            d for d in self._triage.deviations if path in d.paths and d.covers_mismatch(op, self._case, mismatch)
+        ]
+        if unmodelled := next((each for each in covering if each.excuses and each.excuses(mismatch)), None):
+            return unmodelled.name
         if isinstance(self._ours, Exception):
             return SHARED if type(self._theirs) is type(self._ours) else None
         if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Expectation):
             return None
-        op, unexplained = self._triage.op, mismatch.failing
-        for deviation in (each for each in self._triage.deviations if each.covers_mismatch(op, self._case, mismatch)):
+        for deviation in (each for each in covering if each.excuses is None):
             if deviation.name not in self._models:
-                self._models[deviation.name] = deviation.expectation(op, self._case, self._triage.precision)
+                model = deviation.model(op, self._triage.precision)
+                self._models[deviation.name] = self._triage.expectation_of(*model, self._case)
             self._models[deviation.name].samples = samples
             # Only elements that are wrong even by the standard of the faulty algorithm remain.
             left = self._models[deviation.name].compare(self._ours.results, only={mismatch.slot}).mismatches

@@ -3,6 +3,7 @@
 from diffcheck.case import Case, Outcome
 from diffcheck.findings.finding import Finding, OpFinding
 from diffcheck.frameworks.backends import installed_backends, native_backend, own_subject
+from diffcheck.frameworks.paths import PATHS, TANGENT_PATHS, usual_path
 from diffcheck.oracle.allowance import widen
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Mismatch
@@ -13,12 +14,19 @@ from .triage import Assessment, Triage
 def _peer_values(triage: Triage, case: Case, mismatch: Mismatch) -> dict[str, float]:
     subject = triage.subject
     if subject.callee.origin is None:
-        backends = [backend for backend in installed_backends(subject.device) if backend != subject.backend]
+        backends = installed_backends(subject.device)
     else:  # importing a second framework would cost a user more than the whole check
         backends = list(dict.fromkeys([subject.backend, native_backend("cpu")]))
     values = {}
     for backend in backends:
-        peer = own_subject(triage.op, backend, "cpu" if backend == "numpy" else subject.device)
+        path = subject.path if subject.path in TANGENT_PATHS else usual_path(backend)
+        if path not in PATHS[backend] or (backend, path, None) == (
+            subject.backend,
+            subject.path,
+            subject.callee.origin,
+        ):
+            continue
+        peer = own_subject(triage.op, backend, "cpu" if backend == "numpy" else subject.device, path)
         if peer is None or not isinstance(outcome := Trial(peer, case).first, Outcome):
             continue
         results = {slot: widen(result) for slot, result in outcome.results.items() if result is not None}

@@ -1,5 +1,6 @@
 """The suite's pytest options, its parameters, and the controller's side of the results."""
 
+import math
 import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -12,12 +13,12 @@ from diffcheck.findings import fixture
 from diffcheck.findings.known_deviations import DEVIATIONS
 from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
 from diffcheck.frameworks.backends import why_unavailable
-from diffcheck.ops import CATALOGUE, Op
-from diffcheck.optim import OPTIMIZERS, Optimizer
+from diffcheck.frameworks.paths import PATH_NAMES
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, Results, keep, replay_command
 from diffcheck.search.replay import replay_own
 
+from .hunt import SLICE_SECONDS, Hunt
 from .selection import DEFAULT_OUT, EFFORTS, Selection, select
 
 SELECTION = pytest.StashKey[Selection]()
@@ -29,11 +30,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("diffcheck suite").addoption
     add("--ops", help="ops and optimizers to check, separated by commas (default: all)")
     add("--backends", help="numpy, cupy, torch, jax (default: those installed)")
+    add("--paths", help=f"{', '.join(PATH_NAMES)}, or all (default: by effort)")
     add("--dtypes", help="float64, float32, bfloat16, float16 (default: all)")
     add("--device", default="cpu", help="cpu or cuda")
     add("--effort", default="default", help=", ".join(EFFORTS))
     add("--examples", type=int, help="judged cases per op and backend (default: by effort)")
     add("--seed", type=int, default=0)
+    add("--time", help="hunt for this long with fresh seeds, such as 30m, in place of one pass")
     add("--strict-deviations", action="store_true", help="fail on known deviations too")
     add("--out", default=DEFAULT_OUT, help="where findings are written; tests/regressions keeps them as tests")
     add("--module", action="append", default=[], help="import this module, for the ops that it declares")
@@ -51,13 +54,14 @@ class Collector:
             if report.failed and "test_catalogue.py" in report.nodeid:  # a bug of ours, or a worker that died
                 results.problems.append(f"{report.nodeid.partition('::')[2]} did not finish:\n{report.longreprtext}")
             return
-        results.checks += sent["checks"]
+        for check in sent["checks"]:
+            results.add_check(check)
         results.notes += sent["notes"]
         results.problems += sent["problems"]
         for finding in sent["findings"]:
             if "files" in finding:
                 self._keep(finding)
-            results.findings.append({key: value for key, value in finding.items() if key != "files"})
+            results.add_finding({key: value for key, value in finding.items() if key != "files"})
 
     def _keep(self, finding: Record) -> None:
         try:
@@ -72,7 +76,7 @@ class Collector:
         self._results.interrupted = True
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in [*self._results.notes, *(finding["message"] for finding in self._results.errors)]:
+        for line in [*self._results.notes, *self._results.messages()]:
             terminalreporter.line(line)
 
 
@@ -80,7 +84,7 @@ def pytest_configure(config: pytest.Config) -> None:
     # Workers fill the cores already, and a sum split over threads would round differently on each machine.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
-    names = ("backends", "dtypes", "device", "effort", "examples", "seed", "out")
+    names = ("backends", "paths", "dtypes", "device", "effort", "examples", "seed", "time", "out")
     option = config.option
     try:
         settings = {name: getattr(option, name) for name in names}
@@ -97,18 +101,35 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not metafunc.module.__name__.endswith("test_catalogue"):
         return
     chosen = metafunc.config.stash[SELECTION]
-    if "op_check" in metafunc.fixturenames:
-        declared: dict[str, Op | Optimizer] = {**OPTIMIZERS, **CATALOGUE}
-        pairs = [(op, backend) for backend in chosen.backends for op in chosen.ops]
-        bound = [(op, backend) for op, backend in pairs if backend in ("numpy", "cupy", *declared[op].bindings)]
-        metafunc.parametrize("op_check", [(*pair, dtype) for pair in bound for dtype in chosen.dtypes], ids="-".join)
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", chosen.targets(), ids="-".join)
+    if "time_slice" in metafunc.fixturenames and chosen.time is not None:
+        metafunc.parametrize("time_slice", range(_workers(metafunc.config)[1] * math.ceil(chosen.time / SLICE_SECONDS)))
     if "deviation" in metafunc.fixturenames:
         relevant = [
             each
             for each in (*DEVIATIONS, *STEP_DEVIATIONS)
-            if each.backend in chosen.backends and set(each.ops) & set(chosen.ops)
+            if set(each.ops) & set(chosen.ops) and (each.backend, fixture.load(each.fixture).path) in chosen.paths
         ]
         metafunc.parametrize("deviation", relevant, ids=[each.name for each in relevant])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> list[pytest.Item] | None:
+    """A run either passes over every target once, or hunts."""
+    left_out = "test_hunt" if collector.config.stash[SELECTION].time is None else "test_target"
+    return [] if collector.name == "test_catalogue.py" and name == left_out else None
+
+
+def _workers(config: pytest.Config) -> tuple[int, int]:
+    """This worker's number, and how many there are."""
+    given = getattr(config, "workerinput", {"workerid": "gw0", "workercount": 1})
+    return int(given["workerid"].removeprefix("gw")), given["workercount"]
+
+
+@pytest.fixture(scope="session")
+def hunt(pytestconfig: pytest.Config) -> Hunt:
+    return Hunt(pytestconfig.stash[SELECTION], *_workers(pytestconfig))
 
 
 @pytest.fixture
@@ -134,7 +155,7 @@ class FixtureItem(pytest.Item):
             stored = fixture.load(self.path)
             if stored.subject is not None:
                 pytest.skip(f"replayed by the check of {stored.subject}")
-            if reason := why_unavailable(stored.backend, stored.device):
+            if reason := why_unavailable(stored.backend, stored.device, stored.path):
                 pytest.skip(reason)
             replayed = replay_own(stored, self.path, strict=self.config.stash[SELECTION].strict)
         except UsageError as error:

@@ -1,6 +1,7 @@
 """`diffcheck run`: the suite under pytest and xdist, with a progress bar in place of pytest's output."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,12 @@ class _Watcher:
         self.results.problems += [report.longreprtext] if report.failed else []
 
 
-def run_suite(chosen: Selection, effort: str, examples: int | None, workers: str, console: Console) -> Results:
+def run_suite(chosen: Selection, given: Mapping[str, Any], workers: str, console: Console) -> Results:
+    """`given` are the settings from which `chosen` was selected."""
     suite = Path(__file__).parent
     lists = {name: ",".join(getattr(chosen, name)) for name in ("ops", "backends", "dtypes")}
     settings = lists | {name: getattr(chosen, name) for name in ("device", "seed", "out")}
-    settings |= {"effort": effort} | ({} if examples is None else {"examples": examples})
+    settings |= {name: given[name] for name in ("paths", "effort", "examples", "time") if given[name] is not None}
     arguments = [str(suite / "test_catalogue.py"), f"--config-file={suite / 'isolated.ini'}", f"--rootdir={suite}"]
     arguments += ["--noconftest", "--import-mode=importlib", "--assert=plain", "--capture=no"]
     for plugin in ("no:cacheprovider", "no:terminal", "xdist.plugin", "diffcheck.suite.plugin"):

@@ -1,15 +1,29 @@
 """What to check, and how hard: the same settings from the command line and from pytest."""
 
 import importlib
+import math
 import os
+import re
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from diffcheck.errors import UsageError, require_known
 from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
+from diffcheck.frameworks.paths import (
+    PATH_NAMES,
+    PATHS,
+    TANGENT_DTYPES,
+    TANGENT_PATHS,
+    ExecutionPath,
+    applies,
+    usual_path,
+)
+
+if TYPE_CHECKING:
+    from diffcheck.search.explore import Budget
 
 DEFAULT_OUT = "diffcheck-findings"
 
@@ -19,13 +33,32 @@ class Effort:
     examples: int  # judged cases per op and backend
     trajectories: int  # likewise per optimizer
     signatures: dict[str, int]  # that jax compiles in each dtype; absent means one per trigger
+    costly_signatures: dict[str, int]  # likewise on the costly paths
+    takes: Callable[[ExecutionPath], bool]  # which paths beside the usual ones
 
 
+_FEW = dict.fromkeys(("float64", "float32", "bfloat16", "float16"), 1)
 EFFORTS = {
-    "quick": Effort(48, 48, {"float64": 1, "float32": 1, "bfloat16": 1, "float16": 1}),
-    "default": Effort(204, 168, {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}),
-    "deep": Effort(1200, 1200, {}),
+    "quick": Effort(48, 48, _FEW, _FEW, lambda path: False),
+    "default": Effort(
+        204,
+        168,
+        _FEW | {"float32": 3, "bfloat16": 2, "float16": 2},
+        _FEW | {"float32": 3},
+        lambda path: not path.is_costly,
+    ),
+    "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
 }
+_SIDE_PATH_SHARE = 4  # a path other than the usual one gets this fraction of the examples
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+MAX_SECONDS = 7 * 24 * 3600
+
+
+def seconds(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([smh]?)(?:ec|in)?\s*", text.lower())
+    if match is None or not 0 < (count := float(match[1]) * _UNITS[match[2]]) <= MAX_SECONDS:
+        raise UsageError(f"--time {text} is no duration of up to a week. Write it as 90s, 30m or 2h.")
+    return count
 
 
 def import_user_module(name: str) -> Any:
@@ -73,28 +106,82 @@ def chosen_backends(backends: str | None, device: str) -> list[str]:
     return chosen
 
 
+def _chosen_paths(paths: str | None, backends: list[str], device: str, effort: Effort) -> list[tuple[str, str]]:
+    asked = [require_known("path", name, (*PATH_NAMES, "all")) for name in listed(paths)]
+    here = [(backend, name, path) for backend in backends for name, path in PATHS[backend].items()]
+    if missing := set(asked) - {"all", *(name for _, name, _ in here)}:
+        raise UsageError(f"None of {', '.join(backends)} has the path {min(missing)}. Add the backend that has it.")
+
+    def is_chosen(backend: str, name: str, path: ExecutionPath) -> bool:
+        is_implied = "all" in asked or (not asked and (name == usual_path(backend) or effort.takes(path)))
+        return name in asked or (is_implied and device in path.devices)
+
+    chosen = [(backend, name) for backend, name, path in here if is_chosen(backend, name, path)]
+    for backend, name in chosen:
+        require_available(backend, device, name)
+    return chosen
+
+
+class Target(NamedTuple):
+    """What one check is of."""
+
+    name: str
+    backend: str
+    path: str
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Selection:
     ops: list[str]
     backends: list[str]
+    paths: list[tuple[str, str]]  # each with its backend
     dtypes: list[str]
     device: str
     effort: Effort
     seed: int
+    time: float | None  # seconds to hunt for, in place of one pass
     strict: bool
     out: Path
     modules: tuple[str, ...]
+
+    def _dtypes_on(self, path: str) -> list[str]:
+        return [dtype for dtype in self.dtypes if path not in TANGENT_PATHS or dtype in TANGENT_DTYPES]
+
+    def targets(self) -> list[Target]:
+        from diffcheck.ops import CATALOGUE
+        from diffcheck.optim import OPTIMIZERS
+
+        def exists(name: str, backend: str, path: str) -> bool:
+            if name in CATALOGUE:
+                return applies(CATALOGUE[name], backend, path)
+            return path == usual_path(backend) and backend in ("numpy", "cupy", *OPTIMIZERS[name].bindings)
+
+        found = [(name, *where) for where in self.paths for name in self.ops if exists(name, *where)]
+        return [Target(*each, dtype) for each in found for dtype in self._dtypes_on(each[2])]
+
+    def budget(self, target: Target) -> "Budget":
+        from diffcheck.optim import is_optimizer
+        from diffcheck.search.explore import Budget, examples_by_dtype
+
+        effort, (name, backend, path, dtype) = self.effort, target
+        examples = effort.trajectories if is_optimizer(name) else effort.examples
+        examples = examples if path == usual_path(backend) else math.ceil(examples / _SIDE_PATH_SHARE)
+        signatures = effort.costly_signatures if PATHS[backend][path].is_costly else effort.signatures
+        return Budget(examples_by_dtype(examples, self._dtypes_on(path))[dtype], self.seed, signatures.get(dtype))
 
 
 def select(
     *,
     ops: Iterable[str] | None,
     backends: str | None,
+    paths: str | None,
     dtypes: str | None,
     device: str,
     effort: str,
     examples: int | None,
     seed: int,
+    time: str | None,
     strict: bool,
     out: str | Path,
     modules: Iterable[str],
@@ -115,5 +202,12 @@ def select(
     folder = Path(out).absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
-    budget = budget if examples is None else Effort(examples, examples, budget.signatures)
-    return Selection(names, chosen, formats, device, budget, seed, strict, folder, tuple(modules))
+    budget = budget if examples is None else replace(budget, examples=examples, trajectories=examples)
+    where = (chosen, _chosen_paths(paths, chosen, device, budget), formats, device)
+    duration = None if time is None else seconds(time)
+    selection = Selection(names, *where, budget, seed, duration, strict, folder, tuple(modules))
+    if not selection.targets():
+        raise UsageError(
+            "These names, backends, paths and dtypes leave nothing to check. `diffcheck list` shows what exists."
+        )
+    return selection

@@ -1,4 +1,8 @@
-"""Every op and optimizer by backend and dtype, and the known deviations. The plugin supplies the parameters."""
+"""Every op and optimizer by backend, path and dtype, and the known deviations. The plugin supplies the parameters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -6,35 +10,52 @@ from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
 from diffcheck.frameworks.backends import version
-from diffcheck.optim import is_optimizer
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
-from diffcheck.search.explore import Budget, examples_by_dtype, explore
+from diffcheck.search.explore import Check, explore
 from diffcheck.search.replay import own_search, replay_own
+from diffcheck.suite.hunt import Hunt
 from diffcheck.suite.plugin import SELECTION
+from diffcheck.suite.selection import Selection, Target
 
 
-def test_op(op_check: tuple[str, str, str], outbox: Record, pytestconfig: pytest.Config) -> None:
-    (name, backend, dtype), chosen = op_check, pytestconfig.stash[SELECTION]
-    examples = chosen.effort.trajectories if is_optimizer(name) else chosen.effort.examples
-    budget = Budget(examples_by_dtype(examples, chosen.dtypes)[dtype], chosen.seed, chosen.effort.signatures.get(dtype))
+@contextmanager
+def _kept_if_interrupted(chosen: Selection) -> Iterator[list[Finding]]:
     found: list[Finding] = []
     try:
-        search = own_search(name, backend, chosen.device, strict=chosen.strict)
-        check = explore(search, dtype, budget, on_finding=found.append)
+        yield found
     except KeyboardInterrupt:  # no report will be sent for this test
         for finding in found:
             finding.save(chosen.out)
         raise
+
+
+def _send(check: Check, outbox: Record) -> None:
     outbox["findings"] += map(finding_record, [*check.findings, *check.excused.values()])
     outbox["checks"].append(check_record(check))
+
+
+def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> None:
+    (name, backend, path, dtype), chosen = target, pytestconfig.stash[SELECTION]
+    search = own_search(name, backend, chosen.device, path=path, strict=chosen.strict)
+    with _kept_if_interrupted(chosen) as found, search.subject:
+        check = explore(search, dtype, chosen.budget(target), on_finding=found.append)
+    _send(check, outbox)
     if check.findings:
         pytest.fail("\n".join(map(str, check.findings)), pytrace=False)
     if check.inconclusive:
-        outbox["problems"].append(f"{name} on {backend}, {dtype}: {check.inconclusive}")
+        outbox["problems"].append(f"{name} on {backend} ({path}), {dtype}: {check.inconclusive}")
         pytest.fail(outbox["problems"][-1], pytrace=False)
     if check.refusal:
         pytest.skip(f"unsupported: {check.refusal}")
+
+
+def test_hunt(time_slice: int, hunt: Hunt, outbox: Record, pytestconfig: pytest.Config) -> None:
+    with _kept_if_interrupted(pytestconfig.stash[SELECTION]) as found:
+        for check in hunt.rounds(found.append):
+            _send(replace(check, inconclusive=""), outbox)  # a round starts anywhere in the plan, and proves no pass
+    if found:
+        pytest.fail("\n".join(map(str, found)), pytrace=False)
 
 
 def test_known_deviation(deviation: Known, outbox: Record) -> None:

@@ -1,0 +1,1 @@
+"""What torch and jax do where they deviate. The models run on the rounding simulator, as references do."""

@@ -1,0 +1,82 @@
+"""Faulty products, losses, scatters, pools and determinants."""
+
+from typing import Any
+
+import numpy as np
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.ops import indexing, losses, pooling, reductions
+from diffcheck.ops.declaration import Rule
+
+
+def prod_divided_by_each_factor(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
+    y, vjp = reductions.prod(xp, x, axis, keepdims)
+    kept = y if keepdims else xp.expand_dims(y, axis)
+    return y, vjp if (xp.exact(x) == 0).any() else lambda g: g.reshape(kept.shape) * kept / x
+
+
+def cumprod_divided_by_each_factor(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    y, vjp = reductions.cumprod(xp, x, axis)
+    return y, lambda g: xp.where(x == 0, vjp(g), reductions.reverse_cumsum(xp, g * y, axis) / x)
+
+
+def scatter_reduce_dividing_products(xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int, **options: Any) -> Rule:
+    y, vjp = indexing.scatter_reduce(xp, x, ids, source, axis, **options)
+
+    def dividing_vjp(g: Tensor) -> tuple[Tensor, ...]:
+        quotients = (g * y / x, xp.take_along_axis(g * y, ids, axis) / source)
+        return tuple(xp.where((factor == 0) | (sound == 0), sound, quotient) for factor, sound, quotient in zip((x, source), vjp(g), quotients, strict=True))
+
+    return y, dividing_vjp if options["reduce"] == "prod" else vjp
+
+
+def binary_cross_entropy_clamped(xp: Namespace, p: Tensor, target: Tensor, reduction: str) -> Rule:
+    each = -target * xp.maximum(xp.log(p), -100) - (1 - target) * xp.log1p(-p)
+    return losses.totalled(
+        xp, each, reduction, p.size, (p - target) / xp.maximum(p * (1 - p), float(np.float32(1e-12)))
+    )
+
+
+def huber_loss_differentiated_in_parts(xp: Namespace, x: Tensor, target: Tensor, delta: float, reduction: str) -> Rule:
+    y, _ = losses.huber_loss(xp, x, target, delta, reduction)
+    slope = xp.sign(x - target) * (xp.minimum(xp.abs(x - target), delta) - delta + delta)
+    return y, losses.totalled(xp, x, reduction, x.size, slope, -slope)[1]
+
+
+def embedding_bag_with_another_rows_count(
+    xp: Namespace, table: Tensor, ids: Tensor, mode: str, padding_idx: int | None, scale_grad_by_freq: bool
+) -> Rule:
+    y, vjp = indexing.embedding_bag(xp, table, ids, mode, padding_idx, False)
+    ranked, distinct, divisors = np.sort(ids, None), np.unique(ids), np.ones((len(table), 1))
+    divisors[distinct, 0] = np.bincount(ranked)[ranked[: len(distinct)]]
+    return y, lambda g: vjp(g) / divisors
+
+
+def scatter_reduce_counting_the_excluded(
+    xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int, **options: Any
+) -> Rule:
+    y, vjp = indexing.scatter_reduce(xp, x, ids, source, axis, **options)
+    exact, _ = indexing.scatter_reduce(Namespace(), xp.exact(x), ids, xp.exact(source), axis, **options)
+    is_extreme = xp.exact(source) == np.take_along_axis(exact, ids, axis)
+    ties, _ = indexing.scatter_add(Namespace(), np.zeros(x.shape), ids, is_extreme * 1.0, axis)
+    share = np.where((ties > 0) & (exact == xp.exact(x)), ties / (ties + 1), 1)
+    return y, lambda g: vjp(g * share)
+
+
+def adaptive_avg_pool_storing_its_counts(xp: Namespace, x: Tensor, output_size: tuple[int, int]) -> Rule:
+    y, vjp = pooling.adaptive_avg_pool2d(xp, x, output_size)
+    longest = max(size / count for size, count in zip(x.shape[2:], output_size, strict=True))
+    return y, lambda g: vjp(g + 0 * (xp.ones_like(g) * longest))
+
+
+def avg_pool_dividing_by_the_kernel(xp: Namespace, x: Tensor, count_include_pad: bool, **window: Any) -> Rule:
+    y, _ = pooling.avg_pool(xp, x, count_include_pad, **window)
+    taps = [pooling.pooling_taps(xp, size, **window) for size in x.shape[2:]]
+    return y, pooling.mean_of(xp, x, taps, window["kernel_size"])[1]
+
+
+def slogdet_by_the_2x2_formula(xp: Namespace, a: Tensor) -> Rule:
+    determinant = a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]
+    cofactors = a[..., ::-1, ::-1] * np.array([[1, -1], [-1, 1]])
+    outputs = (xp.sign(determinant), xp.log(xp.abs(determinant)))
+    return outputs, lambda _, g: (g / determinant)[..., None, None] * cofactors

@@ -1,0 +1,166 @@
+"""Faulty norms."""
+
+import math
+from functools import partial
+from typing import Any
+
+from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.ops import (
+    norms,
+    reductions,
+)
+from diffcheck.ops.declaration import Reference, Rule, unbroadcast
+
+
+def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mean: bool = False) -> Rule:
+    def mean(values: Tensor) -> Tensor:
+        return xp.mean(values, -1, keepdims=True)
+
+    spread = x - mean(x) if centre else x
+    # Welford's algorithm starts from a mean of 0, and so squares the first value, with weight 0.
+    inverse = 1 / xp.sqrt(mean(spread * spread) + eps + (0 * mean(x * x) if squares_mean else 0))
+
+    def vjp(g: Tensor) -> Tensor:
+        by_spread = g * inverse - spread * (
+            inverse * inverse * inverse * xp.sum(g * spread, -1, keepdims=True) / x.shape[-1]
+        )
+        return by_spread - mean(by_spread) if centre else by_spread
+
+    return spread * inverse, vjp
+
+
+def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool, terms: slice = slice(2)) -> Rule:
+    def mean(values: Tensor) -> Tensor:
+        return xp.mean(values, -1, keepdims=True)
+
+    middle, shifted = mean(x), x - x[..., :1]  # Welford's variance of a constant row is exactly 0
+    inverse = 1 / xp.sqrt(mean(xp.square(shifted - mean(shifted))) + eps)
+
+    def vjp(g: Tensor) -> Tensor:
+        slope = (mean(g) * middle - mean(g * x)) * inverse * inverse * inverse
+        return inverse * g + slope * x - (slope * middle + mean(g) * inverse)
+
+    return sum((x * inverse, xp.broadcast_to(-middle * inverse, x.shape))[terms]), vjp
+
+
+def _saving_the_inverse(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    unit, vjp = norms.normalized(xp, x, eps, centre)
+    shifted = x - x[..., :1]
+    inverse = 1 / xp.maximum(xp.max(xp.abs(shifted), -1, keepdims=True), math.sqrt(eps))
+    return unit + 0 * inverse, lambda g: vjp(g) + 0 * inverse
+
+
+def _one_pass(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    middle = xp.mean(x, -1, keepdims=True)
+    variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
+    inverse = 1 / xp.sqrt(xp.maximum(variance, 0) + eps)
+    unit = (x - middle) * inverse
+    return unit, lambda g: (g - xp.mean(g, -1, keepdims=True) - unit * xp.mean(g * unit, -1, keepdims=True)) * inverse
+
+
+def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: Any) -> Rule:
+    """The weight's gradient, too, is a difference of two sums: one over x, one over the mean."""
+    y, vjp = layer(xp, *args, **options, norm=_uncentred)
+    parts = [layer(xp, *args, **options, norm=partial(_uncentred, terms=slice(i, i + 1)))[1] for i in (0, 1)]
+
+    def late_vjp(g: Tensor) -> tuple[Tensor, ...]:
+        by_x, _, by_bias = vjp(g)
+        return by_x, sum(unbroadcast(xp, part(g)[1], args[1].shape) for part in parts), by_bias
+
+    return y, late_vjp
+
+
+def _one_pass_in_steps(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
+    middle = xp.mean(x, -1, keepdims=True)
+    variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
+    inverse = 1 / xp.sqrt(xp.maximum(variance, 0) + eps)
+
+    def vjp(g: Tensor) -> Tensor:
+        by_variance = xp.sum(g * (x - middle), -1, keepdims=True) * (inverse * inverse * inverse) / x.shape[-1]
+        return (g - xp.mean(g, -1, keepdims=True)) * inverse - by_variance * x + by_variance * middle
+
+    return (x - middle) * inverse, vjp
+
+
+def _unscaled_length(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> tuple[Tensor, Tensor]:
+    y = xp.sum(xp.abs(x) ** power, axis, keepdims=True) ** (1 / power)
+    is_zero = xp.all(x == 0, axis, keepdims=True)
+    return y, xp.where(is_zero, 0, xp.sign(x) * xp.abs(x) ** (power - 1) * (1 / y ** (power - 1)))
+
+
+def _length_with_rounded_exponent(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> tuple[Tensor, Tensor]:
+    y, slope = reductions.length(xp, x, axis, power)
+    error = xp.where(y > 0, xp.log(y), 0) * (xp.ones_like(y) * 1.0 - 1)
+    return y * xp.exp(error), slope * xp.exp(2 * error)
+
+
+def _undefined_at_zero(reference: Reference, xp: Namespace, x: Tensor, axis: int, **options: Any) -> Rule:
+    y, vjp = reference(xp, x, axis, **options)
+    centre = xp.max(xp.exact(x), axis, keepdims=True) if reference is reductions.std else 0
+    return y, lambda g: xp.where(xp.all(xp.exact(x) == centre, axis, keepdims=True), math.nan, vjp(g))
+
+
+def normalize_in_steps(xp: Namespace, x: Tensor, axis: int, eps: float, squares_eps: bool = False) -> Rule:
+    """Each step is stored, eps among them."""
+    size, direction = (_unscaled_length if squares_eps else reductions.length)(xp, x, axis)
+    floor = xp.sqrt(xp.ones_like(size) * eps**2) if squares_eps else xp.ones_like(size) * eps
+    divisor = xp.maximum(size, floor)
+    y = x / divisor
+    return y, lambda g: g / divisor - (size > floor) * direction * xp.sum(g * (y / divisor), axis, keepdims=True)
+
+
+def _normalize_by_inverse_square(xp: Namespace, x: Tensor, axis: int, eps: float) -> Rule:
+    size, direction = reductions.length(xp, x, axis)
+    divisor = xp.maximum(size, eps)
+    inverse_square = 1 / (divisor * divisor)
+    return (
+        x / divisor,
+        lambda g: g / divisor - (size > eps) * direction * xp.sum(g * inverse_square * x, axis, keepdims=True),
+    )
+
+
+def _normalize_clamped_unseen(xp: Namespace, x: Tensor, axis: int, eps: float) -> Rule:
+    size, direction = reductions.length(xp, x, axis)
+    divisor = xp.maximum(size, eps)
+    return x / divisor, lambda g: (g - direction * xp.sum(g * x / divisor, axis, keepdims=True)) / divisor
+
+
+def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
+    family = (
+        norms.layer_norm,
+        norms.rms_norm,
+        norms.group_norm,
+        norms.instance_norm,
+        norms.batch_norm,
+        norms.standardize,
+    )
+    return {each.__name__: partial(each, norm=norm) for each in family}
+
+
+def _with_unit(unit: Reference) -> dict[str, Reference]:
+    return {"normalize": unit, "cosine_similarity": partial(norms.cosine_similarity, unit=unit)}
+
+
+TEXTBOOK_NORMS = _norms_with(_textbook)
+ONE_PASS_GROUP_NORM = partial(norms.group_norm, norm=_one_pass)
+ONE_PASS_STANDARDIZE = partial(norms.standardize, norm=_one_pass_in_steps)
+NORMS_THAT_SAVE_THE_INVERSE = {
+    name: each for name, each in _norms_with(_saving_the_inverse).items() if name != "rms_norm"
+}
+WELFORD_NORMS = _norms_with(partial(_textbook, squares_mean=True))
+UNCENTRED_NORMS: dict[str, Reference] = {
+    each.__name__: partial(_uncentred_layer, each)
+    for each in (norms.layer_norm, norms.group_norm, norms.instance_norm, norms.batch_norm)
+} | {"standardize": partial(norms.standardize, norm=_uncentred)}
+UNSCALED_LENGTHS = _with_unit(partial(norms.normalize, length=_unscaled_length)) | {
+    each.__name__: partial(each, length=_unscaled_length) for each in (reductions.vector_norm, reductions.std)
+}
+NORM_WITH_ROUNDED_EXPONENT = partial(reductions.vector_norm, length=_length_with_rounded_exponent)
+UNDEFINED_AT_ZERO: dict[str, Reference] = {
+    each.__name__: partial(_undefined_at_zero, each)
+    for each in (reductions.vector_norm, reductions.std, norms.normalize)
+}
+UNITS_IN_STEPS = _with_unit(normalize_in_steps)
+UNITS_BY_INVERSE_SQUARE = _with_unit(_normalize_by_inverse_square)
+COSINE_WITH_SQUARED_EPS = partial(norms.cosine_similarity, unit=partial(normalize_in_steps, squares_eps=True))
+COSINE_CLAMPED_UNSEEN = partial(norms.cosine_similarity, unit=_normalize_clamped_unseen)

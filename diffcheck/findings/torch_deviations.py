@@ -1,0 +1,299 @@
+"""Where torch's ops are known to be wrong. One cause is one entry, with a fixture of the same name in known/."""
+
+from diffcheck.case import Case
+from diffcheck.strategies.layouts import place
+
+from .deviation import FLOAT16, GRADIENTS, HALVES, NARROW_RANGE, NARROW_SUMS, OUTPUTS, Deviation, Harm, is_numeric
+from .models import elementwise, exponentials, layers, normalization
+
+_SEEN = "torch 2.13.0, cpu"
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+
+
+def _strides(case: Case, name: str) -> tuple[int, ...]:
+    return place(case.inputs[name], case.layout(name)).strides
+
+
+def _is_channels_last(case: Case) -> bool:
+    strides = _strides(case, "x")
+    return len(strides) in (4, 5) and "x" in case.layouts and strides[1] <= strides[-1]
+
+
+TORCH_DEVIATIONS = (
+    Deviation(
+        "torch-batch-norm-ignores-weight-strides",
+        "The backward pass reads the weight as if it were contiguous, and so reads the memory between its elements.",
+        "torch",
+        {"batch_norm": None},
+        _SEEN,
+        ("gradient of x",),
+        when=lambda case: case.inputs["weight"].size > 1 and _strides(case, "weight") != (1,),
+        excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-embedding-bag-counts-another-row",
+        "With scale_grad_by_freq, the nth distinct id is divided by the count of the nth of the sorted ids.",
+        "torch",
+        {"embedding_bag": layers.embedding_bag_with_another_rows_count},
+        _SEEN,
+        (GRADIENTS,),
+        when=lambda case: bool(case.options["scale_grad_by_freq"]),
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-scatter-reduce-counts-the-excluded",
+        "With include_self=False, an element of x that equals the extreme still takes a share of the gradient, which is "
+        "then dropped.",
+        "torch",
+        {"scatter_reduce": layers.scatter_reduce_counting_the_excluded},
+        _SEEN,
+        (GRADIENTS,),
+        when=lambda case: case.options["reduce"] in ("amax", "amin") and not case.options["include_self"],
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-compiled-avg-pool-divides-by-the-kernel",
+        "Under torch.compile with ceil_mode, the gradient of a window that overhangs the input is divided by the whole "
+        "kernel, although its output is not.",
+        "torch",
+        dict.fromkeys(("avg_pool1d", "avg_pool2d"), layers.avg_pool_dividing_by_the_kernel),
+        _SEEN,
+        (GRADIENTS,),
+        paths=("compile",),
+        when=lambda case: bool(case.options["ceil_mode"]),
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-cosine-similarity-hides-its-clamp",
+        "A norm below eps is clamped where autograd doesn't see it, so the gradient is not that of the output.",
+        "torch",
+        {"cosine_similarity": normalization.COSINE_CLAMPED_UNSEEN},
+        _SEEN,
+        (GRADIENTS,),
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-backward-from-rounded-logsumexp",
+        "The backward pass takes probabilities as exp(x - result). The result is rounded, so at large x, or under a mask "
+        "of -1e9, they no longer sum to 1.",
+        "torch",
+        {"logsumexp": exponentials.logsumexp_rebuilt, "logcumsumexp": exponentials.logcumsumexp_rebuilt}
+        | exponentials.ATTENTION_REBUILT,
+        _SEEN,
+        (GRADIENTS,),
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-half-precision-accumulator",
+        "Sums over rows, heads or repeated ids accumulate in the half type, and stall at 256 or 2,048.",
+        "torch",
+        dict.fromkeys(
+            (
+                "embedding",
+                "embedding_bag",
+                "index_add",
+                "segment_sum",
+                "take",
+                "repeat",
+                "layer_norm",
+                "grouped_attention",
+                *_CONVOLUTIONS,
+            )
+        ),
+        _SEEN,
+        (
+            *(f"gradient of {name}" for name in ("table", "weight", "bias", "k", "v")),
+            *("index_add: outputs", "segment_sum: outputs", "take: gradients", "repeat: gradients"),
+        ),
+        HALVES,
+        NARROW_SUMS,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-float16-reduction-overflows",
+        "A running product, or a sum of exponentials or losses, is kept in float16 and overflows.",
+        "torch",
+        dict.fromkeys(("log_softmax", "logsumexp", "prod", "scatter_reduce", "weighted_cross_entropy", "soft_cross_entropy"))
+        | {"cross_entropy": exponentials.cross_entropy_with_one_smoothing_sum},
+        _SEEN,
+        dtypes=FLOAT16,
+        arithmetic=NARROW_RANGE,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-float16-composite-stores-each-step",
+        "The op is composed of others, so scores, norms and eps are stored in float16, where they overflow or vanish.",
+        "torch",
+        dict.fromkeys(("linear_cross_entropy", "lstm", "lstm_with_state", "gru", "rnn")) | normalization.UNITS_IN_STEPS,
+        _SEEN,
+        dtypes=FLOAT16,
+        arithmetic=NARROW_RANGE,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-float16-backward-overflows",
+        "The backward formula runs step by step in float16, and a step overflows although the gradient fits.",
+        "torch",
+        dict.fromkeys(
+            ("multiply", "divide", "pow", "hypot", "matmul", "reciprocal", "rsqrt", "swiglu", "geglu", "xlogy")
+        )
+        | {name: normalization.UNSCALED_LENGTHS[name] for name in ("vector_norm", "std")}
+        | {
+            "logaddexp": elementwise.logaddexp_by_reciprocal,
+            "adaptive_avg_pool2d": layers.adaptive_avg_pool_storing_its_counts,
+        },
+        _SEEN,
+        (GRADIENTS,),
+        FLOAT16,
+        NARROW_RANGE,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-prod-gradient-divides",
+        "The gradient is the product divided by each factor, so it is lost when the product leaves the range.",
+        "torch",
+        {"prod": layers.prod_divided_by_each_factor, "cumprod": layers.cumprod_divided_by_each_factor, "scatter_reduce": layers.scatter_reduce_dividing_products},
+        _SEEN,
+        (GRADIENTS,),
+        arithmetic=NARROW_RANGE,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-arc-derivatives-square",
+        "The derivative squares its input, which leaves the range long before the answer does.",
+        "torch",
+        {
+            "atan": elementwise.atan_by_square,
+            "asinh": elementwise.asinh_by_square,
+            "atan2": elementwise.atan2_by_squares,
+        },
+        _SEEN,
+        (GRADIENTS,),
+        arithmetic=NARROW_RANGE,
+        is_customary=True,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-norm-powers-leave-the-range",
+        "Inputs are squared, and the inverse deviation cubed, without scaling.",
+        "torch",
+        normalization.WELFORD_NORMS | normalization.UNSCALED_LENGTHS,
+        _SEEN,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-float16-norm-saves-its-inverse",
+        "The inverse deviation is saved in float16, where a tiny eps makes it infinite.",
+        "torch",
+        normalization.NORMS_THAT_SAVE_THE_INVERSE,
+        _SEEN,
+        (GRADIENTS, "batch_norm: outputs", "instance_norm: outputs"),
+        FLOAT16,
+        NARROW_RANGE,
+        when=lambda case: case.options["eps"] < case.format.max**-2,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-norm-not-centred-first",
+        "The mean is subtracted after scaling, not before, so a large offset cancels late.",
+        "torch",
+        normalization.UNCENTRED_NORMS,
+        _SEEN,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-group-norm-one-pass-variance",
+        "For a channels-last input the variance is the mean square minus the squared mean, which cancels at an offset.",
+        "torch",
+        {"group_norm": normalization.ONE_PASS_GROUP_NORM},
+        _SEEN,
+        when=_is_channels_last,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-norm-rounds-its-exponent",
+        "The root is a power with the rounded exponent 1/3, whose error grows with the logarithm of the norm.",
+        "torch",
+        {"vector_norm": normalization.NORM_WITH_ROUNDED_EXPONENT},
+        _SEEN,
+        when=lambda case: case.options["ord"] not in (1, 2),
+        is_customary=True,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-attention-adds-its-mask",
+        "A causal or boolean mask is added as -inf, so a masked score that overflows gives NaN.",
+        "torch",
+        exponentials.ATTENTION_WITH_ADDED_MASK,
+        _SEEN,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-gelu-tanh-gradient-overflows",
+        "The gradient of the tanh form squares x, and multiplies the overflow by 0.",
+        "torch",
+        {"gelu": elementwise.gelu_with_unclipped_square, "geglu": elementwise.geglu_with_unclipped_square},
+        _SEEN,
+        (GRADIENTS,),
+        when=lambda case: case.options["approximate"] == "tanh",
+        is_customary=True,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-binary-cross-entropy-clamps",
+        "The gradient's denominator p(1 - p) is floored at 1e-12, and, as documented, the logarithm at -100.",
+        "torch",
+        {"binary_cross_entropy": layers.binary_cross_entropy_clamped},
+        _SEEN,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-expm1-gradient-cancels",
+        "The gradient is the result plus 1, which has no digits left where x is well below 0.",
+        "torch",
+        {"expm1": elementwise.expm1_from_its_result},
+        _SEEN,
+        (GRADIENTS,),
+        is_customary=True,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-half-precision-erf-near-zero",
+        "In half types erf is an approximation that is right to about 1e-7 in absolute terms, and so gives 0 near 0.",
+        "torch",
+        {"erf": elementwise.erf_right_in_absolute_terms},
+        _SEEN,
+        (OUTPUTS,),
+        HALVES,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-hardsigmoid-float32-slope",
+        "The slope 1/6 is a float32 constant, for float64 inputs too.",
+        "torch",
+        {"hardsigmoid": elementwise.hardsigmoid_with_a_float32_sixth},
+        _SEEN,
+        (GRADIENTS,),
+        ("float64",),
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-hypot-gradient-at-origin",
+        "The gradient at (0, 0) is 0/0 instead of a subgradient.",
+        "torch",
+        {"hypot": elementwise.hypot_without_subgradient},
+        _SEEN,
+        (GRADIENTS,),
+        harm=Harm.CONVENTION,
+    ),
+    Deviation(
+        "torch-softplus-threshold",
+        "softplus returns x above 20, as documented. The difference, up to 2e-9, shows only in float64.",
+        "torch",
+        {"softplus": elementwise.softplus_linear_above_20},
+        _SEEN,
+        dtypes=("float64",),
+        harm=Harm.CONVENTION,
+    ),
+)

@@ -1,0 +1,77 @@
+"""Spends a time budget on short checks with fresh seeds. Those that came close to their allowance get more of it."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.paths import usual_path
+from diffcheck.ops import CATALOGUE
+from diffcheck.search.explore import Budget, Check, Reported, Search, explore, share
+from diffcheck.search.replay import own_search, own_triage
+from diffcheck.search.steering import SteeredSearch
+
+from .selection import Selection, Target
+
+SLICE_SECONDS = 15  # a worker sends its results home this often
+_EXAMPLES, _SIGNATURES = 60, 2  # in one round
+_PLAN_LENGTH = 400  # by here a plan has long been crossing its triggers
+_USUAL_PATH_SHARE = 4
+
+
+@dataclass(eq=False)
+class _Quarry:
+    target: Target
+    seconds: float = 0.0
+    closeness: float = 0.0
+    reported: Reported = field(default_factory=Reported)
+
+    @property
+    def spent(self) -> float:
+        return self.seconds / share(self.target.dtype) / max(self.closeness, 1) ** 2
+
+
+def _spent_on_path(quarries: Sequence[_Quarry]) -> float:
+    target = quarries[0].target
+    weight = _USUAL_PATH_SHARE if target.path == usual_path(target.backend) else 1
+    return sum(each.seconds for each in quarries) / len(quarries) / weight
+
+
+class Hunt:
+    """One worker's share. Time goes to the path that has had least, so that a costly one can't starve the others."""
+
+    def __init__(self, chosen: Selection, worker: int, workers: int) -> None:
+        self._chosen, self._random = chosen, random.Random(f"{chosen.seed} {worker}")
+        self._deadline = time.monotonic() + (chosen.time or 0)
+        targets = chosen.targets()
+        random.Random(chosen.seed).shuffle(targets)
+        self._by_path: dict[tuple[str, str], list[_Quarry]] = defaultdict(list)
+        for target in targets[worker % workers :: workers] or targets:
+            self._by_path[target.backend, target.path].append(_Quarry(target))
+
+    def _search(self, target: Target) -> Search:
+        where, strict = (target.backend, self._chosen.device), self._chosen.strict
+        if target.name not in CATALOGUE:
+            return own_search(target.name, *where, strict=strict)
+        return SteeredSearch(own_triage(CATALOGUE[target.name], *where, path=target.path, strict=strict))
+
+    def rounds(self, on_finding: Callable[[Finding], None]) -> Iterator[Check]:
+        """Those of one slice of time."""
+        stop = min(time.monotonic() + SLICE_SECONDS, self._deadline)
+        while (started := time.monotonic()) < stop and self._by_path:
+            path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
+            quarry = min(self._by_path[path], key=lambda each: each.spent)
+            seed, start = self._random.getrandbits(32), self._random.choice((0, self._random.randrange(_PLAN_LENGTH)))
+            budget = Budget(_EXAMPLES, seed, _SIGNATURES, start=start)
+            quarry.reported.repeats = 0
+            search = self._search(quarry.target)
+            with search.subject:
+                check = explore(search, quarry.target.dtype, budget, quarry.reported, on_finding)
+            quarry.seconds += time.monotonic() - started
+            quarry.closeness = check.closeness
+            if check.refusal or quarry.reported.has_all_findings:
+                self._by_path[path].remove(quarry)
+                self._by_path = {key: left for key, left in self._by_path.items() if left}
+            yield check
