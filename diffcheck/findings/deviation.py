@@ -1,5 +1,6 @@
 """A known deviation: one cause of error in a framework, and a model of it that the subject must still match."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
@@ -17,6 +18,7 @@ from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import FORMATS
 
 OUTPUTS, GRADIENTS = "outputs", "gradients"
+TORCH_SEEN, JAX_SEEN = "torch 2.13.0, cpu", "jax 0.10.2, cpu"
 HALVES, FLOAT16 = ("bfloat16", "float16"), ("float16",)
 NARROW_RANGE, NARROW_SUMS = {"narrow_range": True}, {"narrow_sums": True}
 
@@ -39,6 +41,7 @@ class Known:
     seen: str  # versions and devices
     _: KW_ONLY
     harm: Harm
+    paths: tuple[str, ...] = PATH_NAMES
     # Where nothing can be modelled, such as a crash: the failures that it excuses wherever `when` holds.
     excuses: Callable[[Mismatch], bool] | None = None
 
@@ -56,7 +59,6 @@ class Deviation(Known):
     )  # those words, or single slots; "index_add: outputs" for one op alone
     dtypes: tuple[str, ...] = tuple(FORMATS)
     arithmetic: Mapping[str, Any] = field(default_factory=dict)  # fields of `Precision`
-    paths: tuple[str, ...] = PATH_NAMES
     when: Callable[[Case], bool] = lambda case: True
     is_customary: bool = False  # both frameworks do it, so it is only a warning in a user's NumPy or CuPy kernel too
 
@@ -64,6 +66,7 @@ class Deviation(Known):
         slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
         slots = tuple(slot.removeprefix(TANGENT) for slot in slots)
         names = {*slots, *(GRADIENTS if is_gradient(slot) else OUTPUTS for slot in slots)}
+        names |= {GRADIENTS} if mismatch.slot.startswith(TANGENT) else set()  # the same rule gives an output's tangent
         names |= {f"{op.name}: {name}" for name in names}
         return case.dtype in self.dtypes and not names.isdisjoint(self.covers) and self.when(case)
 
@@ -93,3 +96,7 @@ class StepDeviation(Known):
 
 def is_numeric(mismatch: Mismatch) -> bool:
     return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE)
+
+
+def is_nan(mismatch: Mismatch) -> bool:
+    return mismatch.kind is Kind.VALUE and math.isnan(mismatch.got)

@@ -2,9 +2,10 @@
 
 from .deviation import Deviation
 from .jax_deviations import JAX_DEVIATIONS
+from .tangent_deviations import TANGENT_DEVIATIONS
 from .torch_deviations import TORCH_DEVIATIONS
 
-DEVIATIONS = (*TORCH_DEVIATIONS, *JAX_DEVIATIONS)
+DEVIATIONS = (*TORCH_DEVIATIONS, *JAX_DEVIATIONS, *TANGENT_DEVIATIONS)
 
 
 def deviations_for(op: str, backend: str, *, is_users: bool = False) -> list[Deviation]:

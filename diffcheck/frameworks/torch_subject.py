@@ -77,7 +77,13 @@ def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tens
 class TorchSubject(Subject):
     backend = "torch"
     refusals = (
-        *("not implemented", "does not support it", "Expected more than 1 ", "Low precision dtypes not supported"),
+        *(
+            "not implemented",
+            "does not support it",
+            "Double backward is unsupported",
+            "Expected more than 1 ",
+            "Low precision dtypes not supported",
+        ),
         *("No available kernel", "No viable backend", "Attempted to wrap RNN, GRU, or LSTM"),
     )
 

@@ -5,7 +5,7 @@ import math
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis
 
-from .declaration import Rule, op, unbroadcast
+from .declaration import NO_RULE, Rule, op, unbroadcast
 from .pointwise import clip
 
 _GELU_FLAT = 40.0  # beyond this the Gaussian is 0 even in float64; clipping keeps squares and cubes in range
@@ -104,7 +104,12 @@ def selu(xp: Namespace, x: Tensor) -> Rule:
     return _SELU_SCALE * y, lambda g: _SELU_SCALE * vjp(g)
 
 
-@op("x[...]", torch=lambda F, x: F.hardsigmoid(x), jax=lambda jax, x: jax.nn.hard_sigmoid(x))
+@op(
+    "x[...]",
+    torch=lambda F, x: F.hardsigmoid(x),
+    jax=lambda jax, x: jax.nn.hard_sigmoid(x),
+    gaps={"torch second": NO_RULE},
+)
 def hardsigmoid(xp: Namespace, x: Tensor) -> Rule:
     y, vjp = clip(xp, x, -3, 3)
     return (y + 3) / 6, lambda g: vjp(g) / 6

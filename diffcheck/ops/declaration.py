@@ -16,6 +16,8 @@ Rule: TypeAlias = tuple[Tensor, Any]  # the outputs, and their vector-Jacobian p
 Reference: TypeAlias = Callable[..., Rule]
 Binding: TypeAlias = Callable[..., Any]  # leading parameters named torch, F, jax, jnp or optax receive that module
 
+NO_RULE = "the framework has no such derivative rule"
+
 
 @dataclass(frozen=True)
 class Invariant:

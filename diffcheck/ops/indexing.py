@@ -6,7 +6,7 @@ from typing import Any
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis, SizeOf
 
-from .declaration import Invariant, Rule, op
+from .declaration import NO_RULE, Invariant, Rule, op
 from .ordering import largest
 from .positions import picked, places, scattered
 from .reductions import prod
@@ -75,6 +75,7 @@ def _jax_embedding_bag(
         ids, table, mode=mode, padding_idx=padding_idx, scale_grad_by_freq=scale_grad_by_freq
     ),
     jax=_jax_embedding_bag,
+    gaps=dict.fromkeys(("torch forward", "torch second"), NO_RULE),
     invariants=[Invariant("the gradient's rows sum to what the bags received", ("gradient of table",), 0)],
 )
 def embedding_bag(

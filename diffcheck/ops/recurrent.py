@@ -7,8 +7,10 @@ from diffcheck.native.namespace import Namespace, Tensor
 from .activations import relu, tanh
 from .declaration import Rule, op
 
+_GAPS = {"torch compile": "torch.compile leaves recurrent layers to eager mode"}
 # Every implementation loops over time, many of them in Python.
-_SHAPES: dict[str, Any] = {"sizes": {"T": range(1, 258)}, "reduces": ""}
+_LAYER: dict[str, Any] = {"sizes": {"T": range(1, 258)}, "reduces": "", "gaps": _GAPS}
+_LSTM = _LAYER | {"gaps": _GAPS | {"torch forward": "oneDNN's float32 kernel has no such rule"}}
 _LSTM_WEIGHTS = "w_ih[4*H, I]: weight, w_hh[4*H, H]: weight, bias[4*H]"
 
 
@@ -39,7 +41,7 @@ def _jax_lstm(jax: Any, jnp: Any, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: T
     return (hidden.astype(x.dtype), cell.astype(x.dtype)) if state else hidden.astype(x.dtype)
 
 
-@op(f"x[T, B, I], {_LSTM_WEIGHTS}, h0[B, H], c0[B, H]", **_SHAPES, torch=_torch_lstm, jax=_jax_lstm)
+@op(f"x[T, B, I], {_LSTM_WEIGHTS}, h0[B, H], c0[B, H]", **_LSTM, torch=_torch_lstm, jax=_jax_lstm)
 def lstm_with_state(xp: Namespace, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor, h0: Tensor, c0: Tensor) -> Rule:
     size = w_hh.shape[1]
     hidden, cells, gates = [h0], [c0], []
@@ -71,7 +73,7 @@ def lstm_with_state(xp: Namespace, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: 
     return (xp.stack(hidden[1:]), cells[-1]), vjp
 
 
-@op(f"x[T, B, I], {_LSTM_WEIGHTS}", **_SHAPES, torch=_torch_lstm, jax=_jax_lstm)
+@op(f"x[T, B, I], {_LSTM_WEIGHTS}", **_LSTM, torch=_torch_lstm, jax=_jax_lstm)
 def lstm(xp: Namespace, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor) -> Rule:
     zeros = xp.zeros_like(x, shape=(x.shape[1], w_hh.shape[1]))
     (hidden, _), vjp = lstm_with_state(xp, x, w_ih, w_hh, bias, zeros, zeros)
@@ -98,7 +100,7 @@ def _jax_gru(jax: Any, jnp: Any, x: Tensor, *weights: Tensor) -> Tensor:
 
 @op(
     "x[T, B, I], w_ih[3*H, I]: weight, w_hh[3*H, H]: weight, b_ih[3*H], b_hh[3*H], h0[B, H]",
-    **_SHAPES,
+    **_LAYER,
     torch=_torch_gru,
     jax=_jax_gru,
 )
@@ -146,7 +148,7 @@ def _jax_rnn(jax: Any, jnp: Any, x: Tensor, *weights: Tensor, nonlinearity: str)
 @op(
     "x[T, B, I], w_ih[H, I]: weight, w_hh[H, H]: weight, bias[H], h0[B, H]",
     nonlinearity=("tanh", "relu"),
-    **_SHAPES,
+    **_LAYER,
     torch=_torch_rnn,
     jax=_jax_rnn,
 )

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from diffcheck.case import Case, tangent_slot
+from diffcheck.case import Case, gradient_slot, tangent_slot
+from diffcheck.native.lockstep import Follower, Leader
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.rounding import Rounder
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import FORMATS, Array
+from diffcheck.strategies.recipes import bounds
 
-from .allowance import CONSTANT, Results, evaluate, own_roundoff, simulate, widen
+from .allowance import CONSTANT, FAILS_AT, Results, evaluate, own_roundoff, simulate, widen
 from .expectation import Expectation
 from .slopes import is_moderate
-from .verdict import Status, Verdict
+from .verdict import Kind, Mismatch, Status, Verdict
 
 _STEP, _LEAST_STEP = 2.0**-14, 2.0**-34  # the first is relative to the smallest input
 _SMOOTH_SAMPLES_FROM = 8  # the earlier ones include those that round to nearest, which have no derivative
@@ -44,9 +47,9 @@ class TangentExpectation(Expectation):
         return {tangent_slot(slot): np.asarray(values, np.float64) for slot, values in results.items()}
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
-        points = {k: self._at(k, lambda case: evaluate(self.op, case, Namespace())) for k in range(-2, 3)}
+        points = {k: self._at(k, partial(evaluate, self.op, xp=Namespace() if k else xp)) for k in range(-2, 3)}
         reach = 1 + max(map(_largest, self._inputs.values()))
-        pull = max(map(_largest, map(widen, self.case.upstream)), default=1)
+        pull = max(map(_largest, map(widen, self.case.upstream)), default=1) * reach ** min(len(self._inputs), 3)
         truth, least = {}, {}
         for slot, middle in points[0].items():
             near, far = ((points[k][slot] - points[-k][slot]) / (2 * k * self._step) for k in (1, 2))
@@ -54,7 +57,7 @@ class TangentExpectation(Expectation):
             # Second differences grow with the square of the step where the function is smooth, and linearly at a kink.
             doubt = np.abs(near - far) + np.abs(4 * bends[0] - bends[1]) / (2 * self._step)
             noise = own_roundoff(np.asarray(_largest(middle)), _FLOAT64) / self._step
-            # Derivative rules cancel in ways that the reference doesn't show, at the size of their largest terms.
+            # A backward's own backward cancels in ways that the reference can't show, at the size of inputs' products.
             floor = own_roundoff(np.asarray(pull if "gradient" in slot else 1.0), self._fmt) + noise
             truth[slot] = np.where(doubt <= 0.01 * np.abs(near) + floor, near + (near - far) / 3, np.nan)
             spread = _largest(truth[slot]) * max(1, reach * _FLOAT64.roundoff / self._step / self._fmt.roundoff)
@@ -64,23 +67,43 @@ class TangentExpectation(Expectation):
         return truth, least
 
     def _sample(self, rounder: Rounder) -> Results:
-        """With the same rounding errors at both ends, the difference shows how they move the derivative."""
-
-        def run(case: Case) -> Results:
-            same = Rounder(self._fmt, self._precision, rounder.sample + _SMOOTH_SAMPLES_FROM)
-            results = simulate(self.op, case, same, jitter_inputs=True)
-            rounder.overflowed |= same.overflowed
-            return results
-
-        ahead, behind = self._at(1, run), self._at(-1, run)
+        leader = Leader(self._fmt, self._precision, rounder.sample + _SMOOTH_SAMPLES_FROM)
+        behind = self._at(-1, lambda case: simulate(self.op, case, leader, jitter_inputs=True))
+        ahead = self._at(1, lambda case: simulate(self.op, case, Follower(leader, self._fmt), jitter_inputs=True))
+        rounder.overflowed |= leader.overflowed
         return {slot: np.asarray((ahead[slot] - behind[slot]) / (2 * self._step)) for slot in ahead}
+
+    def _is_on_a_bound(self) -> bool:
+        moved = [(self._inputs[each.name], each) for each in self.op.domain.inputs if each.name in self._inputs]
+        return any((np.isin(x, bounds(each, self.case.format)) & np.isfinite(x)).any() for x, each in moved)
+
+    def _stands(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> bool:
+        """Rounding that is allowed in a gradient is allowed in the outputs' tangents, which have the same terms."""
+        if mismatch.kind is not Kind.VALUE or "gradient" in mismatch.slot or not np.isfinite(mismatch.got):
+            return True
+        got = self._filled(mismatch.slot, results[mismatch.slot])
+        pull = np.where(mismatch.failing & np.isfinite(got), np.sign(got - self.truth[mismatch.slot]), 0)
+        outputs = [slot for slot in self.truth if "gradient" not in slot]
+        upstream = tuple(pull if slot == mismatch.slot else np.zeros(self.truth[slot].shape) for slot in outputs)
+        pulled = replace(self.case, dtype=self._fmt.name, upstream=upstream)
+        allowance = Expectation(self.op, pulled, self._precision).allowance
+        while allowance.refine(self.samples):
+            pass
+        parts = [(gradient_slot(name), tangent) for name, tangent in self._tangents.items()]
+        expected = sum((allowance.truth[slot] * tangent).sum() for slot, tangent in parts)
+        allowed = sum((allowance.bounds[slot] * np.abs(tangent)).sum() for slot, tangent in parts)
+        return not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= FAILS_AT * allowed
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         if not is_moderate(self.case):
             return Verdict(Status.OUT_OF_RANGE)
-        if not self.op.is_derivative(self.case.options):
+        if self._has_kinks or self._is_on_a_bound() or not self.op.is_derivative(self.case.options):
             return Verdict(Status.UNDECIDED)
         verdict = super().compare(results, only)
+        if (found := verdict.mismatches) and not (left := [each for each in found if self._stands(each, results)]):
+            verdict.status, verdict.mismatches = Status.UNDECIDED, []
+        elif found:
+            verdict.mismatches = left
         # A linear op's second derivative is rightly all zeros, and so is the tangent of a sign: one result will do.
         verdict.compared, verdict.exercised = {_ANY}, {_ANY} if verdict.exercised else set()
         return verdict

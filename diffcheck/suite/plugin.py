@@ -109,7 +109,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         relevant = [
             each
             for each in (*DEVIATIONS, *STEP_DEVIATIONS)
-            if set(each.ops) & set(chosen.ops) and (each.backend, fixture.load(each.fixture).path) in chosen.paths
+            if set(each.ops) & set(chosen.ops) and any((each.backend, path) in chosen.paths for path in each.paths)
         ]
         metafunc.parametrize("deviation", relevant, ids=[each.name for each in relevant])
 

@@ -1,7 +1,6 @@
 """What to check, and how hard: the same settings from the command line and from pytest."""
 
 import importlib
-import math
 import os
 import re
 import sys
@@ -30,7 +29,8 @@ DEFAULT_OUT = "diffcheck-findings"
 
 @dataclass(frozen=True)
 class Effort:
-    examples: int  # judged cases per op and backend
+    examples: int  # judged cases per op in torch
+    lesser_examples: int  # likewise in the native backend, which is the reference, and in jax, which has few shapes
     trajectories: int  # likewise per optimizer
     signatures: dict[str, int]  # that jax compiles in each dtype; absent means one per trigger
     costly_signatures: dict[str, int]  # likewise on the costly paths
@@ -39,17 +39,12 @@ class Effort:
 
 _FEW = dict.fromkeys(("float64", "float32", "bfloat16", "float16"), 1)
 EFFORTS = {
-    "quick": Effort(48, 48, _FEW, _FEW, lambda path: False),
-    "default": Effort(
-        204,
-        168,
-        _FEW | {"float32": 3, "bfloat16": 2, "float16": 2},
-        _FEW | {"float32": 3},
-        lambda path: not path.is_costly,
-    ),
-    "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
+    "quick": Effort(48, 48, 48, _FEW, _FEW, lambda path: False),
+    "default": Effort(168, 72, 168, _FEW | {"float32": 2}, _FEW | {"float32": 3}, lambda path: not path.is_costly),
+    "deep": Effort(1200, 1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
 }
-_SIDE_PATH_SHARE = 4  # a path other than the usual one gets this fraction of the examples
+_SIDE_PATH_SHARE = 6  # a path other than the usual one gets this fraction of the examples
+_LEAST_ON_A_SIDE_PATH = 24
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 MAX_SECONDS = 7 * 24 * 3600
 
@@ -165,8 +160,13 @@ class Selection:
         from diffcheck.search.explore import Budget, examples_by_dtype
 
         effort, (name, backend, path, dtype) = self.effort, target
-        examples = effort.trajectories if is_optimizer(name) else effort.examples
-        examples = examples if path == usual_path(backend) else math.ceil(examples / _SIDE_PATH_SHARE)
+        examples = effort.examples if backend == "torch" else effort.lesser_examples
+        examples = effort.trajectories if is_optimizer(name) else examples
+        examples = (
+            examples
+            if path == usual_path(backend)
+            else max(examples // _SIDE_PATH_SHARE, min(examples, _LEAST_ON_A_SIDE_PATH))
+        )
         signatures = effort.costly_signatures if PATHS[backend][path].is_costly else effort.signatures
         return Budget(examples_by_dtype(examples, self._dtypes_on(path))[dtype], self.seed, signatures.get(dtype))
 
@@ -202,7 +202,11 @@ def select(
     folder = Path(out).absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
-    budget = budget if examples is None else replace(budget, examples=examples, trajectories=examples)
+    budget = (
+        budget
+        if examples is None
+        else replace(budget, examples=examples, lesser_examples=examples, trajectories=examples)
+    )
     where = (chosen, _chosen_paths(paths, chosen, device, budget), formats, device)
     duration = None if time is None else seconds(time)
     selection = Selection(names, *where, budget, seed, duration, strict, folder, tuple(modules))

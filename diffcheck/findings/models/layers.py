@@ -20,12 +20,17 @@ def cumprod_divided_by_each_factor(xp: Namespace, x: Tensor, axis: int) -> Rule:
     return y, lambda g: xp.where(x == 0, vjp(g), reductions.reverse_cumsum(xp, g * y, axis) / x)
 
 
-def scatter_reduce_dividing_products(xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int, **options: Any) -> Rule:
+def scatter_reduce_dividing_products(
+    xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int, **options: Any
+) -> Rule:
     y, vjp = indexing.scatter_reduce(xp, x, ids, source, axis, **options)
 
     def dividing_vjp(g: Tensor) -> tuple[Tensor, ...]:
         quotients = (g * y / x, xp.take_along_axis(g * y, ids, axis) / source)
-        return tuple(xp.where((factor == 0) | (sound == 0), sound, quotient) for factor, sound, quotient in zip((x, source), vjp(g), quotients, strict=True))
+        return tuple(
+            xp.where((factor == 0) | (sound == 0), sound, quotient)
+            for factor, sound, quotient in zip((x, source), vjp(g), quotients, strict=True)
+        )
 
     return y, dividing_vjp if options["reduce"] == "prod" else vjp
 

@@ -77,6 +77,7 @@ def _one_pass_in_steps(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Ru
 
     def vjp(g: Tensor) -> Tensor:
         by_variance = xp.sum(g * (x - middle), -1, keepdims=True) * (inverse * inverse * inverse) / x.shape[-1]
+        by_variance = by_variance * (variance > 0)
         return (g - xp.mean(g, -1, keepdims=True)) * inverse - by_variance * x + by_variance * middle
 
     return (x - middle) * inverse, vjp
