@@ -43,10 +43,10 @@ def page():
         defaults = ", ".join(f"{key}={value!r}" for key, value in each.defaults.items())
         state = "; ".join(f"{ours}, {theirs or 'none'}" for ours, theirs in each.state.items())
         lines.append(f"| `{name}` | `{defaults}` | {state or 'none'} |")
-    lines += ["", "## Known deviations", "", "| Name | Optimizers | Cause | Seen with |", "|---|---|---|---|"]
-    for each in STEP_DEVIATIONS:
-        name = f"[{each.name}](../diffcheck/findings/known/{each.name}.json)"
-        lines.append(f"| {name} | {', '.join(each.ops)} | {each.cause} | {each.seen} |")
+    lines += [
+        "",
+        "Where they are wrong, and not merely different, is on the page of [known deviations](deviations.md).",
+    ]
     return "\n".join(lines) + "\n"
 
 

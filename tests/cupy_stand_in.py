@@ -7,9 +7,10 @@ import numpy as np
 import scipy.special
 
 # Only names that CuPy is known to have. Check CuPy's reference before adding one.
-FUNCTIONS = """abs arange broadcast_to clip concatenate copysign cumprod cumsum exp expand_dims flip hypot isinf log
-log1p max maximum mean moveaxis ones_like prod sign sqrt square squeeze stack sum take tanh transpose where
-zeros_like""".split()
+FUNCTIONS = """abs all any arange arcsinh arctan arctan2 arctanh argmax argsort broadcast_to clip concatenate copysign cos
+cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor full_like hypot isinf log log1p max maximum mean min
+minimum moveaxis ones ones_like pad prod repeat roll sign sin split sqrt square squeeze stack sum take take_along_axis
+tanh tile transpose tril triu where zeros_like""".split()
 METHODS = ("any", "astype", "copy", "reshape", "sum", "swapaxes")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)
@@ -61,7 +62,8 @@ def _on_device(function):
             args = ([_host(each) for each in args[0]], *args[1:])
         elif any(isinstance(each, list) for each in (args if isinstance(function, np.ufunc) else args[:1])):
             raise TypeError("Unsupported type <class 'list'>")
-        return DeviceArray(function(*map(_host, args), **kwargs))
+        result = function(*map(_host, args), **kwargs)
+        return list(map(DeviceArray, result)) if function is np.split else DeviceArray(result)
 
     return call
 
@@ -70,7 +72,7 @@ def _reflected(function):
     return _on_device(lambda left, right: function(right, left))
 
 
-for _name in "add sub mul truediv pow mod matmul and or".split():
+for _name in "add sub mul truediv floordiv pow mod matmul and or".split():
     setattr(DeviceArray, f"__{_name}__", _on_device(getattr(operator, f"__{_name}__")))
     setattr(DeviceArray, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
 for _name in "neg invert lt le gt ge eq ne".split():

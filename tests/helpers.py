@@ -8,6 +8,7 @@ from diffcheck.optim import OPTIMIZERS
 from diffcheck.optim.trajectory import Track, Trajectory
 from diffcheck.search.generate import output_shapes
 from diffcheck.search.triage import Triage, quietly
+from diffcheck.strategies.domain import option_value
 from diffcheck.strategies.formats import FORMATS
 
 # Runs a script as `python SCRIPT` would, in a process where importing diffcheck fails.
@@ -22,9 +23,12 @@ def make_case(op, dtype="float32", upstream=1.0, options=None, layouts=None, **i
         each.name: fmt.round(inputs[each.name]) if each.is_float else np.array(inputs[each.name], np.int64)
         for each in declared.domain.inputs
     }
+    listed = {name: each for name, each in declared.domain.options.items() if isinstance(each, tuple)}
+    options = {name: option_value(values[0], fmt) for name, values in listed.items()} | (options or {})
     with quietly():
-        (shape,) = output_shapes(declared, arrays, options or {})
-    return Case(op, dtype, arrays, options or {}, (fmt.round(np.broadcast_to(upstream, shape)),), layouts or {})
+        (shape,) = output_shapes(declared, arrays, options)
+    upstream = (fmt.round(np.broadcast_to(upstream, shape)),)
+    return Case(op, dtype, arrays, options, upstream, layouts or {}, declared.domain.fixed)
 
 
 def make_trajectory(optimizer, param, gradients, dtype="float32", **hyperparameters):

@@ -59,11 +59,11 @@ def test_run_ignores_the_users_pytest_setup_and_gives_the_same_results_with_any_
             CI="1",
         )
         assert result.returncode == 0, result.stdout + result.stderr
-    assert "relu" in result.stdout and "204 ok" in result.stdout
+    assert "relu" in result.stdout and "72 ok" in result.stdout
     results = json.loads((tmp_path / "2.json").read_text())
     assert results == json.loads((tmp_path / "0.json").read_text())
     assert (results["version"], results["findings"], len(results["checks"])) == (1, [], 8)
-    assert sum(check["cases"] for check in results["checks"] if check["name"] == "relu") >= 200
+    assert sum(check["cases"] for check in results["checks"] if check["name"] == "relu") >= 72
 
 
 def test_a_finding_is_printed_saved_and_replayed_by_the_printed_command(cli, tmp_path):
@@ -92,7 +92,7 @@ def test_strict_shows_a_known_deviation_with_the_other_backends_beside_it(cli, t
 def test_a_dead_worker_is_never_a_pass(cli):
     result = cli("run", "dies", "relu", *NATIVE, "-n", "2")
     assert result.returncode == 1
-    assert "dies-numpy-float64] did not finish" in result.stdout
+    assert "dies-numpy-eager-float64] did not finish" in result.stdout
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
@@ -135,7 +135,12 @@ def test_list():
     assert {row["name"]: row["kind"] for row in rows} == dict.fromkeys(CATALOGUE, "op") | dict.fromkeys(
         OPTIMIZERS, "optimizer"
     )
-    assert "embedding(table[V, D], ids[...]: ids(V))" in CliRunner().invoke(main, ["list"]).output
+    text = CliRunner().invoke(main, ["list"]).output
+    assert (
+        "gather(x[..., N], ids[..., K]: ids(N), axis=)\n    numpy, cupy; torch: eager compile forward second;" in text
+    )
+    assert "no torch second: the framework has no such derivative rule" in text
+    assert sum(row["kind"] == "op" and {"torch", "jax"} <= set(row["backends"]) for row in rows) >= 120
 
 
 @pytest.mark.parametrize(

@@ -39,3 +39,8 @@ def test_links_lead_somewhere(page):
 def test_the_optimizer_table_is_that_of_the_declarations():
     generator = runpy.run_path(str(ROOT / "docs" / "optimizer_table.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run: python docs/optimizer_table.py"
+
+
+def test_the_catalogue_and_the_deviations_are_those_of_the_declarations():
+    for path, page in runpy.run_path(str(ROOT / "docs" / "catalogue_pages.py"))["PAGES"].items():
+        assert path.read_text() == page(), "Run: python docs/catalogue_pages.py"

@@ -70,7 +70,7 @@ def test_finite_differences_expose_a_reference_gradient_that_is_one_percent_off(
 
     def off(xp, *args, **options):
         outputs, vjp = op.reference(xp, *args, **options)
-        return outputs, lambda g: vjp(g * 1.01)
+        return outputs, lambda *upstream: vjp(*(g * 1.01 for g in upstream))
 
     wrong = replace(op, reference=off)
     (finding,) = explore(Triage(wrong, own_subject(wrong, "numpy")), "float64", Budget(4)).findings[:1]

@@ -89,7 +89,8 @@ def test_forty_half_precision_cases_reach_a_block_edge_on_every_dimension(name):
     sizes = [
         domain.solve({k: v.shape for k, v in case.inputs.items()}, case.options) for case in cases(name, "bfloat16", 40)
     ]
-    reached = {label.rstrip("0123456789") for each in sizes for label, size in each.items() if size == 257}
+    edges = ((label, size) for each in sizes for label, size in each.items() if size == domain.nearest(label, 257))
+    reached = {label.rstrip("0123456789") for label, _ in edges}
     assert reached == set(domain.dims)
 
 

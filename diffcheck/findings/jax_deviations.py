@@ -154,6 +154,7 @@ JAX_DEVIATIONS = (
         "jax",
         {"vector_norm": normalization.NORM_WITH_ROUNDED_EXPONENT},
         JAX_SEEN,
+        dtypes=("float64",),
         when=lambda case: case.options["ord"] not in (1, 2),
         harm=Harm.PRECISION,
     ),

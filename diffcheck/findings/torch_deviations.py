@@ -228,16 +228,6 @@ TORCH_DEVIATIONS = (
         harm=Harm.PRECISION,
     ),
     Deviation(
-        "torch-norm-rounds-its-exponent",
-        "The root is a power with the rounded exponent 1/3, whose error grows with the logarithm of the norm.",
-        "torch",
-        {"vector_norm": normalization.NORM_WITH_ROUNDED_EXPONENT},
-        TORCH_SEEN,
-        when=lambda case: case.options["ord"] not in (1, 2),
-        is_customary=True,
-        harm=Harm.PRECISION,
-    ),
-    Deviation(
         "torch-attention-adds-its-mask",
         "A causal or boolean mask is added as -inf, so a masked score that overflows gives NaN.",
         "torch",

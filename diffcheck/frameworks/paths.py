@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 FORWARD, SECOND = "forward", "second"
 TANGENT_PATHS = (FORWARD, SECOND)
-TANGENT_DTYPES = ("float64", "float32")  # in a half type, rounding would swamp what finite differences can tell
+TANGENT_DTYPES = ("float32", "float64")  # in a half type, rounding would swamp what finite differences can tell
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ Length: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 )
 def vector_norm(xp: Namespace, x: Tensor, axis: int, ord: float, keepdims: bool, length: Length = length) -> Rule:
     y, slope = length(xp, x, axis, ord)
-    return reduced(xp, y, axis, keepdims, xp.subgradient((x if ord == 1 else y) == 0, -1, 1, slope))
+    is_kink = x == 0 if ord == 1 else xp.all(x == 0, axis, keepdims=True)
+    return reduced(xp, y, axis, keepdims, xp.subgradient(is_kink, -1, 1, slope))
 
 
 @op(

@@ -47,6 +47,8 @@ class TangentExpectation(Expectation):
         return {tangent_slot(slot): np.asarray(values, np.float64) for slot, values in results.items()}
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
+        if not is_moderate(self.case):
+            return {}, {}
         points = {k: self._at(k, partial(evaluate, self.op, xp=Namespace() if k else xp)) for k in range(-2, 3)}
         reach = 1 + max(map(_largest, self._inputs.values()))
         pull = max(map(_largest, map(widen, self.case.upstream)), default=1) * reach ** min(len(self._inputs), 3)

@@ -14,7 +14,7 @@ from diffcheck.ops import find_op
 from diffcheck.strategies.formats import Array
 from diffcheck.tracing.api import NonFiniteError, Trace, traced
 from diffcheck.tracing.measure import to_host
-from diffcheck.tracing.native import catalogue_op
+from diffcheck.tracing.native import catalogue_op, with_defaults
 from diffcheck.tracing.record import Record
 from diffcheck.tracing.settings import Settings
 from diffcheck.tracing.tracer import Tracer
@@ -28,7 +28,11 @@ _WORTH_THREADS = 2**20
 
 
 def _bindings(backend: str) -> Ops:
-    return lambda name, *arrays, **options: bound(find_op(name).bindings[backend], backend)(*arrays, **options)
+    def call(name: str, *arrays: Tensor, **options: Any) -> Tensor:
+        op = find_op(name)
+        return bound(op.bindings[backend], backend)(*arrays, **with_defaults(op, arrays, options))
+
+    return call
 
 
 def _native_pass(backend: str, params: Mapping[str, Array], ids: Array, targets: Array) -> Tensors:

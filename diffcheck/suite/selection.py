@@ -141,7 +141,8 @@ class Selection:
     modules: tuple[str, ...]
 
     def _dtypes_on(self, path: str) -> list[str]:
-        return [dtype for dtype in self.dtypes if path not in TANGENT_PATHS or dtype in TANGENT_DTYPES]
+        # Tangents are judged no finer than float32, so one dtype is enough for them.
+        return [each for each in TANGENT_DTYPES if each in self.dtypes][:1] if path in TANGENT_PATHS else self.dtypes
 
     def targets(self) -> list[Target]:
         from diffcheck.ops import CATALOGUE

@@ -73,7 +73,7 @@ def _as_array(result: Tensor) -> Tensor:
     return np.asarray(result) if isinstance(result, np.generic) else result  # a scalar can't be referred to weakly
 
 
-def _with_defaults(op: Op, arrays: Sequence[Tensor], options: dict[str, Any]) -> dict[str, Any]:
+def with_defaults(op: Op, arrays: Sequence[Tensor], options: dict[str, Any]) -> dict[str, Any]:
     first = next(array for array, each in zip(arrays, op.domain.inputs, strict=True) if each.is_float)
     declared, fmt = op.domain.options, FORMATS[require_known("dtype", format_name(first.dtype), FORMATS)]
     defaults = {name: option_value(each[0], fmt) for name, each in declared.items() if isinstance(each, Sequence)}
@@ -92,7 +92,7 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
     arrays = tuple(np.asarray(each) if isinstance(each, np.ndarray | np.generic) else each for each in arrays)
     xp = namespace(arrays[0])
     kernel = native_kernel(op, Namespace(xp, None if xp is np else importlib.import_module("cupyx.scipy.special")))
-    options = _with_defaults(op, arrays, options)
+    options = with_defaults(op, arrays, options)
     site = calling_site("loss" if op.reference.__module__.endswith((".losses", ".cross_entropy")) else "forward")
     count = len(arrays)
 

@@ -28,7 +28,7 @@ def logcumsumexp_rebuilt(xp: Namespace, x: Tensor, axis: int) -> Rule:
     y, _ = softmax.logcumsumexp(xp, x, axis)
 
     def part(g: Tensor) -> Tensor:
-        logs = xp.where(g > 0, xp.log(g) - y, -math.inf)
+        logs = xp.where(g > 0, xp.log(g) - y, -1e36)  # -inf would count as an overflow
         return xp.exp(x + xp.flip(xp.logaddexp.accumulate(xp.flip(logs, axis), axis=axis), axis))
 
     return y, lambda g: part(g) - part(-g)

@@ -86,7 +86,8 @@ def _one_pass_in_steps(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Ru
 def _unscaled_length(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> tuple[Tensor, Tensor]:
     y = xp.sum(xp.abs(x) ** power, axis, keepdims=True) ** (1 / power)
     is_zero = xp.all(x == 0, axis, keepdims=True)
-    return y, xp.where(is_zero, 0, xp.sign(x) * xp.abs(x) ** (power - 1) * (1 / y ** (power - 1)))
+    slope = xp.sign(x) * xp.abs(x) ** (power - 1) * (1 / xp.where(y > 0, y, math.nan) ** (power - 1))
+    return y, xp.where(is_zero, 0, slope)
 
 
 def _length_with_rounded_exponent(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> tuple[Tensor, Tensor]:
