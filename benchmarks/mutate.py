@@ -1,11 +1,13 @@
 """Mutates each reference mechanically, and counts the mutants that `check` catches as a NumPy kernel.
 
 Run: python benchmarks/mutate.py [OP ...]
-A survivor is compared with the original in float64 on 300 further cases, to tell whether it changes the function.
+A mutant is first compared with the original in float64, on 200 other cases, to tell whether it changes the function.
 """
 
 import ast
+import collections
 import copy
+import functools
 import inspect
 import itertools
 import multiprocessing
@@ -16,10 +18,13 @@ from dataclasses import replace
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+import numpy as np
+
 import diffcheck
 from diffcheck.frameworks.native_subject import native_kernel
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops import CATALOGUE
+from diffcheck.oracle.allowance import evaluate
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.search import explore
 from diffcheck.search.generate import build_case, recipes
@@ -92,19 +97,31 @@ def mutant(name, part, position, index):
             replacement = copy.deepcopy(list(variants(target))[index][1])
             target.__class__, target.__dict__ = replacement.__class__, replacement.__dict__
         trees.append(tree)
-    # Helpers first: a reference may name one as a default argument.
-    exec(compile(ast.fix_missing_locations(ast.Module(trees[::-1], [])), "<mutant>", "exec"), namespace)
+    code = compile(ast.fix_missing_locations(ast.Module(trees, [])), "<mutant>", "exec")
+    for _ in range(2):  # a reference may name a helper as a default argument, before the helper is defined anew
+        exec(code, namespace)
     return replace(op, reference=namespace[op.reference.__name__])
 
 
-def changes_the_function(op, mutated):
-    for dealt in itertools.islice(recipes(op.domain, FORMATS["float64"], "survivor", 300), 300):
-        case = build_case(op, dealt.recipe)
+@functools.lru_cache(1)
+def expectations(name):
+    op = CATALOGUE[name]
+    dealt = itertools.islice(recipes(op.domain, FORMATS["float64"], "survivor", 200), 200)
+    return [Expectation(op, build_case(op, each.recipe)) for each in dealt]
+
+
+def changes_the_function(mutated):
+    for expectation in expectations(mutated.name):
         try:
-            results = Expectation(mutated, case).truth
+            results = evaluate(mutated, expectation.case, Namespace())
         except Exception:
             return True
-        if Expectation(op, case).compare(results).mismatches:
+        is_the_same = all(
+            np.array_equal(values, expectation.truth.get(slot), True)
+            for slot, values in results.items()
+            if slot in expectation.truth
+        )
+        if not (is_the_same and results.keys() == expectation.truth.keys()) and expectation.compare(results).mismatches:
             return True
     return False
 
@@ -112,6 +129,9 @@ def changes_the_function(op, mutated):
 def fate(site):
     key, description = site
     op, mutated = CATALOGUE[key[0]], mutant(*key)
+    with quietly():
+        if not changes_the_function(mutated):
+            return op.name, description, "equivalent"
     kernel = native_kernel(mutated, Namespace())
     names = [*(each.name for each in op.domain.inputs), *op.domain.options]
     kernel.__signature__ = inspect.Signature(
@@ -121,8 +141,7 @@ def fate(site):
         diffcheck.check(kernel, op.name, framework="numpy")
     except Caught:
         return op.name, description, "caught"
-    with quietly():
-        return op.name, description, "survived" if changes_the_function(op, mutated) else "equivalent"
+    return op.name, description, "survived"
 
 
 class Caught(BaseException):
@@ -141,10 +160,14 @@ def stop_at_the_first_confirmed_failure():
 def main():
     jobs = [site for name in sys.argv[1:] or CATALOGUE for site in sites(name)]
     with multiprocessing.Pool(2, stop_at_the_first_confirmed_failure) as pool:
-        fates = list(pool.imap(fate, jobs))
+        fates = list(pool.imap(fate, jobs, chunksize=40))
     for name, description, result in fates:
         if result != "caught":
             print(result, name, description)
+    counts = collections.Counter((name, result) for name, _, result in fates)
+    for name in dict.fromkeys(name for name, _, result in fates if result == "survived"):
+        caught, survived = counts[name, "caught"], counts[name, "survived"]
+        print(f"{name}: {caught} of {caught + survived}, {caught / (caught + survived):.1%}")
     caught, survived, equivalent = (
         sum(row[2] == result for row in fates) for result in ("caught", "survived", "equivalent")
     )

@@ -7,19 +7,23 @@ from helpers import WITHOUT_DIFFCHECK, make_case
 from diffcheck.case import Outcome
 from diffcheck.findings import fixture
 from diffcheck.findings.known_deviations import DEVIATIONS
+from diffcheck.frameworks.backends import why_unavailable
+from diffcheck.frameworks.paths import PATH_NAMES, TANGENT_PATHS
 from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.search.explore import Budget, explore
 from diffcheck.search.generate import ordinary_case
-from diffcheck.search.replay import own_triage, replay_case
+from diffcheck.search.replay import own_triage, replay_case, validated
 
 each_deviation = pytest.mark.parametrize("deviation", DEVIATIONS, ids=lambda each: each.name)
 
 
 def triage_and_case(deviation):
-    pytest.importorskip(deviation.backend)
-    case = fixture.load(deviation.fixture).case
-    return own_triage(CATALOGUE[case.op], deviation.backend, "cpu"), case
+    stored = fixture.load(deviation.fixture)
+    if reason := why_unavailable(stored.backend, "cpu", stored.path):
+        pytest.skip(reason)
+    op = CATALOGUE[stored.case.op]
+    return own_triage(op, stored.backend, "cpu", path=stored.path), validated(op, stored.case, deviation.fixture)
 
 
 @each_deviation
@@ -35,18 +39,51 @@ def test_its_fixture_needs_this_very_deviation(deviation):
 
 @each_deviation
 def test_it_does_not_mask_another_fault_in_its_ops(deviation, monkeypatch):
-    pytest.importorskip(deviation.backend)
-    dtype = "float16" if deviation.dtypes == ("bfloat16", "float16") else deviation.dtypes[0]
+    """In ordinary cases every result is negated. Each that this changes must be an error, whatever else is excused."""
+    path = triage_and_case(deviation)[0].subject.path
+    dtype = next(each for each in ("float32", "float16", "float64") if each in deviation.dtypes)
     for name in deviation.ops:
-        triage = own_triage(CATALOGUE[name], deviation.backend, "cpu")
+        # The native kernel stands in for the framework's, so that each of these many ops need not be compiled.
+        is_plain = path not in TANGENT_PATHS
+        triage = own_triage(
+            CATALOGUE[name],
+            *(("numpy", "cpu") if is_plain else (deviation.backend, "cpu")),
+            path=None if is_plain else path,
+        )
+        triage = replace(triage, deviations=[replace(deviation, paths=PATH_NAMES)])
+        monkeypatch.setattr(triage.subject, "callee", replace(triage.subject.callee, origin="planted"))
 
         def negated(case, run=triage.subject.run, **settings):
             return Outcome({slot: np.asarray(-values) for slot, values in run(case, **settings).results.items()})
 
+        case = ordinary_case(triage.op, dtype, gradients=path != "forward")
+        sound = replace(triage, deviations=[]).assess(case)
         monkeypatch.setattr(triage.subject, "run", negated)
-        assessment = triage.assess(ordinary_case(triage.op, dtype))
-        assert {each.slot for each in assessment.errors} >= assessment.verdict.exercised != set()
-        assert not assessment.excused
+        alone, beside = (each.assess(case) for each in (replace(triage, deviations=[]), triage))
+        assert not sound.errors
+        assert {each.slot for each in beside.errors} == {each.slot for each in alone.errors} != set(), name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch-embedding-bag-counts-another-row",
+        "torch-scatter-reduce-counts-the-excluded",
+        "jax-logsumexp-drops-zero-weights",
+    ],
+)
+def test_it_does_not_mask_another_fault_on_its_very_case(name, monkeypatch):
+    triage, case = triage_and_case(next(each for each in DEVIATIONS if each.name == name))
+
+    def shifted(case, run=triage.subject.run, **settings):
+        return Outcome(
+            {slot: np.asarray(values + np.float32(0.01)) for slot, values in run(case, **settings).results.items()}
+        )
+
+    monkeypatch.setattr(triage.subject, "run", shifted)
+    assessment = triage.assess(case)
+    assert any(each.slot.startswith("gradient") for each in assessment.errors)
+    assert not assessment.excused
 
 
 @pytest.mark.parametrize(
@@ -55,6 +92,10 @@ def test_it_does_not_mask_another_fault_in_its_ops(deviation, monkeypatch):
         ("torch", "embedding", "bfloat16", "torch-half-precision-accumulator"),
         ("torch", "logsumexp", "bfloat16", "torch-backward-from-rounded-logsumexp"),
         ("torch", "attention", "float32", "torch-backward-from-rounded-logsumexp"),
+        ("torch", "biased_attention", "float32", "torch-backward-from-rounded-logsumexp"),
+        ("torch", "embedding_bag", "float32", "torch-embedding-bag-counts-another-row"),
+        ("jax", "weighted_logsumexp", "float32", "jax-logsumexp-drops-zero-weights"),
+        ("jax", "standardize", "float32", "jax-standardize-one-pass-variance"),
         ("jax", "hypot", "float32", "jax-division-derivative-squares"),
         ("jax", "hypot", "float16", "jax-division-derivative-squares"),
     ],
@@ -75,6 +116,27 @@ def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, op, dtype, 
             "gradient of x",
             [0.5, 0.5],
         ),
+        (
+            make_case(
+                "biased_attention",
+                q=[[[[0]]]],
+                k=np.zeros((1, 1, 4, 1)),
+                v=np.ones((1, 1, 4, 1)),
+                bias=np.full((1, 1, 1, 4), -1e9),
+            ),
+            "gradient of v",
+            np.full((1, 1, 4, 1), 0.25),
+        ),
+        (
+            make_case(
+                "embedding_bag", table=[[0], [0]], ids=[[0, 0, 1]], options={"mode": "sum", "scale_grad_by_freq": True}
+            ),
+            "gradient of table",
+            [[1], [1]],
+        ),
+        (make_case("avg_pool1d", x=[[[1, 2, 3]]], options={"ceil_mode": True}), "gradient of x", [[[0.5, 0.5, 1]]]),
+        (make_case("weighted_logsumexp", x=[0, 0], b=[2, 0], options={"axis": 0}), "gradient of b", [0.5, 0.5]),
+        (make_case("standardize", x=[10001, 10002], options={"axis": 0, "eps": 1e-12}), "output", [-1, 1]),
         (make_case("hypot", a=3e20, b=4e20), "gradient of b", 0.8),
         (make_case("hypot", "float16", a=300, b=400), "gradient of b", 0.8),
         (

@@ -1,6 +1,16 @@
 """Faulty kernels with their repaired twins, and sound kernels that are built unlike the references."""
 
-from . import faults_formula, faults_memory, faults_numerics, faults_shape, sound
+from . import faults_formula, faults_heads, faults_layers, faults_memory, faults_numerics, faults_shape, sound
 from .kit import ENTRIES, Entry
 
-__all__ = ["ENTRIES", "Entry", "faults_formula", "faults_memory", "faults_numerics", "faults_shape", "sound"]
+__all__ = [
+    "ENTRIES",
+    "Entry",
+    "faults_formula",
+    "faults_heads",
+    "faults_layers",
+    "faults_memory",
+    "faults_numerics",
+    "faults_shape",
+    "sound",
+]

@@ -123,6 +123,7 @@ def _run(dealer: Dealer, body: Callable[[st.DrawFn], Any], test: Callable[[Any],
 def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T]:
     """One value from each builder. While a builder runs, `dealer.choices` holds the choices that it has made."""
     values: list[T] = []
+    errors: list[Exception] = []
 
     def body(draw: st.DrawFn) -> None:
         if not dealer.is_dealing:
@@ -130,13 +131,19 @@ def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T
             return
         for build in builders[len(values) : len(values) + _DRAWS_PER_EXAMPLE]:
             dealer.start_over()
-            values.append(build(draw))
+            try:
+                values.append(build(draw))
+            except ValueError as error:  # Hypothesis would try to shrink it, and lose it
+                errors.append(error)
+                raise _Finished from None
 
     def stop_when_done(_: None) -> None:
         if len(values) == len(builders):
             raise _Finished
 
     _run(dealer, body, stop_when_done)
+    if errors:
+        raise errors[0]
     return values
 
 
