@@ -7,10 +7,10 @@ import numpy as np
 import scipy.special
 
 # Only names that CuPy is known to have. Check CuPy's reference before adding one.
-FUNCTIONS = """abs all any arange arcsinh arctan arctan2 arctanh argmax argsort broadcast_to clip concatenate copysign cos
-cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor full_like hypot isinf log log1p max maximum mean min
-minimum moveaxis ones ones_like pad prod repeat roll sign sin split sqrt square squeeze stack sum take take_along_axis
-tanh tile transpose tril triu where zeros_like""".split()
+FUNCTIONS = """abs all any arange arcsinh arctan arctan2 arctanh argmax argsort broadcast_to clip concatenate copysign
+cos cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor full_like hypot isinf log log1p max maximum mean
+min minimum moveaxis ones ones_like pad prod repeat roll sign sin split sqrt square squeeze stack sum take
+take_along_axis tanh tile transpose tril triu where zeros_like""".split()
 METHODS = ("any", "astype", "copy", "reshape", "sum", "swapaxes")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)

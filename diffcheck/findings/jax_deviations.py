@@ -247,8 +247,8 @@ JAX_DEVIATIONS = (
     ),
     Deviation(
         "jax-attention-to-no-key",
-        "A query that may see no key gets the mean of v under a boolean mask, and NaN under an additive one. In torch it "
-        "gets zeros.",
+        "A query that may see no key gets the mean of v under a boolean mask, and NaN under an additive one. In torch "
+        "it gets zeros.",
         "jax",
         {
             "masked_attention": exponentials.masked_attention_with_the_mean,

@@ -104,7 +104,8 @@ def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""
     if not pairs:
         return outputs, dict.fromkeys(leaves)
     ys, gs = zip(*pairs)
-    return outputs, dict(zip(leaves, torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})))
+    gradients = torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})
+    return outputs, dict(zip(leaves, gradients))
 {wrapper}"""
 
 

@@ -53,8 +53,8 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-scatter-reduce-counts-the-excluded",
-        "With include_self=False, an element of x that equals the extreme still takes a share of the gradient, which is "
-        "then dropped.",
+        "With include_self=False, an element of x that equals the extreme still takes a share of the gradient, which "
+        "is then dropped.",
         "torch",
         {"scatter_reduce": layers.scatter_reduce_counting_the_excluded},
         TORCH_SEEN,
@@ -85,8 +85,8 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-backward-from-rounded-logsumexp",
-        "The backward pass takes probabilities as exp(x - result). The result is rounded, so at large x, or under a mask "
-        "of -1e9, they no longer sum to 1.",
+        "The backward pass takes probabilities as exp(x - result). The result is rounded, so at large x, or under a "
+        "mask of -1e9, they no longer sum to 1.",
         "torch",
         {"logsumexp": exponentials.logsumexp_rebuilt, "logcumsumexp": exponentials.logcumsumexp_rebuilt}
         | exponentials.ATTENTION_REBUILT,
