@@ -62,7 +62,9 @@ def jax_passes(function, case):
 
     def passes(dtype):
         def forward(*floats):
-            return function(*(case.inputs | dict(zip(case.differentiable, floats, strict=True))).values(), **case.options)
+            return function(
+                *(case.inputs | dict(zip(case.differentiable, floats, strict=True))).values(), **case.options
+            )
 
         def both(floats, upstream):
             output, vjp = jax.vjp(forward, *floats)
@@ -174,7 +176,8 @@ def startup():
 def hunt():
     """The memory that the controller and its workers hold, as the median of the half minute round each time."""
     with tempfile.TemporaryDirectory() as out:
-        process = psutil.Popen([*DIFFCHECK, "run", "--time=20.5m", "--seed=0", f"--out={out}"], stdout=subprocess.DEVNULL)
+        arguments = ["run", "--time=20.5m", "--seed=0", f"--out={out}"]
+        process = psutil.Popen([*DIFFCHECK, *arguments], stdout=subprocess.DEVNULL)
         start, samples = time.monotonic(), []
         while time.monotonic() - start < 20.25 * 60:
             held = sum(each.memory_info().rss for each in [process, *process.children()]) / 2**20

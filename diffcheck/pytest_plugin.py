@@ -11,7 +11,7 @@ from diffcheck.errors import UsageError
 from diffcheck.own import scope
 
 _SCOPE = pytest.StashKey[scope.Scope]()
-_FOLDER = "diffcheck_fixtures"
+_FOLDER = "diffcheck_out"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,9 +1,10 @@
 """The floating-point formats under test."""
 
+import importlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,16 +15,22 @@ Shape: TypeAlias = tuple[int, ...]
 @dataclass(frozen=True)
 class Format:
     name: str
-    dtype: np.dtype[Any]
     roundoff: float
     max: float
     tiny: float  # the smallest normal number
     subnormal: float
 
-    @property
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        # Importing ml_dtypes can take a second, which `diffcheck list` has no need to spend.
+        module = importlib.import_module("ml_dtypes") if self.name == "bfloat16" else np
+        dtype: np.dtype[Any] = np.dtype(getattr(module, self.name))
+        return dtype
+
+    @cached_property
     def accumulator(self) -> "Format":
         """The format in which a sound kernel sums values of this one."""
-        return FORMATS["float32"] if self.dtype.itemsize < 4 else self
+        return FORMATS["float32"] if self.roundoff > FORMATS["float32"].roundoff else self
 
     def round(self, values: Any) -> Array:
         """`values` in this format. Finite values stay finite."""
@@ -32,14 +39,13 @@ class Format:
             return np.array(np.where(np.isinf(values), values, values.clip(-self.max, self.max)), self.dtype)
 
 
-def _format(scalar: type) -> Format:
-    info = ml_dtypes.finfo(scalar)  # type: ignore[no-untyped-call]
-    dtype: np.dtype[Any] = np.dtype(scalar)
-    limits = (float(info.max), float(info.smallest_normal), float(info.smallest_subnormal))
-    return Format(dtype.name, dtype, float(info.eps) / 2, *limits)
+def _format(name: str, digits: int, top_exponent: int) -> Format:
+    roundoff, tiny = 2.0**-digits, 2.0 ** (1 - top_exponent)
+    return Format(name, roundoff, (2 - 2 * roundoff) * 2.0**top_exponent, tiny, tiny * 2 * roundoff)
 
 
-FORMATS = {each.name: each for each in map(_format, (np.float64, np.float32, ml_dtypes.bfloat16, np.float16))}
+_BINARY = (("float64", 53, 1023), ("float32", 24, 127), ("bfloat16", 8, 127), ("float16", 11, 15))
+FORMATS = {each[0]: _format(*each) for each in _BINARY}
 
 
 def format_name(dtype: Any) -> str:

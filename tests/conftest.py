@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import cupy_stand_in
 import pytest
 from hypothesis import settings
 
@@ -25,6 +26,13 @@ def torch():
 @pytest.fixture
 def jax():
     return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """CuPy, without a GPU."""
+    for name, module in cupy_stand_in.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
 
 
 @pytest.fixture

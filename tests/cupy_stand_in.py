@@ -8,10 +8,10 @@ import scipy.special
 
 # Only names that CuPy is known to have. Check CuPy's reference before adding one.
 FUNCTIONS = """abs all any arange arcsinh arctan arctan2 arctanh argmax argsort broadcast_to clip concatenate copysign
-cos cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor full_like hypot isinf log log1p max maximum mean
-min minimum moveaxis ones ones_like pad prod repeat roll sign sin split sqrt square squeeze stack sum take
-take_along_axis tanh tile transpose tril triu where zeros_like""".split()
-METHODS = ("any", "astype", "copy", "reshape", "sum", "swapaxes")
+cos cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor frexp full_like hypot isfinite isinf ldexp log
+log1p logical_not max maximum mean min minimum moveaxis not_equal ones ones_like pad prod repeat rint roll sign sin
+split sqrt square squeeze stack sum take take_along_axis tanh tile transpose tril triu where zeros_like""".split()
+METHODS = ("any", "argmax", "argmin", "astype", "copy", "ravel", "reshape", "sum", "swapaxes")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)
 _MISSING_KEYWORDS = {"where", "initial", "stable"}
@@ -47,6 +47,9 @@ class DeviceArray:
     def __getitem__(self, key):
         return DeviceArray(self._values[tuple(map(_host, key)) if isinstance(key, tuple) else _host(key)])
 
+    def __setitem__(self, key, values):
+        self._values[_host(key)] = _host(values)
+
 
 def _host(value):
     if isinstance(value, np.ndarray):
@@ -63,7 +66,7 @@ def _on_device(function):
         elif any(isinstance(each, list) for each in (args if isinstance(function, np.ufunc) else args[:1])):
             raise TypeError("Unsupported type <class 'list'>")
         result = function(*map(_host, args), **kwargs)
-        return list(map(DeviceArray, result)) if function is np.split else DeviceArray(result)
+        return list(map(DeviceArray, result)) if function in (np.split, np.frexp) else DeviceArray(result)
 
     return call
 
@@ -82,7 +85,7 @@ for _name in "neg invert lt le gt ge eq ne".split():
 def _add_at(target, ids, values):
     if target.dtype.name == "bfloat16":
         raise TypeError("cupy.add.at does not support bfloat16")
-    np.add.at(*map(_host, (target, ids, values)))
+    np.add.at(_host(target), tuple(map(_host, ids)) if isinstance(ids, tuple) else _host(ids), _host(values))
 
 
 def _as_strided(array, shape, strides):
@@ -95,7 +98,11 @@ def modules():
     vars(cupy).update({name: _on_device(getattr(np, name)) for name in FUNCTIONS})
     vars(special).update({name: _on_device(getattr(scipy.special, name)) for name in SPECIAL})
     cupy.__version__ = "stand-in"
-    cupy.asarray = lambda values: DeviceArray(np.array(values))
+    cupy.asarray = lambda values: values if isinstance(values, DeviceArray) else DeviceArray(np.array(values))
+    cupy.random = SimpleNamespace(
+        default_rng=lambda seed: SimpleNamespace(uniform=_on_device(np.random.default_rng(seed).uniform))
+    )
+    cupy.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
     cupy.add = SimpleNamespace(at=_add_at)
     cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))
     return {"cupy": cupy, "cupyx.scipy.special": special}

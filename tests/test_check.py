@@ -130,14 +130,14 @@ def test_assert_correct_shows_the_finding():
 
 
 def test_fixtures_are_kept_and_replayed_first(tmp_path):
-    first = only_finding(check(naive_softmax, "softmax", framework="numpy", fixtures=tmp_path, **QUICK))
+    first = only_finding(check(naive_softmax, "softmax", framework="numpy", out=tmp_path, **QUICK))
     (tmp_path / "broken.json").write_text("{")
-    again = check(naive_softmax, "softmax", framework="numpy", fixtures=tmp_path, dtypes="float32", examples=1)
+    again = check(naive_softmax, "softmax", framework="numpy", out=tmp_path, dtypes="float32", examples=1)
     assert only_finding(again).case.args[0] == first.case.args[0]
     assert "broken.json: damaged" in again.problems[0]
     (tmp_path / "broken.json").unlink()
     limits = diffcheck.Limits(values=(-5, 5))
-    limited = check(naive_softmax, "softmax", framework="numpy", fixtures=tmp_path, limits=limits, **QUICK)
+    limited = check(naive_softmax, "softmax", framework="numpy", out=tmp_path, limits=limits, **QUICK)
     assert limited.ok and "doesn't fit this function's limits" in str(limited)
 
 

@@ -1,22 +1,21 @@
-import sys
+import itertools
 from dataclasses import replace
 
-import cupy_stand_in
 import numpy as np
 import pytest
 from helpers import make_case
 
 from diffcheck.frameworks.backends import own_subject, why_unavailable
+from diffcheck.native.precision import STRICT
+from diffcheck.native.processors import HOST, Gpu
+from diffcheck.native.rounding import Rounder
 from diffcheck.ops import CATALOGUE
 from diffcheck.optim import OPTIMIZERS
+from diffcheck.oracle.allowance import simulate
 from diffcheck.search.explore import Budget, explore
+from diffcheck.search.generate import build_case, recipes
 from diffcheck.search.replay import own_search, own_triage
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    for name, module in cupy_stand_in.modules().items():
-        monkeypatch.setitem(sys.modules, name, module)
+from diffcheck.strategies.formats import FORMATS
 
 
 @pytest.mark.parametrize("name", [*CATALOGUE, *OPTIMIZERS])
@@ -25,6 +24,17 @@ def test_every_op_and_optimizer_runs_on_the_stand_in(name, stand_in):
         check = explore(own_search(name, "cupy", "cuda"), dtype, Budget(24))
         assert not check.findings, check.findings[0]
         assert not check.inconclusive
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_the_simulator_rounds_on_the_device_as_it_does_on_the_host(name, stand_in):
+    op, gpu, fmt = CATALOGUE[name], Gpu(), FORMATS["float32"]
+    for sample, dealt in enumerate(itertools.islice(recipes(op.domain, fmt, "device", 10), 10)):
+        case = build_case(op, dealt.recipe)
+        host, device = (
+            simulate(op, case, Rounder(fmt, STRICT, sample, on.xp), jitter_inputs=True, on=on) for on in (HOST, gpu)
+        )
+        np.testing.assert_equal(device, host)
 
 
 @pytest.mark.parametrize(

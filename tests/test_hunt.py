@@ -25,7 +25,7 @@ def wrong_in_every_dtype(xp, x):
 def tanh_that_drifts(x):
     """Its error grows towards a size that no recipe aims at, and is a failure only near there."""
     wide = x.astype(np.float64)
-    distance = np.log10(np.abs(wide).mean() / 1e8) if wide.size else np.inf
+    distance = np.log10(np.abs(wide).mean() / 4e11) if wide.size else np.inf
     y = np.tanh(wide)
     return (y * (1 + 2.1e-6 / (1 + (distance / 2) ** 2))).astype(x.dtype), lambda g: (g * (1 - y * y)).astype(x.dtype)
 

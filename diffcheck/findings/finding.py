@@ -20,6 +20,7 @@ from diffcheck.oracle.verdict import Mismatch
 from . import fixture, store
 from .known_deviations import DEVIATIONS
 from .known_step_deviations import STEP_DEVIATIONS
+from .picture import Picture
 from .repro import repro_script
 from .step_repro import step_repro_script
 from .wording import describe_array, describe_case, describe_mismatch, number, title
@@ -38,6 +39,7 @@ class Finding(ABC):
     excuse: str | None = None  # a known deviation's name, or SHARED
     peers: Mapping[str, float] = field(default_factory=dict)
     diagnosis: tuple[str, ...] = ()
+    picture: Picture | None = None  # of the case as it was first found
 
     @property
     def headline(self) -> str:
@@ -60,16 +62,29 @@ class Finding(ABC):
     def __repr__(self) -> str:
         return f"<Finding {self.headline}>"
 
-    def __str__(self) -> str:
-        first, *others = map(describe_mismatch, self.mismatches)
+    @property
+    def case_lines(self) -> list[str]:
         tangents = self.case.tangents if self.subject.path in TANGENT_PATHS else {}
         lines = describe_case(self.case, self._shown_options())
-        lines += [*(f"{tangent_slot(name)} = {describe_array(each)}" for name, each in tangents.items()), first]
-        if self.peers:
-            # Beside a user's function, the framework's name alone would be ambiguous.
-            own = {self.subject.backend: "'s own"} if self.subject.backend in ("torch", "jax") else {}
-            values = (f"{name}{own.get(name, '')} {number(value)}" for name, value in self.peers.items())
-            lines.append("beside it: " + ", ".join(values))
+        return lines + [f"{tangent_slot(name)} = {describe_array(each)}" for name, each in tangents.items()]
+
+    @property
+    def _peer_values(self) -> dict[str, str]:
+        # Beside a user's function, the framework's name alone would be ambiguous.
+        own = {self.subject.backend: "'s own"} if self.subject.backend in ("torch", "jax") else {}
+        return {f"{name}{own.get(name, '')}": number(value) for name, value in self.peers.items()}
+
+    @property
+    def side_by_side(self) -> dict[str, str]:
+        """The wrong value, the right one and the other backends', where the failure has values."""
+        mismatch = self.mismatches[0]
+        values = {"got": number(mismatch.got), "expected": number(mismatch.expected), **self._peer_values}
+        return {} if mismatch.detail else values
+
+    def __str__(self) -> str:
+        first, *others = map(describe_mismatch, self.mismatches)
+        lines = [*self.case_lines, first]
+        lines += ["beside it: " + ", ".join(map(" ".join, self._peer_values.items()))] * bool(self.peers)
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
         lines += [self.excuse_text] if self.excuse is not None else []
         return "\n  ".join([self.headline, *lines])

@@ -139,16 +139,6 @@ JAX_DEVIATIONS = (
         harm=Harm.RANGE,
     ),
     Deviation(
-        "jax-norm-powers-leave-the-range",
-        "Norms square their inputs without scaling. So does the usual formula for the norm layers, which jax lacks; it "
-        "also cubes the inverse deviation.",
-        "jax",
-        normalization.TEXTBOOK_NORMS | normalization.UNSCALED_LENGTHS,
-        JAX_SEEN,
-        is_customary=True,
-        harm=Harm.RANGE,
-    ),
-    Deviation(
         "jax-norm-rounds-its-exponent",
         "The root is a power with the rounded exponent 1/3, whose error grows with the logarithm of the norm.",
         "jax",
@@ -157,6 +147,16 @@ JAX_DEVIATIONS = (
         dtypes=("float64",),
         when=lambda case: case.options["ord"] not in (1, 2),
         harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "jax-norm-powers-leave-the-range",
+        "Norms square their inputs without scaling. So does the usual formula for the norm layers, which jax lacks; it "
+        "also cubes the inverse deviation.",
+        "jax",
+        normalization.TEXTBOOK_NORMS | normalization.UNSCALED_LENGTHS,
+        JAX_SEEN,
+        is_customary=True,
+        harm=Harm.RANGE,
     ),
     Deviation(
         "jax-norm-gradient-at-zero",

@@ -27,6 +27,7 @@ from .repro_templates import DIALECTS, GUARDED_VIEW
 from .wording import shortest
 
 _LISTED_ELEMENTS = 600
+_EMBEDDED_ELEMENTS = 2**22  # a larger array is read from the fixture's file, beside the script
 
 
 def literal(value: Any) -> str:
@@ -116,10 +117,17 @@ def _subject_source(op: Op, subject: Subject) -> list[str]:
     ]
 
 
+def _stored_source(name: str, array: Array) -> str:
+    if array.size <= _EMBEDDED_ELEMENTS:
+        return values_source(array)
+    loaded = f"safetensors.numpy.load_file(__file__.removesuffix('.py') + '.safetensors')[{name!r}]"
+    return loaded + ".astype('float32')" * (array.dtype.name == "bfloat16")
+
+
 def _array_source(subject: Subject, case: Case, name: str, guarded: bool) -> str:
     array, layout = case.arrays[name], case.layout(name)
     layout = CONTIGUOUS if layout == BROADCAST and name.split()[0] in subject.callee.in_place else layout
-    source = f"array({values_source(array)}, {array.dtype.name!r})"
+    source = f"array({_stored_source(name, array)}, {array.dtype.name!r})"
     if layout == CONTIGUOUS and not guarded:
         return source
     placed = place(array, layout)
@@ -201,6 +209,8 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
     if guarded or case.layouts:
         helpers += GUARDED_VIEW.format(as_strided=dialect.as_strided, full=dialect.full)
     own = [line for line in _subject_source(op, subject) if line not in dialect.imports]
+    if any(array.size > _EMBEDDED_ELEMENTS for array in case.arrays.values()):
+        own[:0] = ["import ml_dtypes  # teaches NumPy bfloat16", "import safetensors.numpy"]
     verdict = _verdict_source(op, case, mismatch)
     return assembled(headline, [*dialect.imports, *own, "", helpers, "", *setup, "", *verdict])
 

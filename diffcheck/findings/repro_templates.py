@@ -73,6 +73,18 @@ def _torch_path(subject: Subject) -> str:
     return {FORWARD: _TORCH_FORWARD, SECOND: _TORCH_SECOND}.get(subject.path, "")
 
 
+def torch_settings(subject: Subject) -> str:
+    return (
+        (subject.device != "cpu")
+        * f"""
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {subject.tf32}
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+"""
+    )
+
+
 def _torch(subject: Subject, case: Case, interleaved: bool) -> str:
     written = sorted(subject.callee.in_place & set(case.inputs))
     options = "*options.values()" if subject.callee.positional_options else "**options"
@@ -87,7 +99,7 @@ def _torch(subject: Subject, case: Case, interleaved: bool) -> str:
     compiled = "\nsubject = torch.compile(subject, dynamic=False)\n\n" * (subject.path == "compile")
     leaves = list(case.differentiable if case.upstream else ())
     keeps_graph = ", create_graph=True" * (subject.path == SECOND)
-    return f"""{compiled}
+    return f"""{torch_settings(subject)}{compiled}
 def array(values, dtype):
     return torch.tensor(np.array(values)).to({subject.device!r}, getattr(torch, dtype))
 
@@ -110,10 +122,12 @@ def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""
 
 
 def jax_settings(subject: Subject, dtype: str) -> str:
+    from diffcheck.frameworks.jax_subject import matmul_precision
+
     settings = [f"jax.config.update('jax_enable_x64', {dtype == 'float64'})"]
     settings.append(f"jax.config.update('jax_default_device', jax.devices({subject.device!r})[0])")
-    if subject.device != "cpu" and subject.callee.origin is None:
-        settings.append("jax.config.update('jax_default_matmul_precision', 'highest')")
+    if precision := matmul_precision(subject):
+        settings.append(f"jax.config.update('jax_default_matmul_precision', {precision!r})")
     return "\n" + "\n".join(settings) + "\n"
 
 

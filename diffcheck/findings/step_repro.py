@@ -13,7 +13,7 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import place
 
 from .repro import assembled, binding_source, literal, user_source, values_source
-from .repro_templates import jax_settings
+from .repro_templates import jax_settings, torch_settings
 
 # Each defines run(), which returns for each step the parameters and the updates, as float64.
 _TORCH = '''
@@ -182,7 +182,7 @@ def _program(optimizer: Optimizer, subject: Subject, run: Trajectory) -> list[st
         body = _NATIVE.format(name=optimizer.name, dtype=run.dtype, backend=backend, **settings)
         return ["import numpy as np", *_NATIVE_IMPORTS, "", body]
     if backend == "torch":
-        imports = ["import numpy as np", "import torch"]
+        imports = ["import numpy as np", "import torch", *torch_settings(subject).splitlines()]
         events = "".join(
             text.format(step)
             for text, step in ((_TORCH_RESTORE, run.restore_before), (_TORCH_HALVE, run.halve_lr_before))

@@ -88,8 +88,11 @@ TORCH_DEVIATIONS = (
         "The backward pass takes probabilities as exp(x - result). The result is rounded, so at large x, or under a "
         "mask of -1e9, they no longer sum to 1.",
         "torch",
-        {"logsumexp": exponentials.logsumexp_rebuilt, "logcumsumexp": exponentials.logcumsumexp_rebuilt}
-        | exponentials.ATTENTION_REBUILT,
+        {
+            "logsumexp": exponentials.logsumexp_rebuilt,
+            "logcumsumexp": exponentials.logcumsumexp_rebuilt,
+            **exponentials.ATTENTION_REBUILT,
+        },
         TORCH_SEEN,
         (GRADIENTS,),
         harm=Harm.PRECISION,

@@ -12,6 +12,7 @@ from typing import Any
 from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
 
+from .gpu_errors import ContextLost, loses_the_context
 from .subject import Subject
 
 _STARTUP_SECONDS = 120.0
@@ -42,7 +43,8 @@ def _serve(subject: Subject, pipe: Any, parents_end: Any) -> None:
         try:
             pipe.send(subject.run(case, interleaved=interleaved))
         except Exception as error:
-            pipe.send((type(error).__name__, str(error)))
+            cause = error.error if isinstance(error, ContextLost) else error
+            pipe.send((type(cause).__name__, str(cause)))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,13 +58,17 @@ class Isolated(Subject):
 
     @classmethod
     def around(cls, inner: Subject, timeout: float) -> "Isolated":
-        isolated = cls(inner.callee, inner.device, inner.path, inner=inner, timeout=timeout)
+        isolated = cls(inner.callee, inner.device, inner.path, tf32=inner.tf32, inner=inner, timeout=timeout)
         vars(isolated)["backend"] = inner.backend
         return isolated
 
     @property
     def has_layouts(self) -> bool:
         return self.inner.has_layouts
+
+    @property
+    def _shares_the_gpu_context(self) -> bool:
+        return False
 
     def _start(self) -> None:
         # A fork takes any function along and is quick, but neither CUDA nor jax's threads survive one.
@@ -114,6 +120,8 @@ class Isolated(Subject):
         self._slowest = max(self._slowest, time.monotonic() - started)
         if not isinstance(answer, Outcome):
             name, message = answer  # the exception itself might not survive pickling
+            if loses_the_context(message):
+                self.close()
             raise type(name, (_MEANINGFUL.get(name, Exception),), {})(message)
         if answer.side_effects:  # the child's heap may be damaged too
             self.close()

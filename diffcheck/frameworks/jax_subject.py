@@ -37,14 +37,18 @@ def has_gpu() -> bool:
         return False
 
 
+def matmul_precision(subject: Subject) -> str | None:
+    """On a GPU jax's float32 matmul is TF32 unless asked otherwise."""
+    return None if subject.device == "cpu" else "tensorfloat32" if subject.tf32 else "highest"
+
+
 @contextmanager
 def configured(subject: Subject, dtype: str) -> Iterator[None]:
-    # jax's own float32 matmul is TF32 on a GPU unless asked otherwise.
-    own_op_on_gpu = subject.device != "cpu" and subject.callee.origin is None
+    precision = matmul_precision(subject)
     with (
         jax.enable_x64(dtype == "float64"),
         jax.default_device(jax.devices(subject.device)[0]),
-        jax.default_matmul_precision("highest") if own_op_on_gpu else nullcontext(),
+        jax.default_matmul_precision(precision) if precision else nullcontext(),
     ):
         yield
 

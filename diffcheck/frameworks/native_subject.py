@@ -13,6 +13,7 @@ from diffcheck.ops.declaration import Op, Rule, as_tuple, split_rule, unbroadcas
 from diffcheck.strategies.formats import FORMATS, Array, is_float
 from diffcheck.strategies.layouts import GUARD, Placed
 
+from .gpu_errors import context
 from .output_buffers import watching
 from .subject import Buffers, Subject, by_slot, decoy, fits_upstream
 
@@ -116,3 +117,7 @@ class CupySubject(NumpySubject):
 
     def _download(self, array: Tensor) -> Array:
         return np.asarray(array.get())
+
+    def close(self) -> None:
+        if not context.is_lost:  # other workers share the card
+            importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()

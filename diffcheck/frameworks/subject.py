@@ -8,9 +8,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from diffcheck.case import Case, Outcome, Unsupported, gradient_slot, output_slot, tangent_slot
+from diffcheck.errors import UsageError
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
 
+from .gpu_errors import ContextLost, context, loses_the_context
 from .paths import FORWARD, TANGENT_PATHS, usual_path
 
 CHANGED = "was changed"
@@ -69,6 +71,8 @@ class Subject(ABC):
     device: str = "cpu"
     path: str = ""  # by default the backend's usual one
     notes: list[str] = field(default_factory=list)  # what had to be done differently, for the report
+    tf32: bool = False  # whether the framework's float32 matmuls may use it on a GPU
+    pending: ContextLost | None = None  # met before the search began, which raises it again
 
     backend: ClassVar[str]
     refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
@@ -86,11 +90,23 @@ class Subject(ABC):
         # To a compiler each layout is another signature, and a dual tensor can't have stride 0.
         return not self.compiles and self.path != FORWARD
 
+    @property
+    def _shares_the_gpu_context(self) -> bool:
+        return self.device != "cpu"
+
     def run(self, case: Case, *, interleaved: bool = False) -> Outcome:
         """With `interleaved`, another forward call comes between this one and its backward, as in a deeper model."""
+        if (pending := self.pending) is not None:
+            self.pending = None
+            raise pending
+        if self._shares_the_gpu_context and context.is_lost:
+            raise UsageError("An earlier kernel destroyed this process's GPU context. Run this in another process.")
         try:
             return self._run(case, interleaved)
         except Exception as error:
+            if self._shares_the_gpu_context and loses_the_context(str(error)):
+                context.is_lost = True
+                raise ContextLost(case, error) from error
             if self.callee.origin is None and any(refusal in str(error) for refusal in self.refusals):
                 raise Unsupported(str(error).splitlines()[0]) from error
             raise

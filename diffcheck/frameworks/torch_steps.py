@@ -16,7 +16,8 @@ from diffcheck.strategies.trajectories import GROUPS
 
 from .step_subject import Stepped, Stepper, StepSubject, factory_keywords
 from .subject import CHANGED, OUT_OF_BOUNDS
-from .torch_subject import to_numpy, to_torch, without_tf32
+from .torch_precision import gpu_precision
+from .torch_subject import to_numpy, to_torch
 
 _OF_A_GROUP = ("lr", "weight_decay")
 
@@ -106,7 +107,7 @@ class _TorchStepper(Stepper):
     def step(self, gradients: Sequence[Array | None]) -> Stepped:
         for number, (param, values) in enumerate(zip(self._params, gradients, strict=True)):
             param.grad = None if values is None else self._gradient(number, values)
-        with without_tf32(self._subject.device != "cpu" and self._subject.callee.origin is None):
+        with gpu_precision(self._subject.device, tf32=self._subject.tf32):
             self._optimizer.step()
         for name, tensors in ((PARAMETER, self._guarded), (GRADIENTS, self._gradients.values())):
             for damage in filter(None, (each.damage() for each in tensors)):

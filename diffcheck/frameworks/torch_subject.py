@@ -1,7 +1,7 @@
 """Runs a case on torch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,8 +14,10 @@ from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.strategies.layouts import GUARD
 
+from .gpu_errors import context
 from .paths import FORWARD, SECOND
 from .subject import Buffers, Subject, by_slot, decoy, fits_upstream
+from .torch_precision import gpu_precision
 
 _BFLOAT16 = FORMATS["bfloat16"].dtype
 ATTENTION_KERNELS = {
@@ -45,19 +47,6 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
-
-
-@contextmanager
-def without_tf32(wanted: bool) -> Iterator[None]:
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if wanted else []
-    before = [switch.allow_tf32 for switch in switches]
-    for switch in switches:
-        switch.allow_tf32 = False
-    try:
-        yield
-    finally:
-        for switch, allowed in zip(switches, before, strict=True):
-            switch.allow_tf32 = allowed
 
 
 def _gradients(
@@ -93,7 +82,7 @@ class TorchSubject(Subject):
         flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
         views = {name: flat[name].as_strided(p.shape, p.strides, p.offset) for name, p in buffers.placed.items()}
         inputs = {name: views.pop(name) for name in case.inputs}
-        with without_tf32(self.device != "cpu" and self.callee.origin is None), torch.enable_grad(), self._on_path():
+        with gpu_precision(self.device, tf32=self.tf32), torch.enable_grad(), self._on_path():
             outputs, gradients = self._passes(case, inputs, list(views.values()), interleaved)
             returned = None if gradients is None else [None if each is None else to_numpy(each) for each in gradients]
             results = by_slot(case, map(to_numpy, outputs), returned, self.path)
@@ -101,6 +90,10 @@ class TorchSubject(Subject):
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
         return Outcome(results, buffers.side_effects())
+
+    def close(self) -> None:
+        if self.device != "cpu" and not context.is_lost:  # other workers share the card
+            torch.cuda.empty_cache()
 
     def _on_path(self) -> AbstractContextManager[Any]:
         if self.path in ATTENTION_KERNELS:

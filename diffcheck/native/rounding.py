@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.strategies.formats import FORMATS, Array, Format
+from diffcheck.strategies.formats import FORMATS, Format
 
+from .namespace import Tensor
 from .precision import FAST_MATH_ABSOLUTE, FAST_MATH_RELATIVE, TF32_ROUNDOFF, Precision
 
 JITTER = 2.0  # in roundoffs
@@ -27,39 +28,41 @@ _FLOAT64 = FORMATS["float64"]
 
 
 @cache
-def _noise_pool() -> Array:
-    return np.random.default_rng(0).uniform(-JITTER, JITTER, 2 * _POOL)
+def _noise_pool(xp: Any) -> Tensor:
+    return xp.asarray(np.random.default_rng(0).uniform(-JITTER, JITTER, 2 * _POOL))
 
 
 @cache
-def _factor_pool(roundoff: float) -> Array:
-    return 1 + _noise_pool() * roundoff
+def _factor_pool(xp: Any, roundoff: float) -> Tensor:
+    return 1 + _noise_pool(xp) * roundoff
 
 
-def error_growth(terms: Any) -> Any:
+def _error_growth(xp: Any, terms: Any) -> Any:
     """How a sum's error grows with its length. Errors cancel like a random walk, unless the terms are all alike."""
-    return np.maximum(np.sqrt(terms), terms / 32)
+    if isinstance(terms, int):
+        return max(math.sqrt(terms), terms / 32)
+    return xp.maximum(xp.sqrt(terms), terms / 32)
 
 
-def _to_nearest(values: Array, fmt: Format) -> Array:
+def _to_nearest(xp: Any, values: Tensor, fmt: Format) -> Tensor:
     """Rounded to the format's precision, whatever its range."""
-    fractions, exponents = np.frexp(values)
-    return np.asarray(np.ldexp(np.round(fractions / fmt.roundoff) * fmt.roundoff, exponents))
+    fractions, exponents = xp.frexp(values)
+    return xp.asarray(xp.ldexp(xp.rint(fractions / fmt.roundoff) * fmt.roundoff, exponents))
 
 
-def _all_regular(operands: tuple[Any, ...]) -> Any:
+def _all_regular(xp: Any, operands: tuple[Any, ...]) -> Any:
     """Where no operand is 0 or infinite. Only there is an infinite or zero result a loss of range, unlike 1/0."""
     regular: Any = True
     for operand in operands:
-        regular = regular & ~np.isinf(operand) & np.not_equal(operand, 0)
+        regular = regular & ~xp.isinf(operand) & xp.not_equal(operand, 0)
     return regular
 
 
 class Rounder:
     """One sample of the rounding errors that a sound implementation might make. What overflows becomes NaN."""
 
-    def __init__(self, fmt: Format, precision: Precision, sample: int) -> None:
-        self.precision = precision
+    def __init__(self, fmt: Format, precision: Precision, sample: int, xp: Any = np) -> None:
+        self.precision, self.xp = precision, xp
         self.sample, self.overflowed = sample, False
         narrower = FORMATS[precision.computed_in or fmt.name]
         self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
@@ -69,110 +72,117 @@ class Rounder:
         self._flushes = sample % 2 == 1
         self._flushes_below = self._fmt.tiny * (HEADROOM if sample % 4 == 1 else 1)
         self._keeps_ties = sample % 3 == 2
-        self._random, self._factors = random.Random(sample), _factor_pool(self._fmt.roundoff)
+        self._random, self._factors = random.Random(sample), _factor_pool(xp, self._fmt.roundoff)
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
         self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
-        self._damping: dict[tuple[int, ...], Array] = {}
+        self._damping: dict[tuple[int, ...], Tensor] = {}
 
     def narrowed(self, name: str) -> "Rounder":
-        narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample)
+        narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample, self.xp)
         narrower._random = self._random
         return narrower
 
-    def lead_with(self, upstream: Array) -> None:
-        self._damping[upstream.shape] = np.where(upstream == 0, 1, np.minimum(np.abs(upstream), 1))
+    def on(self, xp: Any) -> "Rounder":
+        """The same sample, for arrays of another module."""
+        return Rounder(self._fmt, self.precision, self.sample, xp)
+
+    def lead_with(self, upstream: Tensor) -> None:
+        self._damping[upstream.shape] = self.xp.where(upstream == 0, 1, self.xp.minimum(self.xp.abs(upstream), 1))
 
     def noise(self, shape: tuple[int, ...]) -> Any:
         if self._nearest or self._keeps_ties:
             return 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER)
         size = math.prod(shape)
         if size > _POOL:
-            return np.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
+            return self.xp.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
         start = self._random.getrandbits(16)
-        return _noise_pool()[start : start + size].reshape(shape)
+        return _noise_pool(self.xp)[start : start + size].reshape(shape)
 
-    def _noise_and_factor(self, values: Array) -> tuple[Any, Any]:
+    def _noise_and_factor(self, values: Tensor) -> tuple[Any, Any]:
         """The same noise, and 1 + that many roundoffs. Nearly every simulated operation comes here."""
         if self._nearest or self._keeps_ties or values.size > _POOL:
             noise = self.noise(values.shape)
             return noise, 1 + noise * self._fmt.roundoff
         start = self._random.getrandbits(16)
         part = slice(start, start + values.size)
-        return _noise_pool()[part].reshape(values.shape), self._factors[part].reshape(values.shape)
+        return _noise_pool(self.xp)[part].reshape(values.shape), self._factors[part].reshape(values.shape)
 
     def scalar_noise(self) -> float:
         return (2 * self._random.random() - 1) * JITTER
 
-    def input(self, values: Array) -> Array:
+    def input(self, values: Tensor) -> Tensor:
         if self._keeps_ties:
             return self.flushed_input(values)
         jittered = values * (1 + self.noise(values.shape) * self._fmt.roundoff)
         if self._fmt is _FLOAT64:
-            jittered = np.where(np.isinf(jittered), values, jittered)
+            jittered = self.xp.where(self.xp.isinf(jittered), values, jittered)
         return self.flushed_input(jittered)
 
-    def flushed_input(self, values: Array) -> Array:
+    def flushed_input(self, values: Tensor) -> Tensor:
         tiny = self._fmt.accumulator.tiny
-        return np.where(np.abs(values) < tiny, values * 0, values) if self._flushes else values
+        return self.xp.where(self.xp.abs(values) < tiny, values * 0, values) if self._flushes else values
 
-    def rounded(self, exact: Array, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Array:
+    def rounded(self, exact: Tensor, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Tensor:
         """The result of one inexact elementwise operation on `operands`."""
         if not exact.size:
             return exact
-        size, (noise, factor) = np.abs(exact), self._noise_and_factor(exact)
-        result = _to_nearest(exact, self._nearest) if self._nearest else exact * factor
+        size, (noise, factor) = self.xp.abs(exact), self._noise_and_factor(exact)
+        result = _to_nearest(self.xp, exact, self._nearest) if self._nearest else exact * factor
         # On small arrays argmax is quicker than max, and it too finds a NaN.
-        if not size.item(size.argmax()) <= self._max / headroom / 2:
+        if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
             limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
-            result = self._poison(np.where(np.isinf(result), exact, result), size > limit, operands)
+            result = self._poison(self.xp.where(self.xp.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)
         least = size * damping if self._damping else size
-        if least.item(least.argmin()) >= HEADROOM * self._fmt.tiny:
+        if least.ravel()[least.argmin()] >= HEADROOM * self._fmt.tiny:
             return result
         if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
-            size = np.where((size == 0) & _all_regular(operands), _FLOAT64.subnormal, size)
+            size = self.xp.where((size == 0) & _all_regular(self.xp, operands), _FLOAT64.subnormal, size)
         return self._underflow(result * damping, size * damping, noise) / damping
 
-    def transcendental(self, exact: Array, operands: tuple[Any, ...], *, absolute: bool) -> Array:
+    def transcendental(self, exact: Tensor, operands: tuple[Any, ...], *, absolute: bool) -> Tensor:
         """Likewise for a library function. `absolute` marks those whose fast versions are imprecise near zero."""
         if self.precision.fast_math:
             exact = exact * (1 + self.noise(exact.shape) * FAST_MATH_RELATIVE)
             exact = exact + self.noise(exact.shape) * FAST_MATH_ABSOLUTE * absolute
-        return self.rounded(np.asarray(exact), operands)
+        return self.rounded(self.xp.asarray(exact), operands)
 
-    def summed(self, exact: Array, magnitude: Array, terms: Any, infinite: Any) -> Array:
+    def summed(self, exact: Tensor, magnitude: Tensor, terms: Any, infinite: Any) -> Tensor:
         """A sum of `terms` numbers whose sizes add up to `magnitude`. `infinite` marks sums with an infinite term."""
         limit = self._sums.max / HEADROOM
-        is_in_range = np.maximum.reduce(magnitude, None, initial=0) <= limit
-        bound = (magnitude if is_in_range else np.where(np.isinf(magnitude), 0, magnitude)) * self._sums.roundoff
-        bound = bound * error_growth(terms)
+        is_in_range = not magnitude.size or magnitude.ravel()[magnitude.argmax()] <= limit
+        finite = magnitude if is_in_range else self.xp.where(self.xp.isinf(magnitude), 0, magnitude)
+        bound = finite * self._sums.roundoff
+        bound = bound * _error_growth(self.xp, terms)
         if self._flushes:  # any term may have been flushed on its way in
-            bound = bound + np.minimum(magnitude, self._fmt.accumulator.tiny * terms)
-        result = np.asarray(exact + self.noise(exact.shape) * bound)
+            bound = bound + self.xp.minimum(magnitude, self._fmt.accumulator.tiny * terms)
+        result = self.xp.asarray(exact + self.noise(exact.shape) * bound)
         if is_in_range:
             return self.rounded(result, (result,))
-        overflows = (magnitude > limit) & ((terms > 1) | np.isinf(magnitude)) & np.logical_not(infinite)
+        overflows = (magnitude > limit) & ((terms > 1) | self.xp.isinf(magnitude)) & self.xp.logical_not(infinite)
         self.overflowed |= bool(overflows.any())
-        return self.rounded(np.where(overflows, np.nan, result), (result,))
+        return self.rounded(self.xp.where(overflows, math.nan, result), (result,))
 
-    def in_accumulator(self, values: Array) -> Array:
-        return np.asarray(values * (1 + self.noise(values.shape) * self._fmt.accumulator.roundoff))
+    def accumulator_jitter(self, shape: tuple[int, ...]) -> Tensor:
+        return 1 + self.noise(shape) * self._fmt.accumulator.roundoff
 
-    def matmul_operand(self, values: Array) -> Array:
+    def matmul_operand(self, values: Tensor) -> Tensor:
         return values * (1 + self.noise(values.shape) * TF32_ROUNDOFF) if self.precision.tf32 else values
 
-    def _poison(self, result: Array, too_large: Array, operands: tuple[Any, ...]) -> Array:
-        too_large = too_large & (np.isfinite(result) | _all_regular(operands))
+    def _poison(self, result: Tensor, too_large: Tensor, operands: tuple[Any, ...]) -> Tensor:
+        too_large = too_large & (self.xp.isfinite(result) | _all_regular(self.xp, operands))
         self.overflowed |= bool(too_large.any())
-        return np.where(too_large, np.nan, result)
+        return self.xp.where(too_large, math.nan, result)
 
-    def _underflow(self, result: Array, size: Array, noise: Any) -> Array:
+    def _underflow(self, result: Tensor, size: Tensor, noise: Any) -> Tensor:
         fmt, keeps_subnormals = self._fmt, self._keeps_subnormals
         small = (size < HEADROOM * fmt.tiny) & (size > 0)
         if not small.any():  # only exact zeros
             return result
-        spaced = np.copysign(np.abs(size + noise * fmt.subnormal / 2), result)
-        result = np.where(small & (size < fmt.tiny), spaced, result)
+        spaced = self.xp.copysign(self.xp.abs(size + noise * fmt.subnormal / 2), result)
+        result = self.xp.where(small & (size < fmt.tiny), spaced, result)
         if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
-            return np.where(size < (fmt.subnormal if keeps_subnormals else self._flushes_below), result * 0, result)
+            return self.xp.where(
+                size < (fmt.subnormal if keeps_subnormals else self._flushes_below), result * 0, result
+            )
         return result

@@ -1,15 +1,17 @@
 """An ndarray whose every inexact operation goes through a `Rounder`. Plain NumPy code runs on it unchanged."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diffcheck.strategies.formats import Array
 
+from .namespace import Tensor
 from .rounding import HEADROOM, Rounder
 
 _rounder: ContextVar[Rounder] = ContextVar("rounder")
@@ -55,31 +57,32 @@ def _plain(value: Any) -> Any:
 
 
 def _is_inexact(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
+    return hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind == "f"
 
 
 def simulated(value: Any) -> Any:
-    if _is_inexact(value):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
         return np.asarray(value).view(Simulated)
     return type(value)(map(simulated, value)) if type(value) in (list, tuple) else value
 
 
 def contracted(
     rounder: Rounder, contract: Any, operands: tuple[Any, ...], terms: Any = None, is_matmul: bool = True
-) -> Array:
+) -> Tensor:
     """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
+    xp = rounder.xp
 
-    def run(change: Any) -> Array:
-        return np.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
+    def run(change: Any) -> Tensor:
+        return xp.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
 
-    magnitude = np.abs(run(np.abs))
-    has_inf = np.isinf(magnitude).any() and any(np.isinf(each).any() for each in operands if _is_inexact(each))
+    magnitude = xp.abs(run(xp.abs))
+    has_inf = bool(xp.isinf(magnitude).any()) and any(xp.isinf(each).any() for each in operands if _is_inexact(each))
     if terms is None:
-        terms = operands[0].shape[-1] if contract is np.matmul else np.abs(run(np.ones_like))
-    return rounder.summed(run(rounder.matmul_operand if is_matmul else np.asarray), magnitude, terms, has_inf)
+        terms = operands[0].shape[-1] if contract is np.matmul else xp.abs(run(xp.ones_like))
+    return rounder.summed(run(rounder.matmul_operand if is_matmul else xp.asarray), magnitude, terms, has_inf)
 
 
-def elementwise(rounder: Rounder, name: str, exact: Array, operands: tuple[Any, ...]) -> Array:
+def elementwise(rounder: Rounder, name: str, exact: Tensor, operands: tuple[Any, ...]) -> Tensor:
     """The result of the NumPy ufunc called `name`."""
     if name in _PLAIN:
         return rounder.rounded(exact, operands)
@@ -88,31 +91,47 @@ def elementwise(rounder: Rounder, name: str, exact: Array, operands: tuple[Any, 
     return exact if name in _EXACT else rounder.transcendental(exact, operands, absolute=name not in _RELATIVE)
 
 
-def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kwargs: dict[str, Any]) -> Any:
-    reduce = getattr(ufunc, method)
-    exact = np.asarray(reduce(values, **kwargs))
-    if ufunc.__name__ in _EXACT or not _is_inexact(exact) or not values.size:
+def _terms(xp: Any, values: Tensor, exact: Tensor, along: int | None) -> Any:
+    return values.size // exact.size if along is None else xp.cumsum(xp.ones_like(values), along)
+
+
+def summed_along(rounder: Rounder, reduce: Callable[[Tensor], Tensor], values: Tensor, along: int | None) -> Tensor:
+    """`reduce` sums: whole rows, or cumulatively `along` an axis."""
+    xp = rounder.xp
+    exact = xp.asarray(reduce(values))
+    if not values.size:
         return exact
-    if method == "reduce":
-        terms: Any = values.size // exact.size
-    else:
-        terms = np.add.accumulate(np.ones(values.shape), axis=kwargs.get("axis", 0))
-    if ufunc is np.add:
-        magnitude = reduce(np.abs(values), **kwargs)
-        infinite = np.isinf(magnitude).any() and np.isinf(reduce(np.where(np.isinf(values), np.inf, 0), **kwargs))
-        return rounder.summed(exact, magnitude, terms, infinite)
-    # A product's relative errors add up as a sum's absolute ones do.
-    drifted = exact * (1 + rounder.summed(np.zeros(exact.shape), np.ones(exact.shape), terms, False))
-    nonzero = getattr(np.logical_and, method)(values, **kwargs | {"dtype": bool})
-    return rounder.rounded(np.asarray(drifted), (nonzero,), headroom=HEADROOM)
+    magnitude = xp.asarray(reduce(xp.abs(values)))
+    infinite = bool(xp.isinf(magnitude).any()) and xp.isinf(reduce(xp.where(xp.isinf(values), math.inf, 0)))
+    return rounder.summed(exact, magnitude, _terms(xp, values, exact, along), infinite)
 
 
-def _scatter_add(rounder: Rounder, target: Array, index: Any, values: Any) -> None:
-    magnitude, terms = np.abs(target), np.zeros(target.shape)
-    np.add.at(target, index, values)
-    np.add.at(magnitude, index, np.abs(values))
-    np.add.at(terms, index, 1.0)
-    target[...] = np.where(terms > 0, rounder.summed(target, magnitude, terms, bool(np.isinf(values).any())), target)
+def multiplied_along(rounder: Rounder, reduce: Callable[[Tensor], Tensor], values: Tensor, along: int | None) -> Tensor:
+    """Likewise for a product, whose relative errors add up as a sum's absolute ones do."""
+    xp = rounder.xp
+    exact = xp.asarray(reduce(values))
+    if not values.size:
+        return exact
+    drift = rounder.summed(xp.zeros_like(exact), xp.ones_like(exact), _terms(xp, values, exact, along), False)
+    nonzero = reduce(xp.where(values == 0, 0.0, 1.0)) != 0
+    return rounder.rounded(xp.asarray(exact * (1 + drift)), (nonzero,), headroom=HEADROOM)
+
+
+def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kwargs: dict[str, Any]) -> Any:
+    reduce = partial(getattr(ufunc, method), **kwargs)
+    if ufunc.__name__ in _EXACT or ufunc.__name__.startswith("logical") or not _is_inexact(values):
+        return np.asarray(reduce(values))
+    along = None if method == "reduce" else kwargs.get("axis", 0)
+    return (summed_along if ufunc is np.add else multiplied_along)(rounder, reduce, values, along)
+
+
+def scatter_add(rounder: Rounder, target: Tensor, index: Any, values: Any) -> None:
+    xp = rounder.xp
+    magnitude, terms = xp.abs(target), xp.zeros_like(target)
+    xp.add.at(target, index, values)
+    xp.add.at(magnitude, index, xp.abs(values))
+    xp.add.at(terms, index, 1.0)
+    target[...] = xp.where(terms > 0, rounder.summed(target, magnitude, terms, bool(xp.isinf(values).any())), target)
 
 
 class Simulated(np.ndarray[Any, Any]):
@@ -128,7 +147,7 @@ class Simulated(np.ndarray[Any, Any]):
             )
         out = kwargs.pop("out", (None,))[0]
         if method == "at":
-            return _scatter_add(rounder, *operands) if ufunc is np.add else ufunc.at(*operands)
+            return scatter_add(rounder, *operands) if ufunc is np.add else ufunc.at(*operands)
         if method in ("reduce", "accumulate"):
             result = _reduction(rounder, ufunc, method, operands[0], kwargs)
         elif ufunc.signature is not None:
@@ -160,7 +179,7 @@ class Simulated(np.ndarray[Any, Any]):
         return item if type(item) is Simulated else simulated(item)  # one element would leave the simulation
 
 
-def opaque(rounder: Rounder, exact: Array, terms: int) -> Array:
+def opaque(rounder: Rounder, exact: Array, terms: int) -> Tensor:
     """The result of a routine whose steps can't be seen: accurate relative to its largest element, at best."""
     largest = np.abs(exact).max(initial=0, where=np.isfinite(exact))
     return rounder.summed(exact, np.full(exact.shape, largest), terms, False)

@@ -13,6 +13,7 @@ _QKV = "q[B, H, Lq, D], k[B, H, Lk, D], v[B, H, Lk, D]"
 _COMMON: dict[str, Any] = {
     "scale": (None, None, 1.0, 0.1),
     "reduces": "Lk",
+    "rows": "B H",
     "gaps": dict.fromkeys(("torch forward", "torch second"), "only the math back end has such a rule"),
     "invariants": [Invariant("the gradient of v sums to that of the output", ("gradient of v",), -2)],
 }

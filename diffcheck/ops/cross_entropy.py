@@ -29,6 +29,7 @@ def _jax_cross_entropy(
 
 @op(
     "logits[N, C]: logits, target[N]: ids(C, ignore_index)",
+    rows="N",
     ignore_index=_IGNORED,
     label_smoothing=_SMOOTHING,
     reduction=REDUCTIONS,
@@ -112,6 +113,7 @@ def _jax_soft_cross_entropy(
 
 @op(
     "logits[N, C]: logits, target[N, C]: fixed distribution",
+    rows="N",
     label_smoothing=_SMOOTHING,
     reduction=REDUCTIONS,
     torch=lambda F, logits, target, **options: F.cross_entropy(logits, target, **options),
@@ -131,6 +133,7 @@ def _jax_nll(jnp: Any, x: Tensor, target: Tensor, ignore_index: int, reduction: 
 
 @op(
     "x[N, C]: logits, target[N]: ids(C, ignore_index)",
+    rows="N",
     ignore_index=_IGNORED,
     reduction=REDUCTIONS,
     reduces="N",

@@ -1,7 +1,7 @@
 """How an op is declared: its domain, reference, bindings and invariants in one place."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -46,6 +46,7 @@ class Op:
     exempt: Callable[[Case, str, tuple[int, ...]], Any] = lambda case, slot, shape: np.False_
     alters_gradient: tuple[str, ...] = ()  # options that, unless None or False, make it differ from the derivative
     gaps: Mapping[str, str] = field(default_factory=dict)  # why a path, such as "torch forward", refuses it
+    rows: tuple[str, ...] = ()  # leading dimensions along which a large case can be judged in blocks
 
     def is_derivative(self, options: Mapping[str, Any]) -> bool:
         return all(options[name] is None or options[name] is False for name in self.alters_gradient)
@@ -145,6 +146,7 @@ def op(
     requires: Callable[..., bool] = lambda: True,
     alters_gradient: Sequence[str] = (),
     gaps: Mapping[str, str] | None = None,
+    rows: str = "",
     **options: Option,
 ) -> Callable[[Reference], Reference]:
     """Adds the decorated reference to the catalogue.
@@ -155,9 +157,11 @@ def op(
     `requires` takes dimensions and options by name, and says whether they go together.
     `alters_gradient` names the options, such as a padding id, that make the gradient differ from the derivative.
     `gaps` says why an execution path refuses the op: {"torch forward": "no forward-mode rule"}.
+    `rows` names leading dimensions of the first input and the one output whose slices don't affect each other.
     """
     domain = make_domain(spec, options, sizes, batch_ranks, reduces, requires)
     altering = tuple(require_known("option", each, options) for each in alters_gradient)
+    independent = tuple(require_known("dimension", each, domain.dims) for each in rows.split())
     bindings = {backend: binding for backend, binding in (("torch", torch), ("jax", jax)) if binding is not None}
 
     def register(reference: Reference) -> Reference:
@@ -165,9 +169,8 @@ def op(
         if key in CATALOGUE and CATALOGUE[key].reference.__module__ != reference.__module__:
             owner = CATALOGUE[key].reference.__module__
             raise UsageError(f"An op named {key} is already declared in {owner}. Pass another name=.")
-        CATALOGUE[key] = Op(
-            key, domain, reference, bindings, tuple(invariants), alters_gradient=altering, gaps=gaps or {}
-        )
+        declared = Op(key, domain, reference, bindings, tuple(invariants), alters_gradient=altering, rows=independent)
+        CATALOGUE[key] = replace(declared, gaps=gaps or {})
         return reference
 
     return register

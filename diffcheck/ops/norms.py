@@ -44,6 +44,7 @@ def _jax_layer_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor,
 
 @op(
     "x[..., N], weight[N], bias[N]",
+    rows="...",
     eps=_EPS,
     torch=lambda F, x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     jax=_jax_layer_norm,
@@ -61,6 +62,7 @@ def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> 
 
 @op(
     "x[..., N], weight[N]",
+    rows="...",
     eps=(_MACHINE_EPS, *_EPS),
     torch=lambda F, x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     jax=_jax_rms_norm,

@@ -10,7 +10,7 @@ from .declaration import Rule, op
 _GAPS = {"torch compile": "torch.compile leaves recurrent layers to eager mode"}
 # Every implementation loops over time, many of them in Python.
 _LAYER: dict[str, Any] = {"sizes": {"T": range(1, 258)}, "reduces": "", "gaps": _GAPS}
-_LSTM = _LAYER | {"gaps": _GAPS | {"torch forward": "oneDNN's float32 kernel has no such rule"}}
+_LSTM: dict[str, Any] = _LAYER | {"gaps": _GAPS | {"torch forward": "oneDNN's float32 kernel has no such rule"}}
 _LSTM_WEIGHTS = "w_ih[4*H, I]: weight, w_hh[4*H, H]: weight, bias[4*H]"
 
 

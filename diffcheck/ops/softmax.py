@@ -33,6 +33,7 @@ def through_maximum(xp: Namespace, p: Tensor, gradient: Tensor, total: Tensor, a
 
 @op(
     "x[..., N]: logits",
+    rows="...",
     axis=Axis(),
     torch=lambda torch, x, axis: torch.softmax(x, axis),
     jax=lambda jax, x, axis: jax.nn.softmax(x, axis),
@@ -45,6 +46,7 @@ def softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
 
 @op(
     "x[..., N]: logits",
+    rows="...",
     axis=Axis(),
     torch=lambda torch, x, axis: torch.log_softmax(x, axis),
     jax=lambda jax, x, axis: jax.nn.log_softmax(x, axis),
@@ -57,6 +59,7 @@ def log_softmax(xp: Namespace, x: Tensor, axis: int) -> Rule:
 
 @op(
     "x[..., N]: logits",
+    rows="...",
     axis=Axis(),
     keepdims=KEEPDIMS,
     torch=lambda torch, x, axis, keepdims: torch.logsumexp(x, axis, keepdim=keepdims),

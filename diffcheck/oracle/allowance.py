@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from diffcheck.case import Case, is_gradient
-from diffcheck.native.namespace import Namespace
+from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.precision import Precision
+from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, Rounder
-from diffcheck.native.simulator import rounding_with, simulated
+from diffcheck.native.simulator import rounding_with
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, Format, is_float
 
@@ -27,34 +28,34 @@ def widen(array: Any) -> Array:
     return plain.astype(np.float64) if is_float(plain) else plain
 
 
-def evaluate(op: Op, case: Case, xp: Namespace) -> Results:
+def evaluate(op: Op, case: Case, xp: Namespace, on: Processor = HOST) -> Results:
     """The reference in float64."""
-    inputs = {name: widen(array) for name, array in case.inputs.items()}
-    results = op.evaluate(xp, inputs, case.options, [widen(array) for array in case.upstream])
-    return {slot: widen(result) for slot, result in results.items()}
+    inputs = {name: on.upload(widen(array)) for name, array in case.inputs.items()}
+    results = op.evaluate(xp, inputs, case.options, [on.upload(widen(array)) for array in case.upstream])
+    return {slot: widen(on.download(result)) for slot, result in results.items()}
 
 
-def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool) -> Results:
+def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool, on: Processor = HOST) -> Results:
     """The reference with one sample of rounding errors."""
-    originals: dict[int, Array] = {}
+    originals: dict[int, Tensor] = {}
 
-    def rounded(array: Array) -> Any:
+    def rounded(array: Array) -> Tensor:
+        wide = on.upload(widen(array))
         if not is_float(array):
-            return array
-        wide = widen(array)
-        jittered = simulated(rounder.input(wide) if jitter_inputs else rounder.flushed_input(wide))
+            return on.simulated(wide)
+        jittered = on.simulated(rounder.input(wide) if jitter_inputs else rounder.flushed_input(wide))
         originals[id(jittered)] = wide
         return jittered
 
     leading = case.upstream if rounder.takes_upstream_first else ()
     for array in leading:
-        rounder.lead_with(widen(array))
+        rounder.lead_with(on.upload(widen(array)))
     inputs = {name: rounded(array) for name, array in case.inputs.items()}
     upstream = [rounded(array) for array in case.upstream]
     with rounding_with(rounder):
-        xp = Namespace(exact=lambda array: originals.get(id(array), array), inexact=rounder.in_accumulator)
+        xp = on.simulating_namespace(rounder, lambda array: originals.get(id(array)))
         results = op.evaluate(xp, inputs, case.options, upstream)
-    return {slot: np.asarray(result) for slot, result in results.items() if is_gradient(slot) or not leading}
+    return {slot: on.download(result) for slot, result in results.items() if is_gradient(slot) or not leading}
 
 
 def own_roundoff(values: Array, fmt: Format) -> Array:
@@ -75,12 +76,13 @@ class Allowance:
         sample: Callable[[Rounder], Mapping[str, Array]],
         fmt: Format,
         precision: Precision,
+        xp: Any = np,
     ) -> None:
         self.truth = truth
         self.bounds = dict(least)
         self.overflowed = False
         self.samples = 0
-        self._sample, self._fmt, self._precision = sample, fmt, precision
+        self._sample, self._fmt, self._precision, self._xp = sample, fmt, precision, xp
 
     def refine(self, limit: int) -> bool:
         """Draws the next batch of samples; False if there is none left."""
@@ -88,7 +90,7 @@ class Allowance:
             return False
         target = min(self.samples + 1 + self.samples // 6, limit)
         for index in range(self.samples, target):
-            rounder = Rounder(self._fmt, self._precision, index)
+            rounder = Rounder(self._fmt, self._precision, index, self._xp)
             for slot, values in self._sample(rounder).items():
                 truth = self.truth[slot]
                 deviation = CONSTANT * np.abs(np.subtract(values, truth, dtype=np.float64))

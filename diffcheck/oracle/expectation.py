@@ -9,6 +9,7 @@ import numpy as np
 from diffcheck.case import Case, is_gradient
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import STRICT, Precision
+from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, Rounder
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, is_float
@@ -40,6 +41,12 @@ class _Error:
     bounds: Array
     excused: Array  # elements that differ where the allowance is unbounded
 
+    def relative(self, worst: float) -> tuple[float, float]:
+        """The error and the allowance of the worst element, over the size of the largest."""
+        scale = np.abs(self.expected).max(initial=0, where=np.isfinite(self.expected))
+        allowed = float(self.bounds.flat[self.ratios.argmax()] / np.float64(scale))
+        return worst * allowed, allowed
+
 
 def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | None:
     """Floating-point results have the case's dtype; any integer type will do for the others."""
@@ -52,20 +59,33 @@ def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | Non
 
 
 class Expectation:
-    def __init__(self, op: Op, case: Case, precision: Precision = STRICT, samples: int = FULL_SAMPLES) -> None:
-        self.op, self.case, self._precision = op, case, precision
+    def __init__(
+        self,
+        op: Op,
+        case: Case,
+        precision: Precision = STRICT,
+        samples: int = FULL_SAMPLES,
+        processor: Processor = HOST,
+    ) -> None:
+        self.op, self.case, self._precision, self._processor = op, case, precision, processor
         self.samples = samples  # the most that may be drawn; it can be raised later
-        xp = Namespace()
+        xp = processor.namespace()
         self.truth, self._least = self._truth_and_least(xp)
         self._has_kinks = xp.met_kink
-        self.allowance = Allowance(self.truth, self._least, self._sample, case.format, precision)
+        self.allowance = Allowance(self.truth, self._least, self._sample, case.format, precision, processor.xp)
+
+    def _evaluate(self, xp: Namespace) -> Results:
+        return evaluate(self.op, self.case, xp, self._processor)
+
+    def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
+        return simulate(self.op, self.case, rounder, jitter_inputs=jitter_inputs, on=self._processor)
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
-        truth = evaluate(self.op, self.case, xp)
+        truth = self._evaluate(xp)
         return truth, {slot: own_roundoff(values, self.case.format) for slot, values in truth.items()}
 
     def _sample(self, rounder: Rounder) -> Results:
-        return simulate(self.op, self.case, rounder, jitter_inputs=True)
+        return self._simulate(rounder, jitter_inputs=True)
 
     def _totals(self, results: Mapping[str, Array]) -> Results:
         return {says: np.asarray(total) for says, total in self.op.totals(results, self.case.options).items()}
@@ -74,10 +94,10 @@ class Expectation:
     def _invariants(self) -> Allowance:
         def sample(rounder: Rounder) -> Results:
             # Without the input jitter, which would excuse anything where the case is ill conditioned.
-            return self._totals(simulate(self.op, self.case, rounder, jitter_inputs=False))
+            return self._totals(self._simulate(rounder, jitter_inputs=False))
 
         truth, least = self._totals(self.truth), self._totals(self._least)
-        return Allowance(truth, least, sample, self.case.format, self._precision)
+        return Allowance(truth, least, sample, self.case.format, self._precision, self._processor.xp)
 
     @cached_property
     def subgradients(self) -> dict[str, tuple[Array, Array, Array]]:
@@ -208,11 +228,14 @@ class Expectation:
 
     def _record(self, verdict: Verdict, kind: Kind, slot: str, error: _Error) -> None:
         worst = float(error.ratios.max(initial=0))
+        if kind is Kind.VALUE and worst > verdict.closeness:
+            verdict.worst = error.relative(worst)
         verdict.closeness = max(verdict.closeness, worst)
         if worst > FAILS_AT:
             index = tuple(map(int, np.unravel_index(np.argmax(error.ratios), error.ratios.shape)))
             numbers = (float(error.got[index]), float(error.expected[index]), FAILS_AT * float(error.bounds[index]))
-            verdict.mismatches.append(Mismatch(kind, slot, "", index, *numbers, np.asarray(error.ratios > FAILS_AT)))
+            failing = np.asarray(error.ratios > FAILS_AT)
+            verdict.mismatches.append(Mismatch(kind, slot, "", index, *numbers, failing, ratios=error.ratios))
         elif worst > 1:
             verdict.status = Status.UNDECIDED
         elif error.excused.any() and verdict.status is Status.PASSED:

@@ -2,17 +2,19 @@
 
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
+from diffcheck.frameworks.gpu_errors import ContextLost, is_out_of_memory
 from diffcheck.strategies.formats import Array
 
 from .verdict import Kind, Mismatch, Status, Verdict
 
 _REPEATED_UP_TO = 20_000  # elements; beyond that a second run costs a slow kernel more than it is likely to show
+_STEADY_AFTER, _THEN_EVERY = 40, 5
 
 Compare = Callable[[Mapping[str, Array | None]], Verdict]
 
@@ -25,7 +27,7 @@ def _bits(outcome: Outcome) -> list[bytes | None]:
     return [None if result is None else result.tobytes() for result in outcome.results.values()]
 
 
-def _crash(error: Exception, kind: Kind) -> Verdict:
+def crash(error: Exception, kind: Kind) -> Verdict:
     summary = traceback.format_exception_only(error)[0].strip().splitlines()[0][:500]
     return Verdict(Status.FAILED, [Mismatch(kind, type(error).__name__, summary)])
 
@@ -38,36 +40,55 @@ def _assess(compare: Compare, outcome: Outcome) -> Verdict:
     return verdict
 
 
+@dataclass
+class Repeats:
+    """Which cases run twice: every one, until a subject on the CPU has repeated itself bit for bit many times."""
+
+    is_always: bool = True
+    _asked: int = 0
+
+    def is_due(self, case: Case) -> bool:
+        if sum(array.size for array in case.args) > _REPEATED_UP_TO:
+            return False
+        self._asked += 1
+        return self.is_always or self._asked <= _STEADY_AFTER or self._asked % _THEN_EVERY == 0
+
+
 class Trial:
     """A subject's runs on one case. Each is made once, however often it is judged: a race may not recur."""
 
-    def __init__(self, subject: Runs, case: Case) -> None:
-        self._subject, self._case = subject, case
+    def __init__(self, subject: Runs, case: Case, repeats: Repeats | None = None) -> None:
+        self._subject, self._case, self._repeats = subject, case, repeats or Repeats()
         self.first = self._attempt(interleaved=False)
 
     def _attempt(self, *, interleaved: bool) -> Outcome | Exception:
         try:
             return self._subject.run(self._case, interleaved=interleaved)
-        except UsageError:
+        except (UsageError, ContextLost):
             raise
         except Exception as error:
+            if is_out_of_memory(error):  # that says nothing about the case
+                raise
             return error
 
     @cached_property
     def _second(self) -> Outcome | Exception:
-        return self._attempt(interleaved=True)
+        return self._attempt(interleaved=True) if self._repeats.is_due(self._case) else self.first
 
     def judge(self, compare: Compare) -> Verdict:
         if isinstance(self.first, Unsupported):
             return Verdict(Status.UNSUPPORTED, reason=str(self.first))
         if isinstance(self.first, Exception):
-            return _crash(self.first, Kind.CRASH)
+            return crash(self.first, Kind.CRASH)
         verdict = _assess(compare, self.first)
-        if verdict.status is not Status.PASSED or sum(array.size for array in self._case.args) > _REPEATED_UP_TO:
+        if verdict.status not in (Status.PASSED, Status.UNDECIDED) or self._second is self.first:
             return verdict
+        if isinstance(self._second, Outcome) and _bits(self._second) == _bits(self.first):
+            return verdict
+        self._repeats.is_always = True
         if isinstance(self._second, Exception):
-            return _crash(self._second, Kind.UNREPEATABLE)
+            return crash(self._second, Kind.UNREPEATABLE)
         # Results may differ from run to run, as those of atomic adds do, while they stay within the allowance.
-        if _bits(self._second) != _bits(self.first) and (mismatches := _assess(compare, self._second).mismatches):
+        if mismatches := _assess(compare, self._second).mismatches:
             return Verdict(Status.FAILED, [replace(each, kind=Kind.UNREPEATABLE) for each in mismatches])
         return verdict

@@ -44,6 +44,7 @@ class Mismatch:
     expected: float = math.nan
     allowed: float = math.nan  # the error beyond which it is a failure
     failing: Array = field(default_factory=lambda: np.asarray(True))  # every element that is beyond it
+    ratios: Array | None = field(default=None, kw_only=True)  # each element's error over its allowance
 
     @property
     def key(self) -> tuple[Kind, str]:
@@ -61,6 +62,7 @@ class Verdict:
     status: Status
     mismatches: list[Mismatch] = field(default_factory=list)
     closeness: float = 0.0  # the largest error over its allowance
+    worst: tuple[float, float] | None = None  # that error and its allowance, over the largest element of its result
     samples: int = 0  # of simulated rounding that it took
     compared: set[str] = field(default_factory=set)  # the outputs and gradients
     exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed

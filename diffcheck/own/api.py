@@ -42,6 +42,7 @@ def _search(
         if reported.is_enough:
             break
         checked = explore(prepared.search, dtype, replace(budget, examples=examples), reported, keep)
+        report.checks.append(checked)
         report.findings += checked.findings
         report.counts.update({str(status): count for status, count in checked.counts.items()})
         report.problems += [f"{dtype}: {checked.inconclusive}"] * bool(checked.inconclusive)
@@ -63,9 +64,9 @@ def valid_budget(examples: Any, seed: Any, timeout: Any) -> Budget:
     return Budget(int(examples), int(seed))
 
 
-def run_check(prepared: Ready, budget: Budget, fixtures: str | os.PathLike[str] | None) -> Report:
-    test = scope.active[-1] if scope.active and fixtures is None else None
-    folder = Path(fixtures) if fixtures is not None else test.folder if test else None
+def run_check(prepared: Ready, budget: Budget, out: str | os.PathLike[str] | None) -> Report:
+    test = scope.active[-1] if scope.active and out is None else None
+    folder = Path(out) if out is not None else test.folder if test else None
 
     def keep(finding: Finding) -> None:
         if test is not None:
@@ -100,7 +101,7 @@ def check(
     precision: str | Iterable[str] = "strict",
     isolate: bool = False,
     timeout: float = 10.0,
-    fixtures: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Checks `fn`'s values, gradients and side effects on hard inputs, and shrinks what fails.
 
@@ -112,12 +113,12 @@ def check(
     backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
     precision: "strict", "tf32", "fast-math", or a list of those.
     isolate: run `fn` in a child process, so that a segfault, or a call longer than `timeout` seconds, is a finding.
-    fixtures: a folder whose cases are replayed first, and into which findings are written.
+    out: a folder whose cases are replayed first, and into which findings are written.
     """
     budget = valid_budget(examples, seed, timeout)
     settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
     with quietly():
-        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, fixtures)
+        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, out)
 
 
 def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:

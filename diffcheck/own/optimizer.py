@@ -10,17 +10,15 @@ from typing import Any
 from diffcheck.case import Case
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings import fixture
-from diffcheck.findings.deviation import StepDeviation
+from diffcheck.findings.deviation import Harm, StepDeviation
 from diffcheck.findings.finding import SHARED
 from diffcheck.findings.known_step_deviations import step_deviations_for
 from diffcheck.frameworks.backends import make_step_subject, require_available
-from diffcheck.frameworks.isolation import Isolated
 from diffcheck.native.precision import Precision
 from diffcheck.optim import Optimizer, find_optimizer
 from diffcheck.optim.hyperparameters import completed, valid_value
 from diffcheck.optim.trajectory import GRADIENTS, Trajectory
 from diffcheck.optim.variants import varied
-from diffcheck.oracle.judge import Trial
 from diffcheck.search.explore import Budget
 from diffcheck.search.replay import Replayed, replay_case
 from diffcheck.search.step_diagnose import first_impression
@@ -33,7 +31,7 @@ from diffcheck.strategies.trajectories import DRAWN_STATE
 from .api import run_check, valid_budget
 from .factory import fit_factory, frameworks_of
 from .limits import Limits, as_list
-from .prepare import chosen_dtypes
+from .prepare import chosen_dtypes, equipped, probe
 from .report import Report
 
 _HONOURED_LIMITS = ("options", "contiguous", "in_place", "ranks")
@@ -120,7 +118,7 @@ def _with_frameworks_convention(search: StepSearch, dtype: str) -> StepSearch:
         return search
     if not matcher.matches():
         return replace(search, conventions=(own.name,))
-    either = StepDeviation(SHARED, own.name, backend, [search.name], "", algorithm=own)
+    either = StepDeviation(SHARED, own.name, backend, [search.name], "", harm=Harm.CONVENTION, algorithm=own)
     return replace(search, triage=replace(triage, deviations=[*triage.deviations, either]))
 
 
@@ -147,19 +145,18 @@ def prepare_optimizer(
     candidates = list(frameworks_of(factory, framework, optimizer.hyperparameters))
     for candidate, later in itertools.zip_longest(candidates, candidates[1:]):
         search = _in_framework(factory, optimizer, candidate, device or "cpu", limits)
-        subject = search.subject if timeout is None else Isolated.around(search.subject, timeout)
-        triage = replace(
-            search.triage, subject=subject, precision=Precision.named(as_list(precision, str)), strict=strict
-        )
+        model = Precision.named(as_list(precision, str))
+        subject = equipped(search.subject, model, timeout)
+        triage = replace(search.triage, subject=subject, precision=model, strict=strict)
         search = replace(search, triage=triage, conventions=named)
         try:
-            Trial(subject, _ordinary_case(search, chosen[0]))
+            probe(subject, _ordinary_case(search, chosen[0]))
             break
         except UsageError:  # it returned the other framework's kind of optimizer
             subject.close()
             if later is None:
                 raise
-    if not named and not strict:
+    if not named and not strict and search.subject.pending is None:
         search = _with_frameworks_convention(search, chosen[0])
     whose = "" if named else f", as {'optax' if search.subject.backend == 'jax' else 'torch'}'s own is"
     checked_as = f"It was checked as {optimizer.title} with {' and '.join(search.conventions)}{whose}."
@@ -182,7 +179,7 @@ def check_optimizer(
     precision: str | Iterable[str] = "strict",
     isolate: bool = False,
     timeout: float = 10.0,
-    fixtures: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Checks each step of an optimizer on hard trajectories, and shrinks what fails.
 
@@ -206,4 +203,4 @@ def check_optimizer(
             strict=strict,
             timeout=timeout if isolate else None,
         )
-        return run_check(prepared, budget, fixtures)
+        return run_check(prepared, budget, out)

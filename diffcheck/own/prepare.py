@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffcheck.case import Outcome, is_gradient
+from diffcheck.case import Case, Outcome, is_gradient
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.fixture import Fixture
 from diffcheck.findings.known_deviations import deviations_for
@@ -18,6 +18,7 @@ from diffcheck.frameworks.backends import (
     own_subject,
     require_available,
 )
+from diffcheck.frameworks.gpu_errors import ContextLost, context, is_out_of_memory
 from diffcheck.frameworks.isolation import Isolated
 from diffcheck.frameworks.paths import FORWARD, PATH_NAMES, PATHS, TANGENT_DTYPES, TANGENT_PATHS
 from diffcheck.frameworks.subject import Subject
@@ -37,6 +38,7 @@ from .signature import expected_call, fit
 from .spec import Spec, with_reference, without_reference
 
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
+_UNASKED_TIMEOUT = 600.0
 _NO_REFERENCE = "With no reference, gradients were checked by finite differences of the function's own forward."
 _FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
 
@@ -111,6 +113,35 @@ def _frameworks(request: Request) -> list[str]:
     return [each for each in likely if request.path in (None, *PATHS[each])] or likely
 
 
+def equipped(subject: Subject, precision: Precision, timeout: float | None) -> Subject:
+    """The subject with its precision set, and in a process of its own if that is asked for or the only way left."""
+    subject.tf32 = precision.tf32
+    if timeout is None and subject.device != "cpu" and context.is_lost:
+        timeout = _UNASKED_TIMEOUT
+    return subject if timeout is None else Isolated.around(subject, timeout)
+
+
+def probe(subject: Subject, case: Case) -> Outcome | Exception:
+    """A first run. What it does to a GPU is left for the search to meet and report."""
+    try:
+        return Trial(subject, case).first
+    except ContextLost as error:
+        subject.pending = error
+        return error.error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return error
+
+
+def _baseline(op: Op, subject: Subject) -> Subject | None:
+    if subject.device != "cpu" and context.is_lost:
+        return own_subject(op, "numpy" if subject.backend == "cupy" else subject.backend, "cpu", subject.path)
+    if (baseline := own_subject(op, subject.backend, subject.device, subject.path)) is not None:
+        baseline.tf32 = subject.tf32
+    return baseline
+
+
 def _op(
     request: Request, subject: Subject, dtypes: list[str], named: Iterable[str], limits: Limits
 ) -> tuple[Op, Subject | None, list[str]]:
@@ -119,7 +150,7 @@ def _op(
     if not isinstance(like, Spec):
         declared = find_op(like)
         op = replace(declared, domain=restricted(declared.domain, limits, list(named), dtypes))
-        return op, own_subject(declared, subject.backend, subject.device, subject.path), []
+        return op, _baseline(declared, subject), []
     domain = restricted(like.domain, limits, list(named), dtypes)
     if like.reference is None:
         return without_reference(like, domain, subject, dtypes[0]), None, [_NO_REFERENCE]
@@ -150,8 +181,8 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
     limits = replace(request.limits, options={**fitted.bound, **request.limits.options})
     in_place = in_place_names(declared.domain, limits)
     callee = replace(fitted.callee, in_place=in_place, backward=request.backward)
-    subject = make_subject(framework, callee, device, request.path)
-    subject = subject if request.timeout is None else Isolated.around(subject, request.timeout)
+    precision = Precision.named(as_list(request.precision, str))
+    subject = equipped(make_subject(framework, callee, device, request.path), precision, request.timeout)
     op, baseline, notes = _op(request, subject, dtypes, fitted.options, limits)
     if subject.path in TANGENT_PATHS and (op.knows != "gradients" or limits.forward_only):
         raise UsageError(f"The path {subject.path} needs an op with gradients: of the catalogue, or with a reference.")
@@ -166,7 +197,7 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
         ) from None
     if request.backward is not None and case.upstream:
         _fit_backward(request.backward, op, fitted.options, len(case.upstream))
-    probed = Trial(subject, case).first
+    probed = probe(subject, case)
     if isinstance(probed, TypeError) and not fitted.is_inspected and "argument" in str(probed):
         raise UsageError(
             f"{callee.origin} doesn't fit {op.name}: {str(probed).splitlines()[0]} {expected_call(op.name, op.domain)}"
@@ -178,13 +209,14 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
         raise UsageError(
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
         )
-    precision = Precision.named(as_list(request.precision, str))
     deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework, is_users=True)
     triage = Triage(op, subject, precision, deviations, baseline, request.strict, dtypes)
     prepared = Prepared(triage, not limits.forward_only, [*untested(op, limits), *_left_out(triage, limits)], notes)
+    if subject.pending is not None:
+        return prepared, True
     if isinstance(probed, Exception) and "numpy" not in str(probed).lower():  # a crash in the backward alone is a fault
-        probed = Trial(subject, replace(case, upstream=())).first
-    return prepared, isinstance(probed, Outcome)
+        probed = probe(subject, replace(case, upstream=()))
+    return prepared, isinstance(probed, Outcome) or is_out_of_memory(probed)
 
 
 def prepare(request: Request) -> Prepared:

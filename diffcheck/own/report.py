@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from diffcheck.findings.finding import Finding
 from diffcheck.oracle.verdict import JUDGED, Status
+from diffcheck.search.check import Check
 
 
 @dataclass(repr=False)
@@ -16,6 +17,7 @@ class Report:
     counts: Counter[str] = field(default_factory=Counter)  # cases by status
     not_tested: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # not public: one for each dtype, for the report page
 
     @property
     def ok(self) -> bool:

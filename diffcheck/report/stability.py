@@ -1,7 +1,9 @@
-"""The table of optimizer by scenario."""
+"""Stability results: the table of optimizer by scenario, and the stored form."""
 
 import itertools
+import json
 from collections import Counter
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -9,6 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from diffcheck.stability.trial import CRASHED, EXPLODED, NON_FINITE, STALLED, StabilityResult
+
+FORMAT = "diffcheck-stability"
+VERSION = 1
 
 _SHORT = {NON_FINITE: "non-finite", EXPLODED: "exploded", STALLED: "no progress", CRASHED: "crashed"}
 _KEY = "A cell has the final loss of a pass, or the cause of a failure."
@@ -22,7 +27,13 @@ def _cell(result: StabilityResult) -> Text:
     return Text(_SHORT[result.cause or ""], "yellow" if result.blame == "hyperparameters" else "bold red")
 
 
-def show_stability(results: list[StabilityResult], console: Console) -> None:
+def stability_json(results: list[StabilityResult], settings: dict[str, Any], hyperparameters: dict[str, Any]) -> str:
+    document = {"format": FORMAT, "version": VERSION, "settings": settings, "hyperparameters": hyperparameters}
+    return json.dumps(document | {"results": [result.record() for result in results]}, default=repr) + "\n"
+
+
+def show_stability(results: list[StabilityResult]) -> None:
+    console = Console(highlight=False)
     scenarios = list(dict.fromkeys(each.scenario for each in results))
     table = Table("optimizer", "backend", *scenarios, box=box.SIMPLE_HEAD, pad_edge=False)
     for (optimizer, backend), row in itertools.groupby(results, lambda each: (each.optimizer, each.backend)):

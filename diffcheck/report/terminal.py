@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .records import Record, Results
+from .records import Record
+from .results import Results
 
 
 def _cell(checks: list[Record], findings: list[Record]) -> Text:
@@ -15,7 +16,7 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
         return Text("-", "dim")
     cases = sum(check["cases"] for check in checks)
     errors = sum(not finding["known"] for finding in findings)
-    known = sum(check["counts"]["known"] for check in checks)
+    known = sum(check["counts"].get("known", 0) for check in checks)
     if errors:
         cell = Text(f"{errors} FAILED of {cases}", "bold red")
     elif any(check["inconclusive"] for check in checks):
@@ -45,21 +46,17 @@ def _table(results: Results) -> Table:
 
 
 def _closing_lines(results: Results) -> list[str]:
-    counts: Counter[str] = Counter()
-    for check in results.checks:
-        counts.update(check["counts"])
+    counts = results.counts
     lines = [*results.notes, "Cases: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."]
     if missed := sum(len(check["missed_triggers"]) for check in results.checks):
         lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
     if known := {finding["deviation"] for finding in results.findings if finding["known"]}:
         lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
-    stopped = "Interrupted. " * results.interrupted
-    problems = f", {len(results.problems)} checks without a verdict" * bool(results.problems)
-    count = len(results.messages())
-    return [*lines, f"{stopped}Seed {results.seed}: {count} finding{'s' * (count != 1)}{problems}."]
+    return [*lines, results.verdict]
 
 
-def show(results: Results, console: Console) -> None:
+def show(results: Results) -> None:
+    console = Console(highlight=False)
     for text in [*results.messages(), *results.problems]:
         console.print(Text(text + "\n"), soft_wrap=True)
     if results.checks:

@@ -13,6 +13,7 @@ from diffcheck.case import Case, Outcome, is_gradient
 from diffcheck.findings.wording import number
 from diffcheck.native.precision import Precision
 from diffcheck.oracle.allowance import widen
+from diffcheck.oracle.blocks import is_large
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Status
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
@@ -169,6 +170,8 @@ class _Diagnosis:
 
     def explanations(self) -> Iterator[str]:
         if self._mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or self._op.knows == "shapes":
+            return
+        if is_large(self._op, self._first_found.case):  # each guess would cost as much as the check
             return
         explains, given, case = self._explains(), self._triage.precision, self._case
         for name, option in (self._op.declared_options or self._op.domain.options).items():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +9,16 @@ from typing import Protocol
 
 from diffcheck.case import Case
 from diffcheck.findings.finding import Finding
+from diffcheck.findings.picture import picture
+from diffcheck.frameworks.gpu_errors import ContextLost, is_out_of_memory
 from diffcheck.frameworks.paths import FORWARD
 from diffcheck.frameworks.subject import Subject
+from diffcheck.oracle.judge import crash
 from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.triggers import essential_triggers
 
+from .check import Check
 from .diagnose import diagnose
 from .generate import Sharing, build_case, recipes
 from .shrink import case_size, shrink
@@ -25,6 +28,8 @@ from .writeup import write_up
 _MAX_FINDINGS = 3
 _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywhere needs no more cases
 _REFUSALS_THAT_SETTLE_IT = 8
+_CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
+_OUT_OF_MEMORY = "the GPU ran out of memory ({}). Use fewer workers, or smaller sizes."
 
 
 def share(dtype: str) -> int:
@@ -43,30 +48,6 @@ class Budget:
     signatures: int | None = None  # that a compiling subject may be asked for; None means one for every trigger
     gradients: bool = True
     start: int = 0  # triggers of the plan to pass over
-
-
-@dataclass
-class Check:
-    """The record of one check."""
-
-    name: str
-    backend: str
-    dtype: str
-    device: str
-    path: str
-    counts: Counter[Status] = field(default_factory=Counter)
-    triggers: Counter[str] = field(default_factory=Counter)  # judged cases, by what they aimed at
-    missed: list[str] = field(default_factory=list)  # triggers that apply, but that no judged case had
-    conventions: set[str] = field(default_factory=set)
-    findings: list[Finding] = field(default_factory=list)  # errors
-    excused: dict[str, Finding] = field(default_factory=dict)  # the smallest case of each excuse
-    closeness: float = 0.0  # the largest error over its allowance among the cases that passed or were undecided
-    refusal: str = ""  # why the framework takes too few of the cases
-    inconclusive: str = ""  # why it can't be called a pass, although nothing failed
-
-    @property
-    def cases(self) -> int:
-        return sum(self.counts[status] for status in JUDGED)
 
 
 @dataclass
@@ -157,6 +138,54 @@ def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> st
     return f"no case could tell {' or '.join(sorted(unexercised))} from all zeros" if unexercised else ""
 
 
+def lost_context_finding(search: Search, lost: ContextLost) -> Finding:
+    verdict = crash(lost.error, Kind.CRASH)
+    return replace(search.write_up(Assessment(lost.case, verdict, verdict.mismatches)), diagnosis=(_CONTEXT_LOST,))
+
+
+class _Exploration:
+    def __init__(self, search: Search, check: Check, reported: Reported, on_finding: Callable[[Finding], None]) -> None:
+        self._search, self._check, self._reported, self._on_finding = search, check, reported, on_finding
+        self.unexercised: set[str] = set()
+        self._exercised: set[str] = set()
+        self.smallest: dict[str, Assessment] = {}
+        self.refusal = ""
+
+    def run(self, budget: Budget) -> None:
+        check = self._check
+        for attempt in itertools.islice(self._search.attempts(check.dtype, budget), 4 * budget.examples + 40):
+            assessment = self._search.assess(attempt.case, reported=self._reported.keys)
+            self._count(attempt, assessment)
+            if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
+                return
+            keys = {mismatch.key for mismatch in assessment.errors}
+            if keys & self._reported.keys:
+                self._reported.repeats += 1
+            elif keys:
+                self._write_up(attempt, assessment)
+            if self._reported.is_enough or (check.cases >= budget.examples and not self.unexercised):
+                return
+
+    def _count(self, attempt: Attempt, assessment: Assessment) -> None:
+        self._check.add(attempt.case, attempt.triggers, assessment.verdict)
+        self.refusal = assessment.verdict.reason or self.refusal
+        self._exercised |= assessment.verdict.exercised
+        self.unexercised = (self.unexercised | assessment.verdict.compared) - self._exercised
+        for excuse, _ in assessment.excused:
+            rivals = (self.smallest.get(excuse, assessment), assessment)
+            self.smallest[excuse] = min(rivals, key=lambda each: case_size(each.case))
+
+    def _write_up(self, attempt: Attempt, found: Assessment) -> None:
+        shrunk = attempt.shrink(found)
+        finding, diagnosis = self._search.write_up(shrunk), self._search.diagnose(shrunk, found)
+        self._reported.add([*found.errors, *shrunk.errors])
+        self.keep(replace(finding, diagnosis=diagnosis, picture=picture(found.errors[0])))
+
+    def keep(self, finding: Finding) -> None:
+        self._check.findings.append(finding)
+        self._on_finding(finding)
+
+
 def explore(
     searched: Triage | Search,
     dtype: str,
@@ -167,41 +196,25 @@ def explore(
     """Judges cases until `budget.examples` are decided, or further ones would only repeat what was found."""
     search, reported = as_search(searched), reported or Reported()
     check = Check(search.name, search.subject.backend, dtype, search.subject.device, search.subject.path)
-    slots: set[str] = set()
-    exercised: set[str] = set()
-    smallest: dict[str, Assessment] = {}
-    refusal = ""
+    exploration = _Exploration(search, check, reported, on_finding)
     with quietly():
-        for attempt in itertools.islice(search.attempts(dtype, budget), 4 * budget.examples + 40):
-            assessment = search.assess(attempt.case, reported=reported.keys)
-            verdict = assessment.verdict
-            check.counts[verdict.status] += 1
-            refusal = verdict.reason or refusal
-            if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
-                break
-            slots |= verdict.compared
-            exercised |= verdict.exercised
-            check.conventions |= verdict.conventions
-            check.triggers.update(attempt.triggers if verdict.status in JUDGED else ())
-            check.closeness = max(check.closeness, 0 if verdict.mismatches else verdict.closeness)
-            for excuse, _ in assessment.excused:
-                smallest[excuse] = min(
-                    smallest.get(excuse, assessment), assessment, key=lambda each: case_size(each.case)
-                )
-            keys = {mismatch.key for mismatch in assessment.errors}
-            if keys & reported.keys:
-                reported.repeats += 1
-            elif keys:
-                shrunk = attempt.shrink(assessment)
-                reported.add([*assessment.errors, *shrunk.errors])
-                check.findings.append(replace(search.write_up(shrunk), diagnosis=search.diagnose(shrunk, assessment)))
-                on_finding(check.findings[-1])
-            if reported.is_enough or (check.cases >= budget.examples and slots <= exercised):
-                break
-        check.excused = {excuse: search.write_up(assessment, excuse) for excuse, assessment in smallest.items()}
+        try:
+            exploration.run(budget)
+        except ContextLost as lost:
+            check.counts[Status.FAILED] += 1
+            exploration.keep(lost_context_finding(search, lost))
+            reported.findings = _MAX_FINDINGS  # nothing more can run
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            check.is_out_of_memory = True
+            check.inconclusive = _OUT_OF_MEMORY.format(str(error).strip().partition("\n")[0][:200])
+        check.excused = {excuse: search.write_up(each, excuse) for excuse, each in exploration.smallest.items()}
     check.missed = sorted(search.essential_triggers(dtype) - set(check.triggers))
-    if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]) and not check.findings:
-        check.refusal = refusal
+    if check.findings or check.inconclusive:
+        return check
+    if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
+        check.refusal = exploration.refusal
     elif not reported.keys:
-        check.inconclusive = _why_inconclusive(check, budget, slots - exercised)
+        check.inconclusive = _why_inconclusive(check, budget, exploration.unexercised)
     return check

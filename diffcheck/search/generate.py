@@ -15,6 +15,7 @@ from diffcheck.case import Case, upstream_slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import widen
+from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.strategies.domain import Domain, option_value
 from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.layouts import CONTIGUOUS
@@ -36,6 +37,8 @@ class Dealt:
 
 
 def output_shapes(op: Op, inputs: Mapping[str, Array], options: Mapping[str, Any]) -> list[Shape]:
+    if op.rows and is_large(op, whole := Case(op.name, "float64", inputs, options, (), fixed=op.domain.fixed)):
+        return [Blocks(op, whole).output_shape()]
     wide = {name: widen(array) for name, array in inputs.items()}
     return [output.shape for output in op.evaluate(Namespace(), wide, options, ()).values()]
 

@@ -11,6 +11,7 @@ from diffcheck.findings import fixture
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.known_deviations import deviations_for
 from diffcheck.frameworks.backends import own_subject, require_available
+from diffcheck.frameworks.gpu_errors import ContextLost
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.optim import OPTIMIZERS, is_optimizer
@@ -18,7 +19,7 @@ from diffcheck.oracle.verdict import Status
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import is_float
 
-from .explore import Search, as_search
+from .explore import Search, as_search, lost_context_finding
 from .generate import output_shapes
 from .slicing import dimension_sizes
 from .steps import own_step_search
@@ -86,7 +87,10 @@ def validated(op: Op, case: Case, path: Path) -> Case:
 def replay_case(searched: Triage | Search, case: Case) -> Replayed:
     search = as_search(searched)
     with quietly():
-        assessment = search.assess(case)
+        try:
+            assessment = search.assess(case)
+        except ContextLost as lost:
+            return Replayed(Status.FAILED, lost_context_finding(search, lost))
         if assessment.errors or assessment.excused:
             excuse = None if assessment.errors else assessment.excused[0][0]
             return Replayed(assessment.verdict.status, search.write_up(assessment, excuse))

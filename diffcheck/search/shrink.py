@@ -25,6 +25,7 @@ RECIPE_BUDGET = 25
 ARRAY_BUDGET = 600
 _COMPILE_COST = 8
 _ELEMENTS_PER_EVALUATION = 4000
+_ELEMENTS_PER_HUGE_EVALUATION = 2**20  # at production sizes the budget lasts for a few evaluations only
 _CLEARLY = 4.0  # times what is allowed, unless the failure was found closer than that
 
 
@@ -60,6 +61,7 @@ class Probe:
             raise OutOfBudget
         signature = repr((case.dtype, [array.shape for array in case.args], case.options))
         self.budget -= self._cost(case) + min(case_size(case) // _ELEMENTS_PER_EVALUATION, 3)
+        self.budget -= case_size(case) // _ELEMENTS_PER_HUGE_EVALUATION
         self.budget -= _COMPILE_COST if self._triage.subject.compiles and signature not in self._compiled else 0
         self._compiled.add(signature)
         return self._triage.assess(case, quick=True)
@@ -116,6 +118,8 @@ def confirmed(triage: Assesses, found: Assessment, probe: Probe) -> Assessment:
     """The last of the probe's failures that every sample bears out."""
     key = found.errors[0].key
     for candidate in probe.failures[:-12:-1]:
+        if candidate is found.case:
+            break
         assessment = triage.assess(candidate)
         if any(each.key == key for each in assessment.errors):
             assessment.errors.sort(key=lambda each: each.key != key)

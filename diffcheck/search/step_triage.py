@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 from diffcheck.case import Case, Outcome
 from diffcheck.findings.deviation import StepDeviation, is_numeric
@@ -12,7 +12,7 @@ from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory, with_steps
 from diffcheck.optim.variants import varied
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
-from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.judge import Repeats, Trial
 from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.trajectories import LONG_RUN
@@ -28,9 +28,13 @@ class StepTriage:
     deviations: Sequence[StepDeviation] = ()
     strict: bool = False
 
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(is_always=self.subject.device != "cpu")
+
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
-        judging = Judging(self, case, Trial(self.subject, case))
+        judging = Judging(self, case, Trial(self.subject, case, self._repeats))
         run = Trajectory.of(case)
         is_long = run.steps > LONG_RUN  # its samples are dear
         assessment = judging.assess(GLANCE_SAMPLES // 2 if is_long and not quick else GLANCE_SAMPLES)

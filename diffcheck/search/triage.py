@@ -5,23 +5,31 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.findings.deviation import Deviation
 from diffcheck.findings.finding import SHARED
+from diffcheck.frameworks.backends import why_unavailable
+from diffcheck.frameworks.gpu_errors import context
 from diffcheck.frameworks.paths import TANGENT_PATHS
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
-from diffcheck.ops.declaration import Op
+from diffcheck.native.processors import HOST, Gpu, Processor
+from diffcheck.ops.declaration import CATALOGUE, Op
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.blocks import Blocks, is_large
+from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.expectation import Expectation
-from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.judge import Repeats, Trial
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.strategies.formats import FORMATS
+
+Referenced: TypeAlias = Expectation | Blockwise
 
 SHARED_AT = 0.25  # of the allowance: the framework's own op is this far off too
 
@@ -56,12 +64,26 @@ class Triage:
     strict: bool = False
     dtypes: Sequence[str] = tuple(FORMATS)  # that the subject takes
 
-    def expectation_of(self, op: Op, precision: Precision, case: Case) -> Expectation:
-        """What this op, soundly implemented, gives on the subject's path."""
-        kind = TangentExpectation if self.subject.path in TANGENT_PATHS else Expectation
-        return kind(op, case, precision, QUICK_SAMPLES)
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(is_always=self.subject.device != "cpu")
 
-    def _expectation(self, case: Case) -> Expectation | Consistency:
+    def _processor(self, op: Op) -> Processor:
+        """For a large case. The catalogue's references are those known to run on CuPy."""
+        is_portable = op.name in CATALOGUE and op.reference is CATALOGUE[op.name].reference
+        has_gpu = self.subject.device == "cuda" and not context.is_lost and why_unavailable("cupy", "cuda") is None
+        return Gpu() if is_portable and has_gpu else HOST
+
+    def expectation_of(self, op: Op, precision: Precision, case: Case) -> Referenced:
+        """What this op, soundly implemented, gives on the subject's path."""
+        if self.subject.path in TANGENT_PATHS:
+            return TangentExpectation(op, case, precision, QUICK_SAMPLES)
+        if not is_large(op, case):
+            return Expectation(op, case, precision, QUICK_SAMPLES)
+        kind = Blockwise if op.rows and len(Blocks(op, case)) > 1 else Expectation
+        return kind(op, case, precision, QUICK_SAMPLES, self._processor(op))
+
+    def _expectation(self, case: Case) -> Referenced | Consistency:
         subject = self.subject
         if self.op.knows != "gradients":
             kind = ForwardExpectation if self.op.knows == "outputs" else Consistency
@@ -73,12 +95,12 @@ class Triage:
 
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
-        expectation, trial = self._expectation(case), Trial(self.subject, case)
+        expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         excuses = _Excuses(self, case, expectation, trial.first)
         assessment = excuses.sort(trial.judge(expectation.compare), GLANCE_SAMPLES)
         is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
         in_doubt = is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches)
-        if in_doubt and not quick and isinstance(expectation, Expectation):
+        if in_doubt and not quick and isinstance(expectation, Referenced):
             expectation.samples = FULL_SAMPLES
             assessment = excuses.sort(trial.judge(expectation.compare), FULL_SAMPLES)
         return assessment
@@ -88,10 +110,10 @@ class _Excuses:
     """What may excuse the failures of one case. Each is worked out once, and only when needed."""
 
     def __init__(
-        self, triage: Triage, case: Case, expectation: Expectation | Consistency, ours: Outcome | Exception
+        self, triage: Triage, case: Case, expectation: Referenced | Consistency, ours: Outcome | Exception
     ) -> None:
         self._triage, self._case, self._expectation, self._ours = triage, case, expectation, ours
-        self._models: dict[str, Expectation] = {}
+        self._models: dict[str, Referenced] = {}
 
     @cached_property
     def _theirs(self) -> Outcome | Exception | None:
@@ -127,7 +149,7 @@ class _Excuses:
             return unmodelled.name
         if isinstance(self._ours, Exception):
             return SHARED if type(self._theirs) is type(self._ours) else None
-        if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Expectation):
+        if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Referenced):
             return None
         for deviation in (each for each in covering if each.excuses is None):
             if deviation.name not in self._models:

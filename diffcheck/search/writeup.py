@@ -5,6 +5,7 @@ from diffcheck.findings.finding import Finding, OpFinding
 from diffcheck.frameworks.backends import installed_backends, native_backend, own_subject
 from diffcheck.frameworks.paths import PATHS, TANGENT_PATHS, usual_path
 from diffcheck.oracle.allowance import widen
+from diffcheck.oracle.blocks import is_large
 from diffcheck.oracle.judge import Trial
 from diffcheck.oracle.verdict import Kind, Mismatch
 
@@ -40,5 +41,6 @@ def write_up(triage: Triage, assessment: Assessment, excuse: str | None = None) 
     """The finding for an assessment's errors or, given an excuse, for what that excuses."""
     mismatches = assessment.mismatches_of(excuse)
     compared = excuse is None and mismatches[0].kind in (Kind.VALUE, Kind.INVARIANT)
+    compared = compared and not is_large(triage.op, assessment.case)
     peers = _peer_values(triage, assessment.case, mismatches[0]) if compared else {}
     return OpFinding(triage.subject, assessment.case, mismatches, triage.precision, excuse, peers, op=triage.op)

@@ -47,7 +47,8 @@ def initial_parameters(widths: Widths, random: np.random.Generator) -> dict[str,
 
 def forward(ops: Ops, params: Mapping[str, Tensor], ids: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and what the output layer made them from."""
-    x = ops("matmul", ops("embedding", params[EMBEDDING], ids), params["input"])
+    embedded = ops("embedding", params[EMBEDDING], ids, padding_idx=None, scale_grad_by_freq=False)
+    x = ops("matmul", embedded, params["input"])
     gated = ops("multiply", ops("silu", ops("matmul", x, params["gate"])), ops("matmul", x, params["up"]))
     bridged = ops("add", ops("matmul", ops("add", x, gated), params["bridge"]), params["bridge bias"])
     projected = ops("matmul", bridged, params["projection"])

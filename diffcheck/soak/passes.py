@@ -48,11 +48,11 @@ def _native_pass(backend: str, params: Mapping[str, Array], ids: Array, targets:
 def _torch_pass(device: str, params: Mapping[str, Array], ids: Array, targets: Array) -> Tensors:
     import torch
 
-    from diffcheck.frameworks.torch_subject import without_tf32
+    from diffcheck.frameworks.torch_precision import gpu_precision
 
     ops, place = _bindings("torch"), partial(torch.as_tensor, device=device)
     leaves = {name: place(each).requires_grad_() for name, each in params.items()}
-    with without_tf32(device != "cpu"), ExitStack() as undo:
+    with gpu_precision(device, tf32=False), ExitStack() as undo:
         if params[EMBEDDING].size < _WORTH_THREADS:  # on a busy machine, threads wait far longer than they work
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from diffcheck.findings.finding import Finding
+from diffcheck.frameworks.gpu_errors import context
 from diffcheck.frameworks.paths import usual_path
 from diffcheck.ops import CATALOGUE
-from diffcheck.search.explore import Budget, Check, Reported, Search, explore, share
+from diffcheck.search.check import Check
+from diffcheck.search.explore import Budget, Reported, Search, explore, share
 from diffcheck.search.replay import own_search, own_triage
 from diffcheck.search.steering import SteeredSearch
 
@@ -45,7 +47,7 @@ class Hunt:
     def __init__(self, chosen: Selection, worker: int, workers: int) -> None:
         self._chosen, self._random = chosen, random.Random(f"{chosen.seed} {worker}")
         self._deadline = time.monotonic() + (chosen.time or 0)
-        targets = chosen.targets()
+        targets = [each for each in chosen.targets() if chosen.is_in_shard("-".join(each))]
         random.Random(chosen.seed).shuffle(targets)
         self._by_path: dict[tuple[str, str], list[_Quarry]] = defaultdict(list)
         for target in targets[worker % workers :: workers] or targets:
@@ -71,7 +73,9 @@ class Hunt:
                 check = explore(search, quarry.target.dtype, budget, quarry.reported, on_finding)
             quarry.seconds += time.monotonic() - started
             quarry.closeness = check.closeness
-            if check.refusal or quarry.reported.has_all_findings:
+            if check.refusal or check.is_out_of_memory or quarry.reported.has_all_findings:
                 self._by_path[path].remove(quarry)
                 self._by_path = {key: left for key, left in self._by_path.items() if left}
             yield check
+            if context.is_lost:
+                return

@@ -1,29 +1,36 @@
-"""The suite's pytest options, its parameters, and the controller's side of the results."""
+"""The suite's pytest options and parameters."""
 
+import argparse
 import math
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from diffcheck.errors import UsageError
-from diffcheck.findings import fixture
 from diffcheck.findings.known_deviations import DEVIATIONS
 from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
-from diffcheck.frameworks.backends import why_unavailable
+from diffcheck.frameworks.gpu_errors import context
 from diffcheck.frameworks.paths import PATH_NAMES
-from diffcheck.oracle.verdict import Status
-from diffcheck.report.records import Record, Results, keep, replay_command
-from diffcheck.search.replay import replay_own
+from diffcheck.report.records import Record
+from diffcheck.report.results import Results
 
+from .collector import Collector
+from .defaults import project_defaults
+from .gpus import capacities
 from .hunt import SLICE_SECONDS, Hunt
+from .regressions import FixtureFile
 from .selection import DEFAULT_OUT, EFFORTS, Selection, select
+from .workers import Workers
 
 SELECTION = pytest.StashKey[Selection]()
 RESULTS = pytest.StashKey[Results]()
 OUTBOX = pytest.StashKey[Record]()  # what a test sends to the controller, inside its report
+
+_DEFAULTS: dict[str, Any] = dict.fromkeys(("backends", "paths", "dtypes", "examples"))
+_DEFAULTS |= {"device": "cpu", "effort": "default", "seed": 0, "strict": False, "out": DEFAULT_OUT, "modules": []}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,69 +39,73 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--backends", help="numpy, cupy, torch, jax (default: those installed)")
     add("--paths", help=f"{', '.join(PATH_NAMES)}, or all (default: by effort)")
     add("--dtypes", help="float64, float32, bfloat16, float16 (default: all)")
-    add("--device", default="cpu", help="cpu or cuda")
-    add("--effort", default="default", help=", ".join(EFFORTS))
+    add("--device", help="cpu (the default) or cuda")
+    add("--effort", help=", ".join(EFFORTS))
     add("--examples", type=int, help="judged cases per op and backend (default: by effort)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, help="default: 0")
     add("--time", help="hunt for this long with fresh seeds, such as 30m, in place of one pass")
-    add("--strict-deviations", action="store_true", help="fail on known deviations too")
-    add("--out", default=DEFAULT_OUT, help="where findings are written; tests/regressions keeps them as tests")
-    add("--module", action="append", default=[], help="import this module, for the ops that it declares")
+    add("--shard", metavar="I/N", help="run only the Ith of N parts, from 1")
+    add("--strict-deviations", action="store_true", default=None, help="fail on known deviations too")
+    add("--out", help="where findings are written; tests/regressions keeps them as tests")
+    add("--module", dest="modules", action="append", help="import this module, for the ops that it declares")
+    add("--no-defaults", action="store_true", help=argparse.SUPPRESS)  # `diffcheck run` has applied them already
 
 
-class Collector:
-    """Runs on the controller. Each finding is written as it arrives, so an interrupted run loses none."""
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    by_cores = yield
+    if _with_defaults(config).device != "cuda":
+        return by_cores
+    return max(min(by_cores, sum(capacities().values())), 1)
 
-    def __init__(self, selection: Selection, results: Results) -> None:
-        self._selection, self._results = selection, results
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        sent, results = getattr(report, "diffcheck", None), self._results
-        if sent is None:
-            if report.failed and "test_catalogue.py" in report.nodeid:  # a bug of ours, or a worker that died
-                results.problems.append(f"{report.nodeid.partition('::')[2]} did not finish:\n{report.longreprtext}")
-            return
-        for check in sent["checks"]:
-            results.add_check(check)
-        results.notes += sent["notes"]
-        results.problems += sent["problems"]
-        for finding in sent["findings"]:
-            if "files" in finding:
-                self._keep(finding)
-            results.add_finding({key: value for key, value in finding.items() if key != "files"})
-
-    def _keep(self, finding: Record) -> None:
-        try:
-            path = keep(finding, self._selection.out)
-        except UsageError as error:
-            finding["message"] += f"\n  not saved: {error}"
-            return
-        finding["fixture"] = str(path)
-        finding["message"] += f"\n  replay: {replay_command(path, self._selection.modules)}"
-
-    def pytest_keyboard_interrupt(self) -> None:
-        self._results.interrupted = True
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in [*self._results.notes, *self._results.messages()]:
-            terminalreporter.line(line)
+def _with_defaults(config: pytest.Config) -> Any:
+    """The options, with the project's default, or else ours, for each that was not given."""
+    option = config.option
+    try:
+        project = {} if option.no_defaults else project_defaults()
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    for name, usual in _DEFAULTS.items():
+        if getattr(option, attribute := "strict_deviations" if name == "strict" else name) is None:
+            setattr(option, attribute, project.get(name, usual))
+    return option
 
 
 def pytest_configure(config: pytest.Config) -> None:
     # Workers fill the cores already, and a sum split over threads would round differently on each machine.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
-    names = ("backends", "paths", "dtypes", "device", "effort", "examples", "seed", "time", "out")
-    option = config.option
+    worker, option = getattr(config, "workerinput", None), _with_defaults(config)
+    if worker and "gpu" in worker:
+        os.environ["CUDA_VISIBLE_DEVICES"] = worker["gpu"]
+    settings = {name: getattr(option, name) for name in (*_DEFAULTS, "ops", "time", "shard") if name != "strict"}
+    is_remote = worker is None and any(each != "popen" for each in getattr(option, "tx", ()))
     try:
-        settings = {name: getattr(option, name) for name in names}
-        selection = select(ops=option.ops, strict=option.strict_deviations, modules=option.module, **settings)
+        selection = select(**settings, strict=option.strict_deviations, runs_here=not is_remote)
     except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
+        raise (UsageError if worker else pytest.UsageError)(str(error)) from None
     config.stash[SELECTION] = selection
-    if not hasattr(config, "workerinput"):
-        config.stash[RESULTS] = Results(selection.seed)
-        config.pluginmanager.register(Collector(selection, config.stash[RESULTS]))
+    if worker is None:
+        results = config.stash[RESULTS] = Results(selection.seed, selection.settings, selection.shard)
+        config.pluginmanager.register(Collector(selection, results))
+        config.pluginmanager.register(Workers(selection.device, results))
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A hunt's slices of time are in every shard: it is the targets that they share out."""
+    chosen, kept, others = config.stash[SELECTION], list[pytest.Item](), list[pytest.Item]()
+    for item in items:
+        is_kept = item.name.startswith("test_hunt[") or chosen.is_in_shard(item.path.name + item.name)
+        (kept if is_kept else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = kept
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if context.is_lost and hasattr(item.config, "workerinput"):
+        os._exit(1)  # only a new process gets a new context; the controller starts one, and queues this item again
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -145,36 +156,6 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if call.when == "call" and any((sent := item.stash.get(OUTBOX, {})).values()):
         report.diffcheck = sent
     return report
-
-
-class FixtureItem(pytest.Item):
-    """A stored case must not fail, except as a known deviation."""
-
-    def runtest(self) -> None:
-        try:
-            stored = fixture.load(self.path)
-            if stored.subject is not None:
-                pytest.skip(f"replayed by the check of {stored.subject}")
-            if reason := why_unavailable(stored.backend, stored.device, stored.path):
-                pytest.skip(reason)
-            replayed = replay_own(stored, self.path, strict=self.config.stash[SELECTION].strict)
-        except UsageError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
-        if replayed.status is Status.FAILED:
-            pytest.fail(f"{replayed.finding}\n  replay: {replay_command(self.path)}", pytrace=False)
-        if replayed.status is Status.UNSUPPORTED:
-            pytest.skip(f"the case is {replayed.status} here")
-
-    def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
-        return excinfo.value.msg if isinstance(excinfo.value, pytest.fail.Exception) else super().repr_failure(excinfo)
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.name
-
-
-class FixtureFile(pytest.File):
-    def collect(self) -> Iterator[FixtureItem]:
-        yield FixtureItem.from_parent(self, name="replay")
 
 
 def pytest_collect_file(parent: pytest.Collector, file_path: Path) -> FixtureFile | None:

@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,6 +48,7 @@ _SIDE_PATH_SHARE = 6  # a path other than the usual one gets this fraction of th
 _LEAST_ON_A_SIDE_PATH = 24
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 MAX_SECONDS = 7 * 24 * 3600
+MAX_SHARDS = 1000
 
 
 def seconds(text: str) -> float:
@@ -54,6 +56,13 @@ def seconds(text: str) -> float:
     if match is None or not 0 < (count := float(match[1]) * _UNITS[match[2]]) <= MAX_SECONDS:
         raise UsageError(f"--time {text} is no duration of up to a week. Write it as 90s, 30m or 2h.")
     return count
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS:
+        raise UsageError(f"--shard {text} names no shard. Write I/N, such as 1/4: I from 1 to N, N up to {MAX_SHARDS}.")
+    return int(match[1]), int(match[2])
 
 
 def import_user_module(name: str) -> Any:
@@ -90,13 +99,15 @@ def listed(values: str | Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(name for text in texts for name in text.replace(",", " ").split()))
 
 
-def chosen_backends(backends: str | None, device: str) -> list[str]:
-    """Those asked for, or else those installed."""
+def chosen_backends(backends: str | None, device: str, *, runs_here: bool = True) -> list[str]:
+    """Those asked for, or else those installed. Workers elsewhere need none to be installed here."""
     require_known("device", device, DEVICES)
     asked = [require_known("backend", name, (*BACKENDS, "native")) for name in listed(backends)]
     chosen = [native_backend(device) if name in ("numpy", "native") else name for name in asked]
-    chosen = list(dict.fromkeys(chosen)) or installed_backends(device) or [native_backend(device)]
-    for backend in chosen:
+    # On a GPU the native backend is always among them: without CuPy, the reference would stay on the CPU unsaid.
+    present = [native_backend(device), *(installed_backends(device) if runs_here else ("torch", "jax"))]
+    chosen = list(dict.fromkeys(chosen or present))
+    for backend in chosen if runs_here else ():
         require_available(backend, device)
     return chosen
 
@@ -111,10 +122,7 @@ def _chosen_paths(paths: str | None, backends: list[str], device: str, effort: E
         is_implied = "all" in asked or (not asked and (name == usual_path(backend) or effort.takes(path)))
         return name in asked or (is_implied and device in path.devices)
 
-    chosen = [(backend, name) for backend, name, path in here if is_chosen(backend, name, path)]
-    for backend, name in chosen:
-        require_available(backend, device, name)
-    return chosen
+    return [(backend, name) for backend, name, path in here if is_chosen(backend, name, path)]
 
 
 class Target(NamedTuple):
@@ -139,6 +147,12 @@ class Selection:
     strict: bool
     out: Path
     modules: tuple[str, ...]
+    shard: tuple[int, int] | None
+    settings: dict[str, Any]  # for the results: what decides which cases are run
+
+    def is_in_shard(self, name: str) -> bool:
+        """By a checksum of the name, so that shards agree without talking, and costly neighbours are parted."""
+        return self.shard is None or zlib.crc32(name.encode()) % self.shard[1] == self.shard[0] - 1
 
     def _dtypes_on(self, path: str) -> list[str]:
         # Tangents are judged no finer than float32, so one dtype is enough for them.
@@ -186,6 +200,8 @@ def select(
     strict: bool,
     out: str | Path,
     modules: Iterable[str],
+    shard: str | None,
+    runs_here: bool = True,
 ) -> Selection:
     from diffcheck.ops import CATALOGUE
     from diffcheck.optim import OPTIMIZERS
@@ -199,7 +215,7 @@ def select(
     known = dict.fromkeys([*sorted(CATALOGUE), *sorted(OPTIMIZERS)])
     names = [require_known("op or optimizer", name, known) for name in listed(ops)] or list(known)
     formats = [require_known("dtype", name, FORMATS) for name in listed(dtypes)] or list(FORMATS)
-    chosen = chosen_backends(backends, device)
+    chosen = chosen_backends(backends, device, runs_here=runs_here)
     folder = Path(out).absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
@@ -208,9 +224,22 @@ def select(
         if examples is None
         else replace(budget, examples=examples, lesser_examples=examples, trajectories=examples)
     )
-    where = (chosen, _chosen_paths(paths, chosen, device, budget), formats, device)
-    duration = None if time is None else seconds(time)
-    selection = Selection(names, *where, budget, seed, duration, strict, folder, tuple(modules))
+    routes = _chosen_paths(paths, chosen, device, budget)
+    for backend, path in routes if runs_here else ():
+        require_available(backend, device, path)
+    duration, part = None if time is None else seconds(time), None if shard is None else _shard(shard)
+    settings = {"names": names, "backends": chosen, "paths": list(map(" ".join, routes)), "dtypes": formats}
+    recorded = {
+        **settings,
+        "device": device,
+        "effort": effort,
+        "examples": examples,
+        "time": duration,
+        "strict": strict,
+    }
+    selection = Selection(
+        names, chosen, routes, formats, device, budget, seed, duration, strict, folder, tuple(modules), part, recorded
+    )
     if not selection.targets():
         raise UsageError(
             "These names, backends, paths and dtypes leave nothing to check. `diffcheck list` shows what exists."

@@ -9,10 +9,11 @@ import pytest
 from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
-from diffcheck.frameworks.backends import version
+from diffcheck.frameworks.backends import version, why_unavailable
 from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
-from diffcheck.search.explore import Check, explore
+from diffcheck.search.check import Check
+from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search, replay_own
 from diffcheck.suite.hunt import Hunt
 from diffcheck.suite.plugin import SELECTION
@@ -33,6 +34,10 @@ def _kept_if_interrupted(chosen: Selection) -> Iterator[list[Finding]]:
 def _send(check: Check, outbox: Record) -> None:
     outbox["findings"] += map(finding_record, [*check.findings, *check.excused.values()])
     outbox["checks"].append(check_record(check))
+    if check.inconclusive:
+        outbox["problems"].append(
+            f"{check.name} on {check.backend} ({check.path}), {check.dtype}: {check.inconclusive}"
+        )
 
 
 def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> None:
@@ -44,7 +49,6 @@ def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> 
     if check.findings:
         pytest.fail("\n".join(map(str, check.findings)), pytrace=False)
     if check.inconclusive:
-        outbox["problems"].append(f"{name} on {backend} ({path}), {dtype}: {check.inconclusive}")
         pytest.fail(outbox["problems"][-1], pytrace=False)
     if check.refusal:
         pytest.skip(f"unsupported: {check.refusal}")
@@ -53,13 +57,17 @@ def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> 
 def test_hunt(time_slice: int, hunt: Hunt, outbox: Record, pytestconfig: pytest.Config) -> None:
     with _kept_if_interrupted(pytestconfig.stash[SELECTION]) as found:
         for check in hunt.rounds(found.append):
-            _send(replace(check, inconclusive=""), outbox)  # a round starts anywhere in the plan, and proves no pass
-    if found:
-        pytest.fail("\n".join(map(str, found)), pytrace=False)
+            # A round starts anywhere in the plan, and proves no pass.
+            _send(check if check.is_out_of_memory else replace(check, inconclusive=""), outbox)
+    if found or outbox["problems"]:
+        pytest.fail("\n".join(map(str, [*found, *outbox["problems"]])), pytrace=False)
 
 
 def test_known_deviation(deviation: Known, outbox: Record) -> None:
-    replayed = replay_own(fixture.load(deviation.fixture), deviation.fixture)
+    stored = fixture.load(deviation.fixture)
+    if reason := why_unavailable(stored.backend, stored.device, stored.path):
+        pytest.skip(reason)
+    replayed = replay_own(stored, deviation.fixture)
     if replayed.finding is None:
         here = f"{deviation.backend} {version(deviation.backend)}"
         outbox["notes"].append(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from diffcheck.errors import UsageError
 
@@ -15,6 +16,11 @@ from .names import FILLS
 from .record import Record
 
 _SHOWN = 5
+_MOST_POINTS = 2000
+
+
+def _magnitude(record: Record) -> float | None:
+    return None if record.min is None or record.max is None else max(abs(record.min), abs(record.max))
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,24 @@ class Comparison:
     alone: list[int] = field(default_factory=lambda: [0, 0])  # the records of each run that have no partner
     first: list[Difference] = field(default_factory=list)
     first_non_finite: Difference | None = None
+    _points: list[tuple[int, Record, Record]] = field(default_factory=list)  # evenly spread over a run of any length
+    _stride: int = 1
+    _parting: int | None = None
+
+    def count(self, a: Record, b: Record, *, differs: bool) -> None:
+        self.pairs += 1
+        if self.pairs % self._stride == 0 or (differs and not self.differing):
+            self._points.append((self.pairs, a, b))
+        if len(self._points) > _MOST_POINTS:
+            self._stride *= 2
+            self._points = [each for each in self._points if each[0] % self._stride == 0 or each[0] == self._parting]
+
+    def curve(self) -> dict[str, Any]:
+        points = [(at, b.place(), _magnitude(a), _magnitude(b)) for at, a, b in self._points]
+        return {"points": points, "first": self._parting}
 
     def add(self, difference: Difference, is_non_finite: bool) -> None:
+        self._parting = self._parting if self.differing else self.pairs
         self.differing += 1
         if len(self.first) < _SHOWN:
             self.first.append(difference)
@@ -86,8 +108,9 @@ def compare_logs(a: Path, b: Path, loss_scale: float | None = None, tolerance: f
             if not any(born) and not record.is_finite:
                 born = pair
             continue
-        result.pairs += 1
-        if reason := likeness.difference(pair[0], pair[1]):
+        reason = likeness.difference(pair[0], pair[1])
+        result.count(pair[0], pair[1], differs=bool(reason))
+        if reason:
             is_non_finite = pair[0].is_finite != pair[1].is_finite
             result.add(Difference(reason, pair, born if is_non_finite else (None, None)), is_non_finite)
         born = (None, None)

@@ -13,6 +13,8 @@ import click
 
 from diffcheck.errors import UsageError
 
+from .outputs import Outputs, output_options, write_text
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -46,7 +48,7 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
 
     What follows SCRIPT is passed to it.
     """
-    from . import api
+    from diffcheck.tracing import api
 
     block, status = api.trace(**options), 0
     sys.argv = [str(script), *arguments]
@@ -94,13 +96,21 @@ def _print_counts(counts: Counter[tuple[str, str, str]]) -> None:
     type=_POSITIVE,
     help="As a share of a tensor's largest value.  [default: half the digits of the narrowest dtype so far]",
 )
-def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None) -> None:
+@output_options("html")
+def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None, **options: Any) -> None:
     """Show where two runs first part.
 
     A and B are logs of `diffcheck trace --level 3 --log FILE`, or the output of PaddlePaddle's tensor checker.
     """
-    from .compare import compare_logs
+    from diffcheck.tracing.compare import compare_logs
 
+    html = Outputs.taken_from(options).html
+    if html is not None and html.resolve() in (a.resolve(), b.resolve()):
+        raise UsageError(f"{html} is one of the logs, and would be overwritten. Choose another name.")
     comparison = compare_logs(a, b, loss_scale, tolerance)
     click.echo(comparison)
+    if html is not None:
+        from diffcheck.report.page import page
+
+        write_text(html, page(comparison={"names": [a, b], "text": comparison, "curve": comparison.curve()}))
     sys.exit(1 if comparison.differing else 0)

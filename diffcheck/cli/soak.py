@@ -27,9 +27,8 @@ _QUIET_SECONDS = 10
 def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None:
     """Train a small model on each backend, and check every step."""
     from diffcheck.oracle.verdict import Status
-
-    from .model import PRESETS
-    from .training import Plan, Soak, SoakFailure
+    from diffcheck.soak.model import PRESETS
+    from diffcheck.soak.training import Plan, Soak, SoakFailure
 
     require_known("optimizer", settings["optimizer"], _OPTIMIZERS)
     widths = PRESETS[require_known("preset", preset, PRESETS)]

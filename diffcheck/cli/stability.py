@@ -1,9 +1,7 @@
 """`diffcheck stability`."""
 
 import ast
-import json
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,8 +9,7 @@ import click
 from diffcheck.errors import UsageError
 from diffcheck.suite.selection import chosen_backends, imported, listed
 
-FORMAT = "diffcheck-stability"
-VERSION = 1
+from .outputs import Outputs, output_options, write_text
 
 
 def _hyperparameter(text: str) -> tuple[str, Any]:
@@ -39,9 +36,7 @@ def _hyperparameter(text: str) -> tuple[str, Any]:
 @click.option("--dtype", default="float32", show_default=True)
 @click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
 @click.option("--seed", type=int, default=0, show_default=True)
-@click.option(
-    "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the loss curves here."
-)
+@output_options("json", "html")
 def stability(
     optimizers: tuple[str, ...],
     scenarios: tuple[str, ...],
@@ -49,19 +44,15 @@ def stability(
     like: str | None,
     lr: float | None,
     values: tuple[str, ...],
-    json_path: Path | None,
     **settings: Any,
 ) -> None:
     """Run optimizers, by default all built-in ones, through hard scenarios."""
-    from rich.console import Console
-
-    from diffcheck.findings.store import write_atomically
     from diffcheck.optim import OPTIMIZERS, find_optimizer
     from diffcheck.optim.hyperparameters import completed
-    from diffcheck.report.stability import show_stability
+    from diffcheck.report.stability import show_stability, stability_json
+    from diffcheck.stability.api import StabilityReport, check_stability
 
-    from .api import StabilityReport, check_stability
-
+    outputs = Outputs.taken_from(settings)
     given = dict(map(_hyperparameter, values)) | ({} if lr is None else {"lr": lr})
     chosen = chosen_backends(backends, settings["device"])
     entrants: list[tuple[Any, str | None]] = []
@@ -76,9 +67,8 @@ def stability(
     common = {"scenarios": listed(scenarios), "like": like, "hyperparameters": given, **settings}
     reports = [check_stability(optimizer, framework=backend, **common) for optimizer, backend in entrants]
     report = StabilityReport([result for each in reports for result in each.results])
-    show_stability(report.results, Console(highlight=False))
-    if json_path is not None:
-        document = {"format": FORMAT, "version": VERSION, "settings": settings, "hyperparameters": given}
-        document["results"] = [result.record() for result in report.results]
-        write_atomically(json_path, (json.dumps(document, default=repr) + "\n").encode())
+    show_stability(report.results)
+    if outputs.json is not None:
+        write_text(outputs.json, stability_json(report.results, settings, given))
+    outputs.write(None, [result.record() for result in report.results])
     sys.exit(0 if report.ok else 1)

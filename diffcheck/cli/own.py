@@ -1,7 +1,5 @@
-"""The `diffcheck` command. Each subcommand imports what it needs, so that `--help` is instant."""
+"""The commands for a user's own function: `check`, `export` and `replay`."""
 
-import json
-import random
 import shlex
 import sys
 from pathlib import Path
@@ -11,18 +9,12 @@ import click
 
 from diffcheck.errors import UsageError
 from diffcheck.frameworks.paths import PATH_NAMES
-from diffcheck.soak.command import soak
-from diffcheck.stability.command import stability
-from diffcheck.suite.selection import DEFAULT_OUT, EFFORTS, import_user_module, imported, select
-from diffcheck.tracing.commands import compare, trace
+from diffcheck.suite.selection import import_user_module, imported
 
-CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
+from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, strict_option
+from .outputs import Outputs, output_options
 
-_module = click.option("--module", "modules", multiple=True, help="Import this module, for the ops that it declares.")
-_strict = click.option("--strict", is_flag=True, help="Count known deviations as findings.")
 _seed = click.option("--seed", type=int, default=0, show_default=True)
-_device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
-_out = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")
 _like = click.option("--like", metavar="OP", help="The op or optimizer that it implements: a name, or MODULE:SPEC.")
 _backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
 _limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
@@ -32,73 +24,11 @@ _examples = click.option("--examples", type=click.IntRange(1), default=200, show
 _isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
 
 
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except UsageError as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(WRONG_USAGE)
-        except KeyboardInterrupt:
-            sys.exit(INTERRUPTED)
+def _op(like: str | None) -> Any:
+    return imported(like) if like and ":" in like else like
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="diffcheck-ops")
-def main() -> None:
-    """Finds wrong values and wrong gradients in tensor ops and optimizers.
-
-    Exit status: 0 clean, 1 findings, 2 wrong usage, an unreadable file or a missing requirement.
-    """
-
-
-@main.command()
-@click.argument("ops", metavar="[NAME]...", nargs=-1)
-@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
-@click.option("--paths", help=f"{', '.join(PATH_NAMES)}, or all.  [default: by effort]")
-@click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
-@_device
-@click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")
-@click.option("--examples", type=int, help="Judged cases per op and backend.  [default: by effort]")
-@click.option("--seed", type=int, help="[default: 0; with --time, a fresh one]")
-@click.option("--time", metavar="DURATION", help="Hunt for this long, such as 30m, in place of one pass.")
-@click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
-@_out
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the results here.")
-@_strict
-@_module
-def run(workers: str, json_path: Path | None, **settings: Any) -> None:
-    """Check the catalogue's ops and optimizers on each backend."""
-    from rich.console import Console
-
-    from diffcheck.report.terminal import show
-    from diffcheck.suite.runner import run_suite
-
-    if workers != "auto" and not workers.isdecimal():
-        raise UsageError(f"-n {workers} is no number of workers. Give a whole number, or auto.")
-    console = Console(highlight=False)
-    if settings["seed"] is None:
-        settings["seed"] = 0 if settings["time"] is None else random.randrange(10**9)
-    results = run_suite(select(**settings), settings, workers, console)
-    show(results, console)
-    if json_path is not None:
-        results.write(json_path)
-    sys.exit(INTERRUPTED if results.interrupted else FINDINGS if results.errors or results.problems else CLEAN)
-
-
-@main.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@_module
-def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
-    """List the ops and optimizers, with their inputs, options, backends and paths."""
-    from diffcheck.report.listing import listing, listing_text
-
-    for module in modules:
-        import_user_module(module)
-    click.echo(json.dumps(listing(), indent=1) if as_json else listing_text())
-
-
-@main.command("check")
+@click.command("check")
 @click.argument("function", metavar="MODULE:FN")
 @_like
 @click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
@@ -113,11 +43,12 @@ def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
 @_precision
 @_examples
 @_seed
-@_strict
+@strict_option
 @_isolate
 @click.option("--timeout", type=float, default=10.0, show_default=True, help="Seconds for one isolated call.")
-@_out
-@_module
+@out_option
+@output_options()
+@module_option
 def check_function(
     function: str,
     like: str | None,
@@ -131,7 +62,9 @@ def check_function(
     """Check your own function, or your optimizer's factory."""
     from diffcheck import Spec, check, check_optimizer
     from diffcheck.optim import is_optimizer
+    from diffcheck.report.results import results_of
 
+    outputs = Outputs.taken_from(settings)
     if (like is None) == (spec is None) or (reference and not spec):
         raise UsageError("Give either --like OP (see `diffcheck list`), or --spec with an optional --reference.")
     for module in modules:
@@ -143,20 +76,20 @@ def check_function(
     if is_optimizer(like) and settings.pop("path") is not None:
         raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
     if is_optimizer(like) and settings.pop("backward") is None:
-        report = check_optimizer(imported(function), str(like), conventions=conventions, fixtures=out, **settings)
+        report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
     else:
-        report = check(
-            imported(function), Spec(spec, imported(reference)) if spec else _op(like), fixtures=out, **settings
-        )
+        report = check(imported(function), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings)
     click.echo(report)
     flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
     flags += [f"--module={module}" for module in modules] + ["--isolate"] * settings["isolate"]
     for finding in report.findings:
         click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags])}")
+    if any(vars(outputs).values()):
+        outputs.write(results_of(report, settings["seed"], Path(out)))
     sys.exit(CLEAN if report.ok else FINDINGS)
 
 
-@main.command()
+@click.command()
 @click.argument("like", metavar="OP")
 @click.option("--out", default="diffcheck-vectors", show_default=True, type=click.Path(path_type=Path), help="Folder.")
 @_own_dtypes
@@ -164,7 +97,7 @@ def check_function(
 @_precision
 @_examples
 @_seed
-@_module
+@module_option
 def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], **settings: Any) -> None:
     """Write test vectors for OP, a name or MODULE:SPEC, as safetensors files."""
     from diffcheck.own.export import export_vectors
@@ -174,7 +107,7 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
     click.echo(f"Wrote {len(export_vectors(_op(like), out, limits=imported(limits), **settings))} files to {out}.")
 
 
-@main.command()
+@click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--subject", metavar="MODULE:FN", help="Your function, for fixtures that were found in it.")
 @_backward
@@ -183,8 +116,8 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 @click.option("--reference", metavar="MODULE:FN", help="As for check.")
 @_limits
 @_isolate
-@_strict
-@_module
+@strict_option
+@module_option
 def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None) -> None:
     """Run fixtures again: files, or folders of them."""
     from diffcheck import Spec
@@ -213,11 +146,3 @@ def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isol
         click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
         status = max(status, FINDINGS if replayed.status is Status.FAILED else CLEAN)
     sys.exit(status)
-
-
-for _command in (stability, trace, compare, soak):
-    main.add_command(_command)
-
-
-def _op(like: str | None) -> Any:
-    return imported(like) if like and ":" in like else like

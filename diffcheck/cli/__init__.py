@@ -1,0 +1,43 @@
+"""The `diffcheck` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import sys
+from typing import Any
+
+import click
+
+from diffcheck.errors import UsageError
+from diffcheck.suite.defaults import project_defaults
+
+from .catalogue import list_ops, run
+from .options import INTERRUPTED, WRONG_USAGE
+from .outputs import merge, report
+from .own import check_function, export, replay
+from .soak import soak
+from .stability import stability
+from .tracing import compare, trace
+
+_COMMANDS = (run, list_ops, check_function, replay, export, merge, report, stability, soak, trace, compare)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except UsageError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(WRONG_USAGE)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, commands=list(_COMMANDS), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="diffcheck-ops")
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Finds wrong values and wrong gradients in tensor ops and optimizers.
+
+    Exit status: 0 clean, 1 findings, 2 wrong usage, an unreadable file or a missing requirement.
+    """
+    defaults = project_defaults()
+    context.default_map = {each.name: dict(defaults) for each in _COMMANDS if each.name}
+    context.default_map["export"].pop("out", None)  # vectors are no findings

@@ -1,0 +1,62 @@
+"""`diffcheck run` and `diffcheck list`."""
+
+import json
+import random
+import sys
+from typing import Any
+
+import click
+
+from diffcheck.errors import UsageError
+from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.suite.selection import EFFORTS, import_user_module, select
+
+from .options import CLEAN, FINDINGS, INTERRUPTED, module_option, out_option, strict_option
+from .outputs import Outputs, output_options
+
+
+@click.command()
+@click.argument("ops", metavar="[NAME]...", nargs=-1)
+@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@click.option("--paths", help=f"{', '.join(PATH_NAMES)}, or all.  [default: by effort]")
+@click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
+@click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
+@click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")
+@click.option("--examples", type=int, help="Judged cases per op and backend.  [default: by effort]")
+@click.option("--seed", type=int, help="[default: 0; with --time, a fresh one]")
+@click.option("--time", metavar="DURATION", help="Hunt for this long, such as 30m, in place of one pass.")
+@click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
+@click.option("--tx", "remote", metavar="SPEC", multiple=True, help="A worker elsewhere, in place of -n: ssh=HOST.")
+@click.option("--shard", metavar="I/N", help="Run only the Ith of N parts, from 1.")
+@out_option
+@output_options()
+@strict_option
+@module_option
+def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
+    """Check the catalogue's ops and optimizers on each backend."""
+    from diffcheck.report.terminal import show
+    from diffcheck.suite.runner import run_suite
+
+    if workers != "auto" and not workers.isdecimal():
+        raise UsageError(f"-n {workers} is no number of workers. Give a whole number, or auto.")
+    outputs = Outputs.taken_from(settings)
+    if settings["seed"] is None and settings["shard"] and settings["time"]:
+        raise UsageError("The shards of a hunt must share a seed. Give --seed.")
+    if settings["seed"] is None:
+        settings["seed"] = 0 if settings["time"] is None else random.randrange(10**9)
+    results = run_suite(select(**settings, runs_here=not remote), settings, workers, remote)
+    show(results)
+    outputs.write(results)
+    sys.exit(INTERRUPTED if results.interrupted else CLEAN if results.is_clean else FINDINGS)
+
+
+@click.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@module_option
+def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
+    """List the ops and optimizers, with their inputs, options, backends and paths."""
+    from diffcheck.report.listing import listing, listing_text
+
+    for module in modules:
+        import_user_module(module)
+    click.echo(json.dumps(listing(), indent=1) if as_json else listing_text())

@@ -1,0 +1,11 @@
+"""What several commands have in common."""
+
+import click
+
+from diffcheck.suite.selection import DEFAULT_OUT
+
+CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+module_option = click.option("--module", "modules", multiple=True, help="Import this module, for its ops.")
+strict_option = click.option("--strict/--no-strict", help="Count known deviations as findings.")
+out_option = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")

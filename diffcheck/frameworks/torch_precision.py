@@ -1,0 +1,33 @@
+"""torch's switches for matmuls of reduced precision on a GPU."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+def _switch(undo: ExitStack, owner: Any, name: str, value: bool) -> None:
+    with suppress(RuntimeError):  # an old switch can't be read once the new ones have been set against it
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def gpu_precision(device: str, *, tf32: bool) -> Iterator[None]:
+    """TF32 as stated, and half types summed in float32. Afterwards the switches are as they were."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        if device != "cpu":
+            matmul, cudnn = backends.cuda.matmul, backends.cudnn
+            for owner in (matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul):
+                undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+            with suppress(RuntimeError):
+                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            # The old switches set the new ones too, and torch refuses to run where the two disagree.
+            _switch(undo, matmul, "allow_tf32", tf32)
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+            _switch(undo, cudnn, "allow_tf32", tf32)
+            for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+                _switch(undo, matmul, name, False)
+        yield

@@ -1,0 +1,149 @@
+"""Judges a large case block by block."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from diffcheck.case import Case, gradient_slot, is_gradient
+from diffcheck.native.namespace import Namespace
+from diffcheck.native.precision import Precision
+from diffcheck.native.processors import HOST, Processor
+from diffcheck.native.rounding import Rounder
+from diffcheck.ops.declaration import Op
+from diffcheck.strategies.formats import Array
+
+from .allowance import GLANCE_SAMPLES, Results, evaluate, simulate
+from .blocks import Block, Blocks, Index
+from .expectation import Expectation, wrong_form
+from .verdict import Kind, Mismatch, Status, Verdict
+
+_WORST_FIRST = (Status.FAILED, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
+
+
+class _Part(Expectation):
+    """Of one block, the results that are its alone."""
+
+    def __init__(self, whole: "Blockwise", block: Block) -> None:
+        self._left_out = whole.blocks.summed
+        super().__init__(whole.op, block.case, whole.precision, whole.samples, whole.processor)
+
+    def _evaluate(self, xp: Namespace) -> Results:
+        return {slot: each for slot, each in super()._evaluate(xp).items() if slot not in self._left_out}
+
+    def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
+        results = super()._simulate(rounder, jitter_inputs=jitter_inputs)
+        return {slot: each for slot, each in results.items() if slot not in self._left_out}
+
+
+class _Sums(Expectation):
+    """The results to which several blocks add."""
+
+    def __init__(self, whole: "Blockwise") -> None:
+        self._blocks, self._shapes = whole.blocks, whole.shapes
+        self._needs_backward = any(map(is_gradient, whole.blocks.summed))
+        super().__init__(whole.op, whole.case, whole.precision, whole.samples, whole.processor)
+
+    def _case_of(self, block: Block) -> Case:
+        return block.case if self._needs_backward else replace(block.case, upstream=())
+
+    def _added(self, parts: Iterator[tuple[Block, Results]]) -> tuple[Results, Results]:
+        """The sums, and the sums of the magnitudes."""
+        totals, magnitudes = ({slot: np.zeros(self._shapes[slot]) for slot in self._blocks.summed} for _ in range(2))
+        present: set[str] = set()
+        for block, results in parts:
+            for slot in self._blocks.summed & set(results):
+                part = results[slot] / self._blocks.divisor if slot == "output" else results[slot]
+                totals[slot][block.places[slot]] += part
+                magnitudes[slot][block.places[slot]] += np.abs(part)
+                present.add(slot)
+        return {slot: totals[slot] for slot in self._shapes if slot in present}, magnitudes
+
+    def _evaluate(self, xp: Namespace) -> Results:
+        # A namespace of its own: subgradients would be worked out on the whole case.
+        fresh, on = self._processor.namespace(), self._processor
+        return self._added((block, evaluate(self.op, self._case_of(block), fresh, on)) for block in self._blocks)[0]
+
+    def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
+        totals, magnitudes = self._added(
+            (block, simulate(self.op, self._case_of(block), rounder, jitter_inputs=jitter_inputs, on=self._processor))
+            for block in self._blocks
+        )
+        on_host, rows = rounder.on(np), self._blocks.rows
+        sums = {slot: on_host.summed(total, magnitudes[slot], rows, np.isinf(total)) for slot, total in totals.items()}
+        rounder.overflowed |= on_host.overflowed
+        return sums
+
+
+class Blockwise:
+    """Stands in for an `Expectation`. It keeps no block's reference, and so works each out again when asked again."""
+
+    def __init__(self, op: Op, case: Case, precision: Precision, samples: int, processor: Processor = HOST) -> None:
+        self.op, self.case, self.precision, self.samples, self.processor = op, case, precision, samples, processor
+        self.blocks = Blocks(op, case)
+        self.shapes = {"output": case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
+        self.shapes |= {gradient_slot(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
+
+    @cached_property
+    def _sums(self) -> _Sums:
+        return _Sums(self)
+
+    def _parts(self, results: Mapping[str, Array | None]) -> Iterator[tuple[Expectation, dict[str, Index], Results]]:
+        """Each expectation, where its results lie, and the subject's there."""
+        given = {slot: np.broadcast_to(self.case.format.round(0), shape) for slot, shape in self.shapes.items()}
+        given |= {slot: each for slot, each in results.items() if each is not None}
+        if self.blocks.summed:
+            self._sums.samples = self.samples
+            yield self._sums, dict.fromkeys(self.shapes, ()), {slot: given[slot] for slot in self.blocks.summed}
+        if own := [slot for slot in self.shapes if slot not in self.blocks.summed]:
+            for block in self.blocks:
+                yield _Part(self, block), block.places, {slot: given[slot][block.places[slot]] for slot in own}
+
+    def _wrong_forms(self, results: Mapping[str, Array | None]) -> list[Mismatch]:
+        if "output" not in results:
+            return [Mismatch(Kind.SHAPE, "outputs", "got several, expected 1")]
+        forms = (
+            wrong_form(slot, got, np.broadcast_to(0.0, self.shapes[slot]), self.case)
+            for slot, got in results.items()
+            if got is not None
+        )
+        return [each for each in forms if each is not None]
+
+    def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
+        if wrong := self._wrong_forms(results):
+            return Verdict(Status.FAILED, wrong, compared=set(self.shapes))
+        verdict, failures = Verdict(Status.PASSED, compared=set(self.shapes)), dict[tuple[Kind, str], Mismatch]()
+        has_failed_in_a_block = False
+        for expectation, places, got in self._parts(results):
+            if has_failed_in_a_block:  # the other blocks only tell how far the failure reaches
+                expectation.samples = GLANCE_SAMPLES
+            part = expectation.compare(got, {slot for _, slot in failures} if has_failed_in_a_block else only)
+            has_failed_in_a_block |= bool(part.mismatches) and isinstance(expectation, _Part)
+            for mismatch in part.mismatches:
+                self._add(failures, mismatch, places)
+            verdict.status = min(verdict.status, part.status, key=_WORST_FIRST.index)
+            verdict.closeness = max(verdict.closeness, part.closeness)
+            verdict.samples = max(verdict.samples, part.samples)
+            verdict.exercised |= part.exercised
+        verdict.mismatches = list(failures.values())
+        return verdict
+
+    def _add(self, failures: dict[tuple[Kind, str], Mismatch], mismatch: Mismatch, places: dict[str, Index]) -> None:
+        """Records a block's mismatch at its place in the whole result. An invariant's sums lead with the rows too."""
+        is_value = mismatch.kind is Kind.VALUE
+        of = next((each.slots[0] for each in self.op.invariants if each.says == mismatch.slot), mismatch.slot)
+        starts = [cut.start or 0 for cut in places[of]] + [0] * len(mismatch.index)
+        index = tuple(at + start for at, start in zip(mismatch.index, starts, strict=False))
+        failing = np.zeros(self.shapes[of], bool) if is_value else np.asarray(True)
+        first = failures.setdefault(mismatch.key, replace(mismatch, index=index, failing=failing, ratios=None))
+        if is_value:
+            first.failing[places[of]] |= mismatch.failing
+
+    def closeness(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> float:
+        """How far another subject's results are from the truth, in allowances, where this one failed."""
+        if self._wrong_forms(results):
+            return 0.0
+        slots = next((each.slots for each in self.op.invariants if each.says == mismatch.slot), (mismatch.slot,))
+        parts = ((part, got) for part, _, got in self._parts(results) if set(slots) <= set(got))
+        return max((part.closeness(mismatch, got) for part, got in parts), default=0.0)

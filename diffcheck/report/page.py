@@ -1,0 +1,121 @@
+"""The HTML report: one file, with its script, style and data inside."""
+
+import importlib.util
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from diffcheck.errors import UsageError
+from diffcheck.frameworks.backends import BACKENDS
+from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.strategies.formats import FORMATS
+
+from .records import Record
+from .results import Results, target
+
+STATES = {
+    "finding": "new finding",
+    "open": "no verdict",
+    "known": "known deviation",
+    "passed": "passed",
+    "untested": "not tested",
+}
+
+
+def require_libraries() -> None:
+    if not all(map(importlib.util.find_spec, ("jinja2", "plotly"))):
+        raise UsageError('HTML needs plotly and Jinja2. Run: pip install plotly jinja2, or install the extra "report".')
+
+
+def _in_order(names: set[str], usual: Sequence[str]) -> list[str]:
+    return [each for each in usual if each in names] + sorted(names - set(usual))
+
+
+@dataclass
+class _Op:
+    name: str
+    anchor: str  # a number, since a user's name may hold anything
+    checks: list[Record] = field(default_factory=list)
+    findings: list[Record] = field(default_factory=list)
+
+    def cell(self, backend: str, dtype: str) -> Record:
+        checks, findings = (
+            [each for each in records if (each["backend"], each["dtype"]) == (backend, dtype)]
+            for records in (self.checks, self.findings)
+        )
+        cases, error = sum(each["cases"] for each in checks), next((f for f in findings if not f["known"]), None)
+        applies = (error, any(each["inconclusive"] for each in checks), findings, cases, True)
+        state = next(state for state, does in zip(STATES, applies, strict=True) if does)
+        link = error["anchor"] if error else self.anchor
+        return {"state": state, "cases": cases, "link": link, "backend": backend, "dtype": dtype}
+
+    @property
+    def deviations(self) -> dict[str, list[Record]]:
+        met = defaultdict(list)
+        for each in (each for each in self.findings if each["known"]):
+            met[each["deviation"]].append(each)
+        return met
+
+    @property
+    def regimes(self) -> list[tuple[str, int, int]]:
+        """Each with its judged cases, and its others."""
+        judged, others = Counter[str](), Counter[str]()
+        for check in self.checks:
+            judged.update(check["triggers"])
+            others.update(check["unjudged_triggers"])
+        return [(name, judged[name], others[name]) for name in sorted({*judged, *others})]
+
+    @property
+    def errors(self) -> dict[str, dict[str, list[Any]]]:
+        """By dtype and backend, on the first path that ran."""
+        series: dict[str, dict[str, list[Any]]] = defaultdict(dict)
+        for check in (each for each in self.checks if each["errors"]):
+            series[check["dtype"]].setdefault(check["backend"], check["errors"])
+        return series
+
+
+def _run_view(results: Results) -> Record:
+    groups = [
+        [each | {"anchor": f"finding-{number}"} for each in group] for number, group in enumerate(results.groups(), 1)
+    ]
+    findings = [each for group in groups for each in group] + [each for each in results.findings if each["known"]]
+    records = [*results.checks, *findings]
+    backends, paths, dtypes = (
+        _in_order({each[key] for each in records}, usual)
+        for key, usual in (("backend", BACKENDS), ("path", ("jit", *PATH_NAMES)), ("dtype", list(FORMATS)))
+    )
+    ops = {name: _Op(name, f"op-{number}") for number, name in enumerate(sorted({each["name"] for each in records}))}
+
+    def place(check: Record) -> tuple[int, ...]:
+        return tuple(names.index(at) for names, at in zip((backends, paths, dtypes), target(check)[1:], strict=True))
+
+    for check in sorted(results.checks, key=place):
+        ops[check["name"]].checks.append(check)
+    for finding in findings:
+        ops[finding["name"]].findings.append(finding)
+    rows = [(op, [op.cell(backend, dtype) for backend in backends for dtype in dtypes]) for op in ops.values()]
+    tally = Counter(cell["state"] for _, cells in rows for cell in cells)
+    return {"results": results, "groups": groups, "backends": backends, "dtypes": dtypes, "rows": rows, "tally": tally}
+
+
+def page(results: Results | None = None, trials: Sequence[Record] = (), comparison: Record | None = None) -> str:
+    require_libraries()
+    import jinja2
+    from plotly.offline import get_plotlyjs
+
+    scenarios = defaultdict(list)
+    for trial in trials:
+        scenarios[trial["scenario"]].append(trial)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("diffcheck.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template("report.html").render(
+        run=results and _run_view(results),
+        scenarios=scenarios,
+        comparison=comparison,
+        states=STATES,
+        version=version("diffcheck-ops"),
+        plotly=get_plotlyjs(),
+    )

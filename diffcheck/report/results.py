@@ -1,0 +1,144 @@
+"""The results of one run, or of all its shards."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from diffcheck.errors import UsageError
+
+from .records import Record, check_record, finding_record, keep
+
+if TYPE_CHECKING:
+    from diffcheck.own.report import Report
+
+FORMAT = "diffcheck-results"
+VERSION = 1
+
+
+def target(record: Record) -> tuple[str, ...]:
+    return record["name"], record["backend"], record["path"], record["dtype"]
+
+
+def _added(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in {**first, **second}}
+
+
+@dataclass
+class Results:
+    seed: int
+    settings: Record = field(default_factory=dict)  # all that shards of one run have in common
+    shard: tuple[int, int] | None = None
+    checks: list[Record] = field(default_factory=list)
+    findings: list[Record] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # checks that neither passed nor found anything
+    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
+
+    def __post_init__(self) -> None:
+        self._by_target = {target(each): each for each in self.checks}
+
+    @property
+    def errors(self) -> list[Record]:
+        return [finding for finding in self.findings if not finding["known"]]
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.errors or self.problems or self.interrupted)
+
+    @property
+    def counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for check in self.checks:
+            counts.update(check["counts"])
+        return counts
+
+    @property
+    def verdict(self) -> str:
+        count, stopped = len(self.messages()), "Interrupted. " * self.interrupted
+        problems = f", {len(self.problems)} checks without a verdict" * bool(self.problems)
+        shard = f", shard {self.shard[0]}/{self.shard[1]}" if self.shard else ""
+        return f"{stopped}Seed {self.seed}{shard}: {count} finding{'s' * (count != 1)}{problems}."
+
+    def add_check(self, check: Record) -> None:
+        """A hunt comes back to a check many times; its rounds are added up."""
+        earlier = self._by_target.setdefault(target(check), check)
+        if earlier is check:
+            self.checks.append(check)
+            return
+        for key in ("counts", "triggers", "unjudged_triggers"):
+            earlier[key] = _added(earlier[key], check[key])
+        earlier["cases"] += check["cases"]
+        earlier["missed_triggers"] = [name for name in earlier["missed_triggers"] if name in check["missed_triggers"]]
+        earlier["conventions"] = sorted({*earlier["conventions"], *check["conventions"]})
+        earlier["closeness"] = max(earlier["closeness"], check["closeness"])
+        closest_last = sorted([*earlier["errors"], *check["errors"]], key=lambda row: (row[0], row[1] / row[2]))
+        earlier["errors"] = list({row[0]: row for row in closest_last}.values())
+        earlier["unsupported"] = earlier["unsupported"] and check["unsupported"]
+
+    def add_finding(self, finding: Record) -> None:
+        same = (each for each in self.findings if each["deviation"] == finding["deviation"])
+        if not finding["known"] or all(target(each) != target(finding) for each in same):
+            self.findings.append(finding)
+
+    def groups(self) -> list[list[Record]]:
+        """The errors, with those of one op, backend and result together: they nearly always have one cause."""
+        groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+        for finding in sorted(self.errors, key=lambda each: (each["name"], each["dtype"] != "float32", target(each))):
+            groups[finding["name"], finding["backend"], finding["title"]].append(finding)
+        return list(groups.values())
+
+    def messages(self) -> list[str]:
+        return [
+            "\n  likewise ".join(
+                [first["message"], *(f"in {f['dtype']} ({f['path']}): {f.get('fixture')}" for f in others)]
+            )
+            for first, *others in self.groups()
+        ]
+
+    def to_json(self) -> str:
+        """In an order that doesn't depend on which worker finished first."""
+        document = {"format": FORMAT, "version": VERSION, "seed": self.seed, "settings": self.settings}
+        document |= {"shard": self.shard, "interrupted": self.interrupted}
+        document |= {"problems": sorted(self.problems), "notes": sorted(self.notes)}
+        document |= {"findings": sorted(self.findings, key=lambda each: (target(each), each["message"]))}
+        return json.dumps(document | {"checks": sorted(self.checks, key=target)}) + "\n"
+
+
+def results_of(report: "Report", seed: int, folder: Path) -> Results:
+    """Those of a user's check, whose findings are kept in `folder`."""
+    notes = [*report.notes, *(f"Not tested: {each}." for each in report.not_tested)]
+    results = Results(seed, {"subject": report.subject}, problems=list(report.problems), notes=notes)
+    for check in report.checks:
+        results.add_check(check_record(check))
+    for record in map(finding_record, [*report.findings, *report.warnings]):
+        if not record["known"]:
+            record["fixture"] = str(keep(record, folder))
+            del record["files"]
+        results.add_finding(record)
+    return results
+
+
+def merged(shards: Mapping[Path, Results]) -> Results:
+    """The whole run. A shard that is missing is a check without a verdict."""
+    (first_path, first), seen = next(iter(shards.items())), dict[int, Path]()
+    count, whole = first.shard[1] if first.shard else 1, Results(first.seed, first.settings)
+    for path, each in shards.items():
+        number, of = each.shard or (1, 1)
+        ours, theirs = ({"seed": r.seed, **r.settings} for r in (first, each))
+        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)] + ["shards"] * (of != count)
+        if differing:
+            raise UsageError(f"{path} and {first_path} differ in {', '.join(differing)}. Give the shards of one run.")
+        if seen.setdefault(number, path) != path:
+            raise UsageError(f"{path} and {seen[number]} are both shard {number}/{count}. Give each shard once.")
+        for check in each.checks:
+            whole.add_check(check)
+        for finding in each.findings:
+            whole.add_finding(finding)
+        whole.problems += each.problems
+        whole.notes += each.notes
+        whole.interrupted |= each.interrupted
+    whole.problems += [f"Shard {n}/{count} is missing." for n in range(1, count + 1) if n not in seen]
+    return whole

@@ -1,0 +1,57 @@
+"""The record of one check: an op or an optimizer, on one subject, in one dtype."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from diffcheck.case import Case
+from diffcheck.findings.finding import Finding
+from diffcheck.oracle.verdict import JUDGED, Status, Verdict
+
+_LARGEST_PLOTTED = 2**20  # elements; beyond that, finding the largest would cost time and memory
+
+
+@dataclass
+class Check:
+    name: str
+    backend: str
+    dtype: str
+    device: str
+    path: str
+    counts: Counter[Status] = field(default_factory=Counter)
+    triggers: Counter[str] = field(default_factory=Counter)  # judged cases, by what they aimed at
+    unjudged: Counter[str] = field(default_factory=Counter)  # likewise those undecided or out of range
+    missed: list[str] = field(default_factory=list)  # triggers that apply, but that no judged case had
+    conventions: set[str] = field(default_factory=set)
+    findings: list[Finding] = field(default_factory=list)  # errors
+    excused: dict[str, Finding] = field(default_factory=dict)  # the smallest case of each excuse
+    closeness: float = 0.0  # the largest error over its allowance among the cases that passed or were undecided
+    # By the decade of the largest input: the relative error that came closest to its allowance, and that allowance.
+    errors: dict[int, tuple[float, float]] = field(default_factory=dict)
+    refusal: str = ""  # why the framework takes too few of the cases
+    inconclusive: str = ""  # why it can't be called a pass, although nothing failed
+    is_out_of_memory: bool = False
+
+    @property
+    def cases(self) -> int:
+        return sum(self.counts[status] for status in JUDGED)
+
+    def add(self, case: Case, triggers: Iterable[str], verdict: Verdict) -> None:
+        self.counts[verdict.status] += 1
+        self.conventions |= verdict.conventions
+        self.closeness = max(self.closeness, 0 if verdict.mismatches else verdict.closeness)
+        if verdict.status is not Status.UNSUPPORTED:
+            (self.triggers if verdict.status in JUDGED else self.unjudged).update(triggers)
+        if verdict.worst and all(1e-300 < each < 1e300 for each in verdict.worst) and (size := _magnitude(case)):
+            decade = math.floor(math.log10(size))
+            rivals = (self.errors.get(decade, verdict.worst), verdict.worst)
+            self.errors[decade] = max(rivals, key=lambda pair: pair[0] / pair[1])
+
+
+def _magnitude(case: Case) -> float:
+    arrays = (case.inputs[name] for name in case.differentiable)
+    sizes = (np.abs(each, dtype=np.float64) for each in arrays if each.size <= _LARGEST_PLOTTED)
+    return max((float(each.max(initial=0, where=each < math.inf)) for each in sizes), default=0.0)

@@ -1,0 +1,44 @@
+"""Each fixture in a folder named `regressions` is a test."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from diffcheck.errors import UsageError
+from diffcheck.findings import fixture
+from diffcheck.frameworks.backends import why_unavailable
+from diffcheck.oracle.verdict import Status
+from diffcheck.report.records import replay_command
+from diffcheck.search.replay import replay_own
+
+
+class FixtureItem(pytest.Item):
+    """A stored case must not fail, except as a known deviation."""
+
+    def runtest(self) -> None:
+        try:
+            stored = fixture.load(self.path)
+            if stored.subject is not None:
+                pytest.skip(f"replayed by the check of {stored.subject}")
+            if reason := why_unavailable(stored.backend, stored.device, stored.path):
+                pytest.skip(reason)
+            replayed = replay_own(stored, self.path, strict=self.config.option.strict_deviations)
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        if replayed.status is Status.FAILED:
+            pytest.fail(f"{replayed.finding}\n  replay: {replay_command(self.path)}", pytrace=False)
+        if replayed.status is Status.UNSUPPORTED:
+            pytest.skip(f"the case is {replayed.status} here")
+
+    def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
+        return excinfo.value.msg if isinstance(excinfo.value, pytest.fail.Exception) else super().repr_failure(excinfo)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class FixtureFile(pytest.File):
+    def collect(self) -> Iterator[FixtureItem]:
+        yield FixtureItem.from_parent(self, name="replay")
