@@ -75,6 +75,7 @@ EXACT = {
     "gelu": elementwise(lambda x: x / 2 * (1 + mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3)))),
     "hardsigmoid": elementwise(lambda x: min(max(x + 3, 0), 6) / 6),
     "hypot": elementwise(mp.hypot),
+    "instance_norm": lambda x, weight, bias, eps: group_norm(x, weight, bias, len(weight), eps),
     "layer_norm": lambda x, weight, bias, eps: standardize(x, eps) * weight + bias,
     "log1p": elementwise(mp.log1p),
     "logaddexp": lambda a, b: log(exp(a) + exp(b)),

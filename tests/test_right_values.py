@@ -60,6 +60,7 @@ def exactly(case, slot, index):
 
 # Id 1 occurs once, in a bag of three whose mean is taken. This gradient is by design no derivative.
 BY_HAND = {"torch-embedding-bag-counts-another-row": 1 / 3}
+BY_HAND["torch-transposed-convolution-loses-weight-gradients"] = 29  # each tap meets 29 ones of x, and of the gradient
 
 
 @pytest.mark.parametrize("deviation", [each for each in DEVIATIONS if numbers(each)], ids=lambda each: each.name)

@@ -70,6 +70,9 @@ class Deviation(Known):
         names |= {f"{op.name}: {name}" for name in names}
         return case.dtype in self.dtypes and not names.isdisjoint(self.covers) and self.when(case)
 
+    def has_model(self, op: Op) -> bool:
+        return self.ops[op.name] is not None or bool(self.arithmetic)
+
     def model(self, op: Op, precision: Precision) -> tuple[Op, Precision]:
         """The faulty algorithm, and the arithmetic in which it runs."""
         return replace(op, reference=self.ops[op.name] or op.reference), replace(precision, **self.arithmetic)

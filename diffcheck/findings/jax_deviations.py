@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from diffcheck.case import Case
+from diffcheck.case import TANGENT, Case
 
-from .deviation import FLOAT16, GRADIENTS, HALVES, JAX_SEEN, NARROW_RANGE, NARROW_SUMS, OUTPUTS, Deviation, Harm
+from .deviation import FLOAT16, GRADIENTS, HALVES, JAX_SEEN, NARROW_RANGE, NARROW_SUMS, OUTPUTS, Deviation, Harm, is_nan
 from .models import elementwise, exponentials, layers, normalization
 
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "segment_sum")
@@ -118,11 +118,9 @@ JAX_DEVIATIONS = (
     ),
     Deviation(
         "jax-float16-intermediate-overflows",
-        "The formula runs step by step in float16, and an exponential, a sum or a product overflows.",
+        "The formula runs step by step in float16, and an exponential, a sum, a product or an inverse overflows.",
         "jax",
-        dict.fromkeys(
-            ("softmax", "log_softmax", "logsumexp", "weighted_logsumexp", "multiply", "pow", "matmul", "rsqrt", "geglu")
-        )
+        dict.fromkeys(("softmax", "log_softmax", "logsumexp", "multiply", "pow", "matmul", "rsqrt", "geglu"))
         | {name: normalization.UNSCALED_LENGTHS[name] for name in ("vector_norm", "std")}
         | {
             "sigmoid": elementwise.sigmoid_by_reciprocal,
@@ -131,6 +129,8 @@ JAX_DEVIATIONS = (
             "swiglu": elementwise.swiglu_by_reciprocal,
             "mish": elementwise.mish_in_steps,
             "xlogy": elementwise.xlogy_by_reciprocal,
+            "weighted_logsumexp": exponentials.weighted_logsumexp_by_reciprocal,
+            "solve_triangular": layers.solve_triangular_by_the_inverse,
             "cosine_similarity": normalization.COSINE_WITH_SQUARED_EPS,
         },
         JAX_SEEN,
@@ -243,7 +243,28 @@ JAX_DEVIATIONS = (
         | {"linear_cross_entropy": exponentials.linear_cross_entropy_rounded_twice},
         JAX_SEEN,
         when=_has_huge_scores,
+        excuses=lambda mismatch: mismatch.slot.startswith(TANGENT) and is_nan(mismatch),
         harm=Harm.RANGE,
+    ),
+    Deviation(
+        "jax-bfloat16-attention-does-not-compile",
+        "For some shapes with axes of size 1, XLA has no code for the matmul algorithm that attention asks for.",
+        "jax",
+        dict.fromkeys(exponentials.ATTENTION_REBUILT),
+        JAX_SEEN,
+        dtypes=("bfloat16",),
+        excuses=lambda mismatch: "not supported by the ElementalIrEmitter" in mismatch.detail,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "jax-scatter-extreme-leaks-a-gradient",
+        "The gradient of x is the upstream one less a share for each update, so a roundoff is left where it is 0.",
+        "jax",
+        {"scatter_reduce": layers.scatter_extreme_subtracting_shares},
+        JAX_SEEN,
+        ("gradient of x",),
+        when=lambda case: case.options["reduce"] in ("amax", "amin"),
+        harm=Harm.PRECISION,
     ),
     Deviation(
         "jax-attention-to-no-key",

@@ -21,12 +21,17 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 
 def _strides(case: Case, name: str) -> tuple[int, ...]:
-    return place(case.inputs[name], case.layout(name)).strides
+    return place(case.arrays[name], case.layout(name)).strides
 
 
-def _is_channels_last(case: Case) -> bool:
-    strides = _strides(case, "x")
-    return len(strides) in (4, 5) and "x" in case.layouts and strides[1] <= strides[-1]
+def _is_channels_last(case: Case, name: str = "x") -> bool:
+    strides = _strides(case, name)
+    return len(strides) in (4, 5) and name in case.layouts and strides[1] <= strides[-1]
+
+
+def _is_grouped_dilated_and_channels_last(case: Case) -> bool:
+    is_channels_last = any(_is_channels_last(case, name) for name in case.arrays)
+    return is_channels_last and case.options["groups"] > 1 and case.options["dilation"] > 1
 
 
 TORCH_DEVIATIONS = (
@@ -38,6 +43,30 @@ TORCH_DEVIATIONS = (
         TORCH_SEEN,
         ("gradient of x",),
         when=lambda case: case.inputs["weight"].size > 1 and _strides(case, "weight") != (1,),
+        excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-instance-norm-misreads-a-channels-last-gradient",
+        "With a batch of one, an upstream gradient in channels-last order is read as if it were contiguous.",
+        "torch",
+        {"instance_norm": None},
+        TORCH_SEEN,
+        (GRADIENTS,),
+        when=lambda case: len(case.args[0]) == 1 and bool(case.upstream) and _is_channels_last(case, "upstream"),
+        excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-transposed-convolution-loses-weight-gradients",
+        "With groups, dilation and a channels-last operand, some elements of the weight's gradient are arbitrary. It "
+        "was seen on a processor with AVX-512.",
+        "torch",
+        {"conv_transpose2d": None},
+        TORCH_SEEN,
+        ("gradient of weight",),
+        ("bfloat16",),
+        when=_is_grouped_dilated_and_channels_last,
         excuses=is_numeric,
         harm=Harm.WRONG,
     ),
@@ -125,11 +154,12 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-float16-reduction-overflows",
-        "A running product, or a sum of exponentials or losses, is kept in float16 and overflows.",
+        "A running product, or a sum of exponentials, losses or rows, is kept in float16 and overflows.",
         "torch",
         dict.fromkeys(
             ("log_softmax", "logsumexp", "prod", "scatter_reduce", "weighted_cross_entropy", "soft_cross_entropy")
         )
+        | dict.fromkeys(("embedding_bag", "kl_div"))
         | {"cross_entropy": exponentials.cross_entropy_with_one_smoothing_sum},
         TORCH_SEEN,
         dtypes=FLOAT16,
@@ -148,13 +178,13 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-float16-backward-overflows",
-        "The backward formula runs step by step in float16, and a step overflows although the gradient fits.",
+        "The backward formula runs step by step in float16, and a step leaves its range although the gradient fits.",
         "torch",
-        dict.fromkeys(
-            ("multiply", "divide", "pow", "hypot", "matmul", "reciprocal", "rsqrt", "swiglu", "geglu", "xlogy")
-        )
+        dict.fromkeys(("multiply", "divide", "pow", "hypot", "matmul", "reciprocal", "rsqrt", "swiglu", "geglu"))
         | {name: normalization.UNSCALED_LENGTHS[name] for name in ("vector_norm", "std")}
         | {
+            "xlogy": elementwise.xlogy_upstream_first,
+            "binary_cross_entropy": layers.binary_cross_entropy_upstream_first,
             "logaddexp": elementwise.logaddexp_by_reciprocal,
             "adaptive_avg_pool2d": layers.adaptive_avg_pool_storing_its_counts,
         },

@@ -27,7 +27,7 @@ class Namespace:
         self._side = side
         self.met_kink = False
         self.exact = exact  # an input without the simulator's jitter, for tests such as "is a whole number"
-        self.inexact = inexact  # coordinates, which kernels compute in the accumulator's type whatever the dtype
+        self.inexact = inexact  # for what kernels compute in the accumulator's type whatever the dtype
 
     def __getattr__(self, name: str) -> Any:
         if name not in SPECIAL_FUNCTIONS:

@@ -35,7 +35,7 @@ class Processor:
         """`exact` gives the original of a jittered input."""
         return Namespace(
             exact=lambda x: x if (found := exact(x)) is None else found,
-            inexact=lambda x: np.asarray(x * rounder.accumulator_jitter(x.shape)),
+            inexact=lambda x: np.asarray(x) * rounder.accumulator_jitter(x.shape),
         )
 
 
@@ -59,7 +59,7 @@ class Gpu(Processor):
         return Namespace(
             *map(WrappedModule, (self.xp, self._special)),
             exact=lambda x: x if (found := exact(x)) is None else Wrapped(found, is_simulated=False),
-            inexact=lambda x: Wrapped((x * rounder.accumulator_jitter(x.shape)).array, is_simulated=False),
+            inexact=lambda x: Wrapped(x.array * rounder.accumulator_jitter(x.shape), is_simulated=False),
         )
 
 

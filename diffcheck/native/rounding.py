@@ -130,7 +130,8 @@ class Rounder:
         result = _to_nearest(self.xp, exact, self._nearest) if self._nearest else exact * factor
         # On small arrays argmax is quicker than max, and it too finds a NaN.
         if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
-            limit = min(self._max / headroom * (1 + 4 * self._fmt.roundoff), _FLOAT64.max)
+            slack = -1 if self.precision.narrow_range else 4  # a faulty algorithm may overflow at the very edge
+            limit = min(self._max / headroom * (1 + slack * self._fmt.roundoff), _FLOAT64.max)
             result = self._poison(self.xp.where(self.xp.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)
         least = size * damping if self._damping else size

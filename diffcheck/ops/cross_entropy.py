@@ -13,6 +13,11 @@ _SMOOTHING = (0.0, 0.1, 0.0, 0.5)
 _ROWS_SUM_TO_ZERO = [Invariant("each row of the gradient sums to 0", ("gradient of logits",), -1)]
 
 
+def _surprise(xp: Namespace, logits: Tensor, top: Tensor, total: Tensor) -> Tensor:
+    """-log p. Fused kernels take it as logsumexp - logit, and so round at the size of the largest logit."""
+    return xp.log(total) - (logits - xp.inexact(top))
+
+
 def _jax_cross_entropy(
     jax: Any, optax: Any, logits: Tensor, target: Tensor, ignore_index: int, label_smoothing: float, reduction: str
 ) -> Tensor:
@@ -46,8 +51,7 @@ def cross_entropy(
     kept = (target != ignore_index).astype(logits.dtype)
     is_target = target[:, None] == xp.arange(classes)
     top, p, total = shifted_exponentials(xp, logits, -1)
-    surprise = xp.log(total) - (logits - top)
-    losses = xp.sum(xp.where(is_target, surprise, 0), -1)
+    losses = xp.sum(xp.where(is_target, _surprise(xp, logits, top, total), 0), -1)
     if label_smoothing:  # not 0 x inf where a class is masked
         losses = (1 - label_smoothing) * losses + label_smoothing * ((top + xp.log(total))[:, 0] - xp.mean(logits, -1))
     losses = xp.where(kept > 0, losses, 0)
@@ -58,7 +62,7 @@ def cross_entropy(
 def _against(xp: Namespace, logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's cross entropy with weights that need not sum to 1, and its derivative."""
     top, p, total = shifted_exponentials(xp, logits, -1)
-    losses = xp.sum(xp.where(wanted > 0, wanted * (xp.log(total) - (logits - top)), 0), -1)
+    losses = xp.sum(xp.where(wanted != 0, wanted * _surprise(xp, logits, top, total), 0), -1)
     return losses, through_maximum(xp, p, p * xp.sum(wanted, -1, keepdims=True) - wanted, 0, -1)
 
 

@@ -41,7 +41,7 @@ def factored(xp: Namespace, a: Tensor, exact: Tensor) -> tuple[Tensor, Tensor, T
     """Where rounding can change the determinant's sign, `a` is as good as singular, and nothing is defined."""
     # Other pivots are as sound, and spread rounding to other elements. This 0 carries that of the largest to them all.
     largest = xp.broadcast_to(xp.max(xp.abs(a), (-2, -1), keepdims=True), a.shape)
-    factors, order, sign = _eliminated(xp, a + (xp.inexact(largest) - largest))
+    factors, order, sign = _eliminated(xp, a + (xp.inexact(largest * 1.0) - largest))
     is_regular = sign * (sign if exact is a else _eliminated(xp, exact)[2]) > 0
     return xp.where(is_regular, factors, math.nan), order, xp.where(is_regular, sign, math.nan)
 

@@ -45,9 +45,11 @@ class Check:
         self.closeness = max(self.closeness, 0 if verdict.mismatches else verdict.closeness)
         if verdict.status is not Status.UNSUPPORTED:
             (self.triggers if verdict.status in JUDGED else self.unjudged).update(triggers)
-        if verdict.worst and all(1e-300 < each < 1e300 for each in verdict.worst) and (size := _magnitude(case)):
+        # Where a whole result cancels, an error relative to it says nothing.
+        error, allowed = verdict.worst or (0, 0)
+        if 1e-300 < error < 1e300 and 1e-300 < allowed < 1 and (size := _magnitude(case)):
             decade = math.floor(math.log10(size))
-            rivals = (self.errors.get(decade, verdict.worst), verdict.worst)
+            rivals = (self.errors.get(decade, (error, allowed)), (error, allowed))
             self.errors[decade] = max(rivals, key=lambda pair: pair[0] / pair[1])
 
 

@@ -113,7 +113,7 @@ class _Excuses:
         self, triage: Triage, case: Case, expectation: Referenced | Consistency, ours: Outcome | Exception
     ) -> None:
         self._triage, self._case, self._expectation, self._ours = triage, case, expectation, ours
-        self._models: dict[str, Referenced] = {}
+        self._models: dict[tuple[str, str], Referenced] = {}
 
     @cached_property
     def _theirs(self) -> Outcome | Exception | None:
@@ -151,13 +151,16 @@ class _Excuses:
             return SHARED if type(self._theirs) is type(self._ours) else None
         if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Referenced):
             return None
-        for deviation in (each for each in covering if each.excuses is None):
-            if deviation.name not in self._models:
-                model = deviation.model(op, self._triage.precision)
-                self._models[deviation.name] = self._triage.expectation_of(*model, self._case)
-            self._models[deviation.name].samples = samples
+        modelled = [each for each in covering if each.has_model(op)]
+        # Two causes can meet in one element: a faulty algorithm, run in another deviation's arithmetic.
+        pairs = [(a, b) for a in modelled for b in modelled if a.ops[op.name] and b.arithmetic and not a.arithmetic]
+        for deviation, beside in [*((each, each) for each in modelled), *pairs]:
+            if (key := (deviation.name, beside.name)) not in self._models:
+                model = deviation.model(op, beside.model(op, self._triage.precision)[1])
+                self._models[key] = self._triage.expectation_of(*model, self._case)
+            self._models[key].samples = samples
             # Only elements that are wrong even by the standard of the faulty algorithm remain.
-            left = self._models[deviation.name].compare(self._ours.results, only={mismatch.slot}).mismatches
+            left = self._models[key].compare(self._ours.results, only={mismatch.slot}).mismatches
             if not left or not (unexplained := unexplained & left[0].failing).any():
                 return deviation.name
         is_shared = (

@@ -20,6 +20,7 @@ class Workers:
         self._taken: Counter[str] = Counter()
         self._has_collected: set[Any] = set()
         self._rerun: set[str] = set()
+        self._has_started = False
         self._shut_down: Callable[[], None] = lambda: None
 
     @pytest.hookimpl(tryfirst=True)
@@ -43,9 +44,14 @@ class Workers:
 
         distributor._clone_node = clone_if_possible
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self) -> None:
+        self._has_started = True
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_internalerror(self) -> None:
-        self._shut_down()  # or the other workers would wait for the one that failed
+        if self._has_started:
+            self._shut_down()  # or the other workers would wait for the one that failed
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -114,6 +114,11 @@ def xlogy_by_reciprocal(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
     return y, lambda g: (vjp(g)[0], g * a * (1 / b))
 
 
+def xlogy_upstream_first(xp: Namespace, a: Tensor, b: Tensor) -> Rule:
+    y, vjp = binary.xlogy(xp, a, b)
+    return y, lambda g: (vjp(g)[0], g * a / b)
+
+
 def expm1_from_its_result(xp: Namespace, x: Tensor) -> Rule:
     y = xp.expm1(x)
     return y, lambda g: g * (y + 1)

@@ -58,6 +58,12 @@ def weighted_logsumexp_masking_zeros(xp: Namespace, x: Tensor, b: Tensor, axis: 
     return y, lambda g: (vjp(g)[0], xp.where(b == 0, 0, vjp(g)[1]))
 
 
+def weighted_logsumexp_by_reciprocal(xp: Namespace, x: Tensor, b: Tensor, axis: int) -> Rule:
+    y, vjp = softmax.weighted_logsumexp(xp, x, b, axis)
+    total = xp.sum(b * xp.exp(x - xp.max(xp.where(b > 0, x, -math.inf), axis, keepdims=True)), axis, keepdims=True)
+    return y, lambda g: tuple(each + 0 * (g.reshape(total.shape) / total) for each in vjp(g))
+
+
 def linear_cross_entropy_rounded_twice(
     xp: Namespace, x: Tensor, weight: Tensor, target: Tensor, **options: Any
 ) -> Rule:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.ops import indexing, losses, pooling, reductions
+from diffcheck.ops import indexing, linalg, losses, pooling, reductions
 from diffcheck.ops.declaration import Rule
 
 
@@ -42,6 +42,11 @@ def binary_cross_entropy_clamped(xp: Namespace, p: Tensor, target: Tensor, reduc
     )
 
 
+def binary_cross_entropy_upstream_first(xp: Namespace, p: Tensor, target: Tensor, reduction: str) -> Rule:
+    y, _ = losses.binary_cross_entropy(xp, p, target, reduction)
+    return y, lambda g: g * (p - target) / (p * (1 - p)) / (p.size if reduction == "mean" else 1)
+
+
 def huber_loss_differentiated_in_parts(xp: Namespace, x: Tensor, target: Tensor, delta: float, reduction: str) -> Rule:
     y, _ = losses.huber_loss(xp, x, target, delta, reduction)
     slope = xp.sign(x - target) * (xp.minimum(xp.abs(x - target), delta) - delta + delta)
@@ -66,6 +71,27 @@ def scatter_reduce_counting_the_excluded(
     ties, _ = indexing.scatter_add(Namespace(), np.zeros(x.shape), ids, is_extreme * 1.0, axis)
     share = np.where((ties > 0) & (exact == xp.exact(x)), ties / (ties + 1), 1)
     return y, lambda g: vjp(g * share)
+
+
+def scatter_extreme_subtracting_shares(
+    xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int, **options: Any
+) -> Rule:
+    y, vjp = indexing.scatter_reduce(xp, x, ids, source, axis, **options)
+    counts, _ = indexing.scatter_add(Namespace(), np.zeros(x.shape), ids, np.ones(ids.shape), axis)
+
+    def leaky_vjp(g: Tensor) -> tuple[Tensor, Tensor]:
+        left, _ = indexing.scatter_add(xp, g, ids, xp.take_along_axis(-g / np.maximum(counts, 1), ids, axis), axis)
+        by_x, by_source = vjp(g)
+        return by_x + xp.where(counts > 0, left, 0), by_source
+
+    return y, leaky_vjp
+
+
+def solve_triangular_by_the_inverse(xp: Namespace, a: Tensor, b: Tensor, upper: bool, unitriangular: bool) -> Rule:
+    y, vjp = linalg.solve_triangular(xp, a, b, upper, unitriangular)
+    inverse = linalg.substituted(xp, a, xp.ones_like(a) * np.eye(a.shape[-1]), upper, unitriangular)
+    lost = 0 * xp.max(xp.abs(inverse), (-2, -1), keepdims=True)
+    return y + lost, lambda g: tuple(each + lost for each in vjp(g))
 
 
 def adaptive_avg_pool_storing_its_counts(xp: Namespace, x: Tensor, output_size: tuple[int, int]) -> Rule:

@@ -37,10 +37,11 @@ const charts = {
   },
 
   losses(trials) {
-    const traces = trials.flatMap((trial) => {
+    const traces = trials.flatMap((trial, number) => {
       const y = trial.losses.map((loss) => (typeof loss === "number" ? loss : null));
       const name = plain(`${trial.optimizer}, ${trial.backend}`), last = y.findLastIndex((loss) => loss !== null);
-      const curve = { y, name, legendgroup: name, mode: "lines", line: { width: 1.5 } };
+      const line = { width: 1.5, color: `hsl(${(210 + 137 * number) % 360}, 60%, 42%)` };
+      const curve = { y, name, legendgroup: name, mode: "lines", line };
       const cross = { ...curve, x: [last], y: [y[last]], mode: "markers", showlegend: false };
       return trial.step ? [curve, { ...cross, marker: { symbol: "x", size: 10, color: RED } }] : [curve];
     });
