@@ -19,6 +19,10 @@ import diffcheck
 @diffcheck.op("x[...]")
 def wrong_in_every_dtype(xp, x):
     return x * x, lambda g: g * x * 2 if x.dtype == "float64" else g * x * 9
+
+@diffcheck.op("x[...]")
+def broken(xp, x):
+    raise KeyError("in the reference")
 """
 
 
@@ -50,6 +54,15 @@ def test_a_hunt_comes_back_with_fresh_seeds_and_groups_what_has_one_cause(cli, t
     }
     assert "Seed 5: 1 finding." in result.stdout and "likewise in float16" in result.stdout
     assert max(check["cases"] for check in results["checks"]) > 2 * 60
+
+
+def test_an_error_in_one_check_is_reported_and_the_hunt_goes_on(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(OPS)
+    names = ("broken", "relu", "--module=mine", "--backends=numpy", "--dtypes=float32")
+    assert cli("run", *names, "--time=3s", "--seed=5", "-n0", "--json=r.json").returncode == 1
+    results = json.loads((tmp_path / "r.json").read_text())
+    assert ["in the reference" in each for each in results["problems"]] == [True]
+    assert results["checks"][0]["cases"] > 2 * 60
 
 
 def test_a_hunt_without_a_seed_says_which_it_took(cli):

@@ -159,7 +159,7 @@ TORCH_DEVIATIONS = (
         dict.fromkeys(
             ("log_softmax", "logsumexp", "prod", "scatter_reduce", "weighted_cross_entropy", "soft_cross_entropy")
         )
-        | dict.fromkeys(("embedding_bag", "kl_div"))
+        | dict.fromkeys(("embedding_bag", "kl_div", "nll_loss"))
         | {"cross_entropy": exponentials.cross_entropy_with_one_smoothing_sum},
         TORCH_SEEN,
         dtypes=FLOAT16,

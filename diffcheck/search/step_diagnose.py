@@ -119,7 +119,8 @@ class _Diagnosis:
         matcher = Matcher(self._triage, [*failing, *_telling(self._first, self._space.ranks)])
         names = [name for name in variants_of(optimizer) if name not in self._run.conventions]
         says = f"matches {optimizer.title} with"
-        if self._mismatch.got == getattr(self._mismatch, "before", None) and self._mismatch.slot == PARAMETER:
+        is_still = self._mismatch.got == getattr(self._mismatch, "before", None) and self._mismatch.slot == PARAMETER
+        if is_still:
             yield "the parameter didn't move"
         callee, stated = self._triage.subject.callee, list(self._run.conventions)
 
@@ -135,7 +136,8 @@ class _Diagnosis:
                 else:
                     yield [f"{says} {name}={value!r}", f"if that is meant, pass limits=Limits(options={values!r})"]
 
-        notes = next(itertools.chain(by_conventions(1), by_values(), by_conventions(2)), [])
+        # No value of a hyperparameter stops a step. One that seems to has merely widened the allowance.
+        notes = next(itertools.chain(by_conventions(1), () if is_still else by_values(), by_conventions(2)), [])
         yield from notes if callee.origin else notes[:1]
 
     def course(self) -> Iterator[str]:

@@ -137,7 +137,9 @@ class _Excuses:
     def _rightly_calls_it_singular(self) -> bool:
         if "LinAlgError" not in type(self._ours).__name__ or not isinstance(self._expectation, Expectation):
             return False
-        (allowance := self._expectation.allowance).complete()
+        if not (allowance := self._expectation.allowance).truth:  # tangents have none at extreme scales
+            return True
+        allowance.complete()
         return not all(np.isfinite(bounds + allowance.truth[slot]).all() for slot, bounds in allowance.bounds.items())
 
     def _excuse(self, mismatch: Mismatch, samples: int) -> str | None:

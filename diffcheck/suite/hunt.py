@@ -1,6 +1,7 @@
 """Spends a time budget on short checks with fresh seeds. Those that came close to their allowance get more of it."""
 
 import random
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +62,8 @@ class Hunt:
 
     def rounds(self, on_finding: Callable[[Finding], None]) -> Iterator[Check]:
         """Those of one slice of time."""
+        if "jax" in sys.modules:  # its caches would grow for as long as the hunt lasts
+            sys.modules["jax"].clear_caches()
         stop = min(time.monotonic() + SLICE_SECONDS, self._deadline)
         while (started := time.monotonic()) < stop and self._by_path:
             path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
@@ -69,13 +72,17 @@ class Hunt:
             budget = Budget(_EXAMPLES, seed, _SIGNATURES, start=start)
             quarry.reported.repeats = 0
             search = self._search(quarry.target)
-            with search.subject:
-                check = explore(search, quarry.target.dtype, budget, quarry.reported, on_finding)
+            is_worth_more = False  # also after an error of ours, which must not hold up the other checks
+            try:
+                with search.subject:
+                    check = explore(search, quarry.target.dtype, budget, quarry.reported, on_finding)
+                is_worth_more = not (check.refusal or check.is_out_of_memory or quarry.reported.has_all_findings)
+            finally:
+                if not is_worth_more:
+                    self._by_path[path].remove(quarry)
+                    self._by_path = {key: left for key, left in self._by_path.items() if left}
             quarry.seconds += time.monotonic() - started
             quarry.closeness = check.closeness
-            if check.refusal or check.is_out_of_memory or quarry.reported.has_all_findings:
-                self._by_path[path].remove(quarry)
-                self._by_path = {key: left for key, left in self._by_path.items() if left}
             yield check
             if context.is_lost:
                 return

@@ -29,6 +29,7 @@ SELECTION = pytest.StashKey[Selection]()
 RESULTS = pytest.StashKey[Results]()
 OUTBOX = pytest.StashKey[Record]()  # what a test sends to the controller, inside its report
 
+_SPARE_SLICES = 8  # an error ends one early; those that are left at the deadline take no time
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("backends", "paths", "dtypes", "examples"))
 _DEFAULTS |= {"device": "cpu", "effort": "default", "seed": 0, "strict": False, "out": DEFAULT_OUT, "modules": []}
 
@@ -115,7 +116,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", chosen.targets(), ids="-".join)
     if "time_slice" in metafunc.fixturenames and chosen.time is not None:
-        metafunc.parametrize("time_slice", range(_workers(metafunc.config)[1] * math.ceil(chosen.time / SLICE_SECONDS)))
+        slices = math.ceil(chosen.time / SLICE_SECONDS) + _SPARE_SLICES
+        metafunc.parametrize("time_slice", range(_workers(metafunc.config)[1] * slices))
     if "deviation" in metafunc.fixturenames:
         relevant = [
             each
@@ -154,6 +156,8 @@ def outbox(request: pytest.FixtureRequest) -> Record:
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
     if call.when == "call" and any((sent := item.stash.get(OUTBOX, {})).values()):
+        if report.failed and call.excinfo and not call.excinfo.errisinstance(pytest.fail.Exception):
+            sent["problems"].append(f"{item.name} did not finish:\n{report.longreprtext}")
         report.diffcheck = sent
     return report
 
