@@ -151,7 +151,7 @@ class Caught(BaseException):
 def stop_at_the_first_confirmed_failure():
     """Shrinking and diagnosis would take most of the time, and change no count."""
 
-    def stop(*arguments):
+    def stop(*arguments, **settings):
         raise Caught
 
     explore.shrink = stop

@@ -2,14 +2,17 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from helpers import make_case
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from diffcheck import UsageError
+from diffcheck.cli import main
 from diffcheck.findings import fixture, store
 from diffcheck.search.replay import replay_own
 from diffcheck.strategies.formats import FORMATS
@@ -105,6 +108,21 @@ def test_other_content_is_refused(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(UsageError, match=f"a.json: {message}"):
         fixture.load(tmp_path / "a.json")
+
+
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_a_damaged_fixture_gives_a_clear_error_or_a_verdict(tmp_path, data):
+    """Where a byte is changed, the file may well be another valid case. Where it is cut, it never is."""
+    saved = (Path(__file__).parent / "regressions").glob("*-numpy-*.json")
+    whole = data.draw(st.sampled_from(sorted(saved))).read_bytes().rstrip()
+    at, is_cut = data.draw(st.integers(0, len(whole) - 1)), data.draw(st.booleans())
+    junk = data.draw(st.sampled_from([b"", b"-", b"9" * 30, b'"', b"[", b"null", b"\xff", b"1e999", b"0"]))
+    (path := tmp_path / "damaged.json").write_bytes(whole[:at] + (b"" if is_cut else junk + whole[at + 1 :]))
+    result = CliRunner().invoke(main, ["replay", str(path)])
+    assert isinstance(result.exception, SystemExit | None), result.exception
+    assert "damaged.json" in result.output
+    assert result.exit_code == 2 or not is_cut
 
 
 def test_an_option_that_the_op_has_gained_takes_its_default(tmp_path):

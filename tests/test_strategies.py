@@ -2,6 +2,7 @@ import itertools
 import math
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import find, given, settings
@@ -140,3 +141,10 @@ def test_every_permutation_of_three_axes_is_drawn():
 def test_a_gradient_stream_is_finite_and_has_its_steps_first(stream):
     assert (stream.shape, stream.dtype.name) == ((5, 3, 2), "bfloat16")
     assert np.isfinite(stream).all()
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+def test_a_formats_limits_are_those_of_its_dtype(fmt):
+    info = ml_dtypes.finfo(fmt.dtype)
+    limits = (info.eps / 2, info.max, info.smallest_normal, info.smallest_subnormal)
+    assert (fmt.roundoff, fmt.max, fmt.tiny, fmt.subnormal) == tuple(map(float, limits))

@@ -116,6 +116,13 @@ def test_a_log_that_was_cut_anywhere_reads_up_to_the_cut(log):
         assert list(diffcheck.read_trace(log)) == whole[:complete]
 
 
+def test_a_log_whose_keys_were_sorted_and_spaced_reads_the_same(log):
+    records = list(diffcheck.read_trace(log))
+    lines = (json.dumps(json.loads(line), sort_keys=True) for line in log.read_text().splitlines())
+    log.write_text("".join(f"  {line}\n\n" for line in lines))
+    assert list(diffcheck.read_trace(log)) == records
+
+
 def test_a_log_as_windows_saves_it(log):
     whole = list(diffcheck.read_trace(log))
     log.write_bytes(b"\xef\xbb\xbf\r\n" + log.read_bytes().replace(b"\n", b"\r\n\r\n"))

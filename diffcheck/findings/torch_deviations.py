@@ -1,6 +1,8 @@
 """Where torch's ops are known to be wrong. One cause is one entry, with a fixture of the same name in known/."""
 
-from diffcheck.case import Case
+import numpy as np
+
+from diffcheck.case import TANGENT, Case
 from diffcheck.strategies.layouts import place
 
 from .deviation import (
@@ -13,6 +15,7 @@ from .deviation import (
     TORCH_SEEN,
     Deviation,
     Harm,
+    is_nan,
     is_numeric,
 )
 from .models import elementwise, exponentials, layers, normalization
@@ -32,6 +35,11 @@ def _is_channels_last(case: Case, name: str = "x") -> bool:
 def _is_grouped_dilated_and_channels_last(case: Case) -> bool:
     is_channels_last = any(_is_channels_last(case, name) for name in case.arrays)
     return is_channels_last and case.options["groups"] > 1 and case.options["dilation"] > 1
+
+
+def _has_a_clamped_norm(case: Case) -> bool:
+    norms = (np.linalg.norm(each.astype(np.float64), axis=case.options["axis"]) for each in case.args)
+    return any((each < 1.1 * case.options["eps"]).any() for each in norms)
 
 
 TORCH_DEVIATIONS = (
@@ -110,6 +118,8 @@ TORCH_DEVIATIONS = (
         {"cosine_similarity": normalization.COSINE_CLAMPED_UNSEEN},
         TORCH_SEEN,
         (GRADIENTS,),
+        when=_has_a_clamped_norm,
+        excuses=lambda mismatch: mismatch.slot.startswith(TANGENT) and is_numeric(mismatch) and not is_nan(mismatch),
         harm=Harm.WRONG,
     ),
     Deviation(

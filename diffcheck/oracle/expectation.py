@@ -42,9 +42,9 @@ class _Error:
     excused: Array  # elements that differ where the allowance is unbounded
 
     def relative(self, worst: float) -> tuple[float, float]:
-        """The error and the allowance of the worst element, over the size of the largest."""
-        scale = np.abs(self.expected).max(initial=0, where=np.isfinite(self.expected))
-        allowed = float(self.bounds.flat[self.ratios.argmax()] / np.float64(scale))
+        """The error and the allowance of the worst element, over its size."""
+        place = self.ratios.argmax()
+        allowed = float(self.bounds.flat[place] / np.abs(self.expected.flat[place]))
         return worst * allowed, allowed
 
 

@@ -62,7 +62,7 @@ class Verdict:
     status: Status
     mismatches: list[Mismatch] = field(default_factory=list)
     closeness: float = 0.0  # the largest error over its allowance
-    worst: tuple[float, float] | None = None  # that error and its allowance, over the largest element of its result
+    worst: tuple[float, float] | None = None  # that error and its allowance, relative to the right value
     samples: int = 0  # of simulated rounding that it took
     compared: set[str] = field(default_factory=set)  # the outputs and gradients
     exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed

@@ -45,7 +45,7 @@ class Check:
         self.closeness = max(self.closeness, 0 if verdict.mismatches else verdict.closeness)
         if verdict.status is not Status.UNSUPPORTED:
             (self.triggers if verdict.status in JUDGED else self.unjudged).update(triggers)
-        # Where a whole result cancels, an error relative to it says nothing.
+        # Where an element cancels, an error relative to it says nothing.
         error, allowed = verdict.worst or (0, 0)
         if 1e-300 < error < 1e300 and 1e-300 < allowed < 1 and (size := _magnitude(case)):
             decade = math.floor(math.log10(size))
