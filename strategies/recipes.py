@@ -22,6 +22,7 @@ from .values import COPIED, ORDINARY
 _UPSTREAMS = ("random",) * 7 + ("positive", "ones", "sparse")
 _LAYOUTS = (CONTIGUOUS,) * 6 + ("transposed", *LAYOUTS[1:])
 _ID_PATTERNS = ("uniform", "skewed", *ID_PATTERNS)
+_DRAWN_AT_ONCE = 2**22  # elements; drawing takes several float64 arrays of that size
 
 
 def bounds(each: Input, fmt: Format) -> tuple[float, float]:
@@ -104,6 +105,11 @@ class Recipe:
         return arrays
 
     def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
+        if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite":
+            rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), self.fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
+            for part in np.split(rows, range(step, len(rows), step)):
+                part[...] = self._floats(each, part.shape, rng, {})
+            return rows.reshape(shape)
         recipe = self.trigger.values if each.name in self.targets else ORDINARY
         values = np.clip(recipe.expand(rng, shape), -self.fmt.max, self.fmt.max)
         if self.opposed and each.name in self.targets[1::2]:

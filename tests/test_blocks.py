@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,3 +114,15 @@ def test_a_large_finding_has_a_repro_that_reads_its_fixture(block_of, monkeypatc
     assert "safetensors" in finding.repro()
     result = python(finding.save(tmp_path).with_suffix(".py"))
     assert (result.returncode, result.stdout[:8]) == (1, "got 0.0,"), result.stderr
+
+
+def test_a_large_input_is_drawn_in_parts(monkeypatch):
+    monkeypatch.setattr("diffcheck.strategies.recipes._DRAWN_AT_ONCE", 100)
+    op = CATALOGUE["softmax"]
+    domain = replace(op.domain, sizes={"...": (50,), "N": (30,)}, batch_ranks=(2,))
+    recipe = next(recipes(domain, FORMATS["float32"], "parts", 1)).recipe
+    tracemalloc.start()
+    x = recipe.inputs()["x"]
+    assert tracemalloc.get_traced_memory()[1] < 3 * x.nbytes
+    tracemalloc.stop()
+    assert x.shape == recipe.signature.shapes["x"] and len(np.unique(x)) > 0.9 * x.size

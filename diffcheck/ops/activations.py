@@ -142,7 +142,7 @@ def softsign(xp: Namespace, x: Tensor) -> Rule:
 def gated(gate: Tensor, activated: Rule, up: Tensor) -> Rule:
     opened, vjp = activated
     # Autodiff of gate * f(gate) forms the second product, so where that overflows the case is out of range.
-    return opened * up, lambda g: (vjp(g * up) + 0 * (g * up * gate), g * opened)
+    return opened * up, lambda g: (vjp(pulled := g * up) + 0 * (pulled * gate), g * opened)
 
 
 @op(
