@@ -58,6 +58,11 @@ def huber_loss(x, target, delta, **options):
     return elementwise(lambda error: error**2 / 2 if error <= delta else delta * (error - delta / 2))(abs(x - target))
 
 
+def conv_transpose1d(x, weight, bias, groups, **options):
+    """With one tap, and one output channel in each group."""
+    return (x * weight[:, 0]).reshape(len(x), groups, -1, x.shape[-1]).sum(2) + bias[:, None]
+
+
 def slogdet(a):
     determinant = a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0]
     return mp.sign(determinant), mp.log(abs(determinant))
@@ -93,6 +98,6 @@ EXACT |= {
     function.__name__: function
     for function in (
         *(attention, avg_pool1d, group_norm, huber_loss, linear_cross_entropy, masked_attention, normalize),
-        *(scatter_reduce, slogdet, standardize),
+        *(conv_transpose1d, scatter_reduce, slogdet, standardize),
     )
 }

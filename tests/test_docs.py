@@ -23,8 +23,15 @@ def test_example(code, python, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_readme_shows_a_finding_as_it_is_printed(cli, torch, jax):
-    command, shown = re.search(r"```\n\$ diffcheck (.*?)\n(.*?)```", PAGES[0].read_text(), re.DOTALL).groups()
+def test_the_readme_shows_what_its_example_prints(python, tmp_path, torch):
+    code, shown = re.search(r"```python\n(.*?)```\s*```\n(.*?)```", PAGES[0].read_text(), re.DOTALL).groups()
+    (tmp_path / "example.py").write_text(code)
+    assert python("example.py").stdout == shown
+
+
+def test_the_manual_shows_a_finding_as_it_is_printed(cli, torch, jax):
+    page = (ROOT / "docs" / "running.md").read_text()
+    command, shown = re.search(r"```\n\$ diffcheck (.*?)\n(.*?)```", page, re.DOTALL).groups()
     assert shown in cli(*shlex.split(command)).stdout
 
 
@@ -33,7 +40,7 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
         titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in {title.lower().replace(" ", "-") for title in titles}
+        assert not anchor or anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 def test_the_optimizer_table_is_that_of_the_declarations():

@@ -108,7 +108,7 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("places", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--subject", metavar="MODULE:FN", help="Your function, for fixtures that were found in it.")
 @_backward
 @_like
@@ -118,7 +118,9 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 @_isolate
 @strict_option
 @module_option
-def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None) -> None:
+def replay(
+    places: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None
+) -> None:
     """Run fixtures again: files, or folders of them."""
     from diffcheck import Spec
     from diffcheck.findings.store import fixture_paths
@@ -130,9 +132,9 @@ def replay(paths: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isol
     function = imported(named["subject"])
     like = Spec(named["spec"], imported(named["reference"])) if named["spec"] else _op(named["like"])
     settings = {name: imported(named[name]) for name in ("backward", "limits")}
-    files = [file for path in paths for file in fixture_paths(path)]
+    files = [file for path in places for file in fixture_paths(path)]
     if not files:
-        raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, paths))}. Check the path.")
+        raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, places))}. Check the path.")
     status = CLEAN
     for file in files:
         try:

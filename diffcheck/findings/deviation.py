@@ -20,6 +20,7 @@ from diffcheck.strategies.formats import FORMATS
 OUTPUTS, GRADIENTS = "outputs", "gradients"
 TORCH_SEEN, JAX_SEEN = "torch 2.13.0, cpu", "jax 0.10.2, cpu"
 HALVES, FLOAT16 = ("bfloat16", "float16"), ("float16",)
+CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 NARROW_RANGE, NARROW_SUMS = {"narrow_range": True}, {"narrow_sums": True}
 
 

@@ -4,11 +4,24 @@ import numpy as np
 
 from diffcheck.case import TANGENT, Case
 
-from .deviation import FLOAT16, GRADIENTS, HALVES, JAX_SEEN, NARROW_RANGE, NARROW_SUMS, OUTPUTS, Deviation, Harm, is_nan
+from .deviation import (
+    CONVOLUTIONS,
+    FLOAT16,
+    GRADIENTS,
+    HALVES,
+    JAX_SEEN,
+    NARROW_RANGE,
+    NARROW_SUMS,
+    OUTPUTS,
+    Deviation,
+    Harm,
+    is_nan,
+    is_numeric,
+)
 from .models import elementwise, exponentials, layers, normalization
 
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "segment_sum")
-_BROADCASTS = ("broadcast_to", "prelu", "linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+_BROADCASTS = ("broadcast_to", "prelu", "linear", *CONVOLUTIONS)
 
 
 def _has_huge_scores(case: Case) -> bool:
@@ -19,6 +32,17 @@ def _has_huge_scores(case: Case) -> bool:
 
 
 JAX_DEVIATIONS = (
+    Deviation(
+        "jax-convolution-beyond-4096-groups",
+        "With more than 4,096 groups of several channels, elements of the weight's gradient are wrong.",
+        "jax",
+        dict.fromkeys(CONVOLUTIONS),
+        JAX_SEEN,
+        ("gradient of weight",),
+        when=lambda case: case.options["groups"] > 4096,
+        excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
     Deviation(
         "jax-logsumexp-drops-zero-weights",
         "Elements whose weight is 0 are masked out, so the gradient of that weight is 0.",

@@ -6,6 +6,7 @@ from diffcheck.case import TANGENT, Case
 from diffcheck.strategies.layouts import place
 
 from .deviation import (
+    CONVOLUTIONS,
     FLOAT16,
     GRADIENTS,
     HALVES,
@@ -19,8 +20,6 @@ from .deviation import (
     is_numeric,
 )
 from .models import elementwise, exponentials, layers, normalization
-
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 
 def _strides(case: Case, name: str) -> tuple[int, ...]:
@@ -150,7 +149,7 @@ TORCH_DEVIATIONS = (
                 "repeat",
                 "layer_norm",
                 "grouped_attention",
-                *_CONVOLUTIONS,
+                *CONVOLUTIONS,
             )
         ),
         TORCH_SEEN,
@@ -164,12 +163,13 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-float16-reduction-overflows",
-        "A running product, or a sum of exponentials, losses or rows, is kept in float16 and overflows.",
+        "A running product, a loss before its mean, or a sum of exponentials or rows is kept in float16 and overflows.",
         "torch",
         dict.fromkeys(
             ("log_softmax", "logsumexp", "prod", "scatter_reduce", "weighted_cross_entropy", "soft_cross_entropy")
         )
-        | dict.fromkeys(("embedding_bag", "kl_div", "nll_loss"))
+        | dict.fromkeys(("embedding_bag", "kl_div", "nll_loss", "mse_loss", "l1_loss", "huber_loss"))
+        | {"binary_cross_entropy_with_logits": None}
         | {"cross_entropy": exponentials.cross_entropy_with_one_smoothing_sum},
         TORCH_SEEN,
         dtypes=FLOAT16,

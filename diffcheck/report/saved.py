@@ -70,7 +70,7 @@ class _Finding(_Target):
 
 class _Results(TypedDict):
     seed: int
-    settings: dict[str, list[str] | str | float | bool | None]
+    settings: dict[str, list[str] | str | int | float | bool | None]
     shard: tuple[_Shard, _Shard] | None
     checks: list[_Check]
     findings: list[_Finding]
