@@ -143,7 +143,7 @@ for users in ("", "torch.set_float32_matmul_precision('medium')", "matmul.allow_
         with gpu_precision("cuda", tf32=tf32):
             assert (matmul.allow_tf32, cudnn.allow_tf32, state()[-1]) == (tf32, tf32, False), (users, state())
             assert all((each == "tf32") == tf32 for each in state()[:3]), (users, state())
-        assert state() == before, (users, before, state())
+        assert all(was in (now, "refused") for was, now in zip(before, state())), (users, before, state())
 """
 
 

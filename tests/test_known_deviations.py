@@ -41,7 +41,7 @@ def test_its_fixture_needs_this_very_deviation(deviation):
 def test_it_does_not_mask_another_fault_in_its_ops(deviation, monkeypatch):
     """In ordinary cases every result is negated. Each that this changes must be an error, whatever else is excused."""
     path = triage_and_case(deviation)[0].subject.path
-    dtype = next(each for each in ("float32", "float16", "float64") if each in deviation.dtypes)
+    dtype = next(each for each in ("float32", "float16", "float64", "bfloat16") if each in deviation.dtypes)
     for name in deviation.ops:
         # The native kernel stands in for the framework's, so that each of these many ops need not be compiled.
         is_plain = path not in TANGENT_PATHS

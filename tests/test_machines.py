@@ -45,7 +45,10 @@ def remote(tmp_path_factory):
     def start(ops=OPS):
         folder = tmp_path_factory.mktemp("remote")
         (folder / "mine.py").write_text(ops)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+        environment = os.environ | {
+            "PYTEST_ADDOPTS": "--no-such-flag",
+            "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
+        }
         with socket.create_server(("127.0.0.1", 0)) as listener:
             command = [sys.executable, "-c", SERVER, str(listener.fileno())]
             servers.append(subprocess.Popen(command, cwd=folder, env=environment, pass_fds=[listener.fileno()]))

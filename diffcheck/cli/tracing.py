@@ -107,7 +107,7 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
     html = Outputs.taken_from(options).html
     if html is not None and html.resolve() in (a.resolve(), b.resolve()):
         raise UsageError(f"{html} is one of the logs, and would be overwritten. Choose another name.")
-    comparison = compare_logs(a, b, loss_scale, tolerance)
+    comparison = compare_logs(a, b, loss_scale, tolerance, keeps_curve=html is not None)
     click.echo(comparison)
     if html is not None:
         from diffcheck.report.page import page

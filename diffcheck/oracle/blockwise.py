@@ -98,7 +98,9 @@ class Blockwise:
             yield self._sums, dict.fromkeys(self.shapes, ()), {slot: given[slot] for slot in self.blocks.summed}
         if own := [slot for slot in self.shapes if slot not in self.blocks.summed]:
             for block in self.blocks:
-                yield _Part(self, block), block.places, {slot: given[slot][block.places[slot]] for slot in own}
+                part = _Part(self, block)
+                yield part, block.places, {slot: given[slot][block.places[slot]] for slot in own}
+                vars(part).clear()  # it and its allowance refer to each other, and would wait for the collector
 
     def _wrong_forms(self, results: Mapping[str, Array | None]) -> list[Mismatch]:
         if "output" not in results:

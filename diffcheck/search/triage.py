@@ -1,5 +1,6 @@
 """Judges a case, and tells new failures from known deviations and from those that the framework shares."""
 
+import gc
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,6 +81,7 @@ class Triage:
             return TangentExpectation(op, case, precision, QUICK_SAMPLES)
         if not is_large(op, case):
             return Expectation(op, case, precision, QUICK_SAMPLES)
+        gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         kind = Blockwise if op.rows and len(Blocks(op, case)) > 1 else Expectation
         return kind(op, case, precision, QUICK_SAMPLES, self._processor(op))
 

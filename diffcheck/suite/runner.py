@@ -57,7 +57,7 @@ class _Watcher:
 def _gateway(spec: str) -> str:
     if not re.match(r"(\d+\*)?(popen($|//)|(ssh|socket|vagrant_ssh)=\S)", spec):
         raise UsageError(f"--tx {spec} names no worker. Write ssh=HOST or socket=HOST:PORT, with 4* in front for four.")
-    return f"--tx={spec}"
+    return f"--tx={spec}//env:PYTEST_ADDOPTS=//env:PYTEST_PLUGINS="
 
 
 def _arguments(chosen: Selection, given: Mapping[str, Any], workers: str, remote: Sequence[str]) -> list[str]:

@@ -11,6 +11,11 @@ from diffcheck.report.results import Results
 from .gpus import capacities, least_loaded
 
 RERUN = "rerun"
+_SHOWN_OF_AN_ERROR = 500  # characters, from its end
+
+
+def _place(node: Any) -> str:
+    return str(node.gateway.spec.ssh or node.gateway.spec.socket or "this machine")
 
 
 class Workers:
@@ -40,7 +45,7 @@ class Workers:
             try:
                 clone(node)
             except Exception as error:
-                self._results.notes.append(f"A worker on {node.gateway.spec} died and could not be replaced: {error}")
+                self._results.notes.append(f"A worker on {_place(node)} died and could not be replaced: {error}")
 
         distributor._clone_node = clone_if_possible
 
@@ -67,8 +72,8 @@ class Workers:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._taken[node.workerinput.get("gpu", "")] -= 1
         if error and node not in self._has_collected:
-            cause = str(error).strip().splitlines()[-1]
-            self._results.problems.append(f"The worker on {node.gateway.spec} did not start: {cause}")
+            cause = str(error).strip()[-_SHOWN_OF_AN_ERROR:]
+            self._results.problems.append(f"The worker on {_place(node)} did not start: {cause}")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:

@@ -38,6 +38,7 @@ class Difference:
 
 @dataclass
 class Comparison:
+    keeps_curve: bool = False
     pairs: int = 0
     differing: int = 0
     alone: list[int] = field(default_factory=lambda: [0, 0])  # the records of each run that have no partner
@@ -49,7 +50,7 @@ class Comparison:
 
     def count(self, a: Record, b: Record, *, differs: bool) -> None:
         self.pairs += 1
-        if self.pairs % self._stride == 0 or (differs and not self.differing):
+        if self.keeps_curve and (self.pairs % self._stride == 0 or (differs and not self.differing)):
             self._points.append((self.pairs, a, b))
         if len(self._points) > _MOST_POINTS:
             self._stride *= 2
@@ -96,9 +97,11 @@ def _peek(path: Path) -> tuple[bool, Iterator[Record]]:
     return first is None or first.step is not None, chain([first] if first else [], records)
 
 
-def compare_logs(a: Path, b: Path, loss_scale: float | None = None, tolerance: float | None = None) -> Comparison:
+def compare_logs(
+    a: Path, b: Path, loss_scale: float | None = None, tolerance: float | None = None, *, keeps_curve: bool = False
+) -> Comparison:
     (a_is_ours, left), (b_is_ours, right) = _peek(a), _peek(b)
-    result, likeness = Comparison(), Likeness(loss_scale, tolerance)
+    result, likeness = Comparison(keeps_curve), Likeness(loss_scale, tolerance)
     born: Pair = (None, None)
     for pair in align(left, right, partial(_key, are_ours=a_is_ours and b_is_ours)):
         for record in filter(None, pair):
