@@ -2,14 +2,18 @@
 
 import json
 import math
+import re
 
 import hypothesis.extra.numpy as hnp
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
+from hypothesis import strategies as st
 from trace_helpers import caught, marked
 
 import diffcheck
+from diffcheck.cli import main
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.tracing import measure
 from diffcheck.tracing.log import MAX_LINE
@@ -116,11 +120,29 @@ def test_a_log_that_was_cut_anywhere_reads_up_to_the_cut(log):
         assert list(diffcheck.read_trace(log)) == whole[:complete]
 
 
-def test_a_log_whose_keys_were_sorted_and_spaced_reads_the_same(log):
+@pytest.mark.parametrize("indent", [None, 0, 2, "\t"])
+def test_a_log_that_was_sorted_and_indented_reads_the_same_and_can_be_replaced(log, indent):
     records = list(diffcheck.read_trace(log))
-    lines = (json.dumps(json.loads(line), sort_keys=True) for line in log.read_text().splitlines())
-    log.write_text("".join(f"  {line}\n\n" for line in lines))
+    assert any(each.inputs for each in records)
+    lines = (json.dumps(json.loads(line), sort_keys=True, indent=indent) for line in log.read_text().splitlines())
+    log.write_text("".join(f"  {line}\n\n" for line in lines), newline="\r\n")
     assert list(diffcheck.read_trace(log)) == records
+    diffcheck.trace(log=log)
+    assert not list(diffcheck.read_trace(log))
+
+
+@given(st.data())
+def test_a_damaged_log_gives_a_clear_error_or_a_comparison(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("logs")
+    with diffcheck.trace(3, log=folder / "whole.jsonl") as block:
+        program(block)
+    pieces = re.split(rb"([,:\n])", (folder / "whole.jsonl").read_bytes())
+    odd = st.sampled_from([b"-1", b"0", b"1e999", b"9" * 400, b"null", b"[[]]", b"\n{\n", b'"\\ud800"'])
+    pieces[data.draw(st.integers(0, len(pieces) - 1))] = data.draw(odd | st.binary(max_size=4))
+    (folder / "damaged.jsonl").write_bytes(b"".join(pieces))
+    result = CliRunner().invoke(main, ["compare", str(folder / "whole.jsonl"), str(folder / "damaged.jsonl")])
+    assert result.exception is None or isinstance(result.exception, SystemExit)
+    assert result.exit_code != 2 or "damaged.jsonl" in result.output
 
 
 def test_a_log_as_windows_saves_it(log):
@@ -136,6 +158,8 @@ def test_a_log_as_windows_saves_it(log):
         (lambda text: text.replace('"nan":0', '"nan":"0"', 1), "line 2: damaged"),
         (lambda text: text.replace('"nan":0,', "", 1), "line 2: damaged"),
         (lambda text: text.replace('"scale":null', '"scale":NaN', 1), "line 2: damaged"),
+        (lambda text: text.replace('"scale":null', '"scale":1e999', 1), "line 2: damaged"),
+        (lambda text: text.replace("\n", "\n{\n", 1), "line 2: damaged"),
         (lambda text: text + "[1]\n", "line 9: damaged"),
         (lambda text: text + "[" * 100_000 + "\n", "line 9: damaged"),
         (lambda text: text + "1" * 2 * MAX_LINE, "line 9: over the limit"),

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,7 +20,7 @@ FORMAT = "diffcheck-trace"
 VERSION = 1
 MAX_LINE = 2**20  # characters; a record has a few hundred
 
-_HEADER = re.compile(rf'\s*\{{.*"format"\s*:\s*"{FORMAT}"')
+_HEADER = re.compile(rf'\s*\{{.*"format"\s*:\s*"{FORMAT}"', re.DOTALL)
 _TYPES: dict[str, tuple[type, ...]] = {
     name: types
     for names, types in (
@@ -45,6 +47,18 @@ def _open(path: Path) -> TextIO:
     return path.open(encoding="utf-8-sig", errors="replace")
 
 
+def _entries(file: TextIO) -> Iterator[tuple[int, str]]:
+    """Each line that isn't blank, with its number. An object that a formatter has spread over lines is one entry."""
+    lines = enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1)
+    for number, text in lines:
+        depth = int(text.strip() == "{")
+        while depth and len(text) < MAX_LINE and (line := next(lines, (0, ""))[1]):
+            text += line
+            depth += line.rstrip().endswith("{") - line.lstrip().startswith("}")
+        if text.strip():
+            yield number, text
+
+
 def fields_of(summary: Summary) -> dict[str, Any]:
     return {field.name: getattr(summary, field.name) for field in dataclasses.fields(summary)}
 
@@ -57,7 +71,7 @@ class LogWriter:
         try:
             if path.is_file() and path.stat().st_size:
                 with _open(path) as old:
-                    if not _HEADER.match(old.readline(MAX_LINE)):
+                    if not _HEADER.match(next(_entries(old), (0, ""))[1]):
                         raise UsageError(f"{path} exists and is not a trace log. Choose another name for the log.")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({"format": FORMAT, "version": VERSION, "level": level}) + "\n")
@@ -88,28 +102,27 @@ def _checked(document: Any) -> dict[str, Any]:
         raise ValueError("it is not an object")
     fields = {name: value for name, value in document.items() if name in _TYPES}
     for name, value in fields.items():
-        if type(value) not in _TYPES[name]:
+        kind = type(value)
+        if kind not in _TYPES[name] or (kind in (int, float) and abs(value) > sys.float_info.max):
             raise ValueError(f'"{name}" can\'t be {value!r:.40}')
     if fields.get("shape") is not None:
         fields["shape"] = tuple(fields["shape"])
     return fields
 
 
-def _own_records(path: Path, header: str, lines: Iterator[str]) -> Iterator[Record]:
-    number, line = 1, header
+def _own_records(path: Path, header: tuple[int, str], entries: Iterator[tuple[int, str]]) -> Iterator[Record]:
+    number, line = header
     try:
-        if (version := json.loads(header).get("version")) != VERSION:
+        if (version := json.loads(line).get("version")) != VERSION:
             raise UsageError(
                 f"{path}: format version {version!r}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
             )
-        for line in lines:
-            number += 1
+        for number, line in entries:
             if len(line) >= MAX_LINE:
                 raise UsageError(f"{path} line {number}: over the limit of {MAX_LINE:,} characters. Trace again.")
-            if line.strip():
-                fields = _checked(_DECODER.decode(line))
-                fields["inputs"] = tuple(Summary(**_checked(each)) for each in fields.get("inputs") or ())
-                yield Record(**fields)
+            fields = _checked(_DECODER.decode(line))
+            fields["inputs"] = tuple(Summary(**_checked(each)) for each in fields.get("inputs") or ())
+            yield Record(**fields)
     except UsageError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
@@ -148,17 +161,15 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Record]:
     path = Path(path)
     try:
         with _open(path) as file:
-            lines = iter(lambda: file.readline(MAX_LINE), "")
-            first = next((line for line in lines if line.strip()), "")
-            if _HEADER.match(first):
-                yield from _own_records(path, first, lines)
+            first = next(entries := _entries(file), (0, ""))
+            if _HEADER.match(first[1]):
+                yield from _own_records(path, first, entries)
                 return
             is_paddle = False
-            while first:
-                for match in _PADDLE.finditer(first):
+            for _, text in chain([first], entries):
+                for match in _PADDLE.finditer(text):
                     is_paddle = True
                     yield _paddle_record(match)
-                first = next(lines, "")
     except OSError as error:
         raise UsageError(f"{path}: can't be read: {error.strerror}. Give the path of one log file.") from None
     if not is_paddle:
