@@ -147,14 +147,16 @@ def gradient():
 
 def scaling():
     triage, times, peaks = own_triage(CATALOGUE["softmax"], "torch", "cpu"), [], []
-    for case in (softmax_case(100, 1000), softmax_case(1000, 1000)):
+    for case in (softmax_case(rows, 1000) for rows in (100, 1000, 10_000)):
         times.append(seconds(partial(judge, triage, case), 7))
         tracemalloc.start()
         judge(triage, case)
         peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
         tracemalloc.stop()
-    yield "time at 10x the elements", f"{times[1]:.3f} s", f"{times[0]:.3f} s", times[1] / times[0], "<=", 12
-    yield "memory at 10x the elements", f"{peaks[1]:.0f} MiB", f"{peaks[0]:.0f} MiB", peaks[1] / peaks[0], "<=", 12
+    for what, values, unit in (("time", times, "{:.3f} s"), ("memory", peaks, "{:.0f} MiB")):
+        for power, (small, large) in enumerate(itertools.pairwise(values), 6):
+            sizes = f"10^{power} elements, beside 10^{power - 1}"
+            yield f"{what} at {sizes}", unit.format(large), unit.format(small), large / small, "<=", 12
 
 
 def command(*arguments):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from helpers import assess, make_case, softmax
@@ -8,8 +10,9 @@ from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.allowance import FAILS_AT
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.verdict import Kind, Status
-from diffcheck.search.explore import Budget, explore
+from diffcheck.search.explore import Budget, OpSearch, explore
 from diffcheck.search.replay import own_triage
+from diffcheck.search.triage import quietly
 
 SUM = {"axis": -1, "keepdims": False}
 
@@ -116,6 +119,23 @@ def test_precision_models_accept_their_own_error_only():
         for name in ("strict", "tf32", "fast-math"):
             expected = Status.PASSED if name == accepted else Status.FAILED
             assert status(function, case, precision=Precision.named([name])) is expected
+
+
+def test_a_long_search_seldom_compiles_a_signature_again(jax, monkeypatch):
+    from diffcheck.frameworks.jax_subject import JaxSubject
+
+    compiled = []
+
+    def compile_nothing(subject, case):
+        compiled.append(repr(([array.shape for array in case.args], case.options)))
+        return lambda *arguments: ((), None)
+
+    monkeypatch.setattr(JaxSubject, "_compile", compile_nothing)
+    search = OpSearch(own_triage(CATALOGUE["cross_entropy"], "jax", "cpu"))
+    with quietly():
+        for attempt in itertools.islice(search.attempts("float32", Budget(1200)), 1200):
+            search.subject.run(attempt.case)
+    assert 80 < len(set(compiled)) <= len(compiled) < 1.5 * len(set(compiled))
 
 
 def test_a_compiled_signature_that_decides_nothing_is_replaced(jax):

@@ -87,10 +87,9 @@ class JaxSubject(Subject):
 
     def _program(self, case: Case) -> Callable[..., Any]:
         key = repr((case.dtype, [array.shape for array in case.arrays.values()], case.options))
-        if key not in self._programs:
-            if len(self._programs) >= KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._compile(case)
+        self._programs[key] = self._programs.pop(key) if key in self._programs else self._compile(case)
+        if len(self._programs) > KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]  # the one unused for longest
         return self._programs[key]
 
     def _passes(self, case: Case) -> Callable[..., Any]:

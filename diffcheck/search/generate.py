@@ -27,6 +27,7 @@ from .dealer import Dealer, deal
 
 _BATCH = 40
 _RENEWED_EVERY = 12
+_MOST_IN_TURN = 16  # small signatures at a time; a longer round would push each out of the compiler's cache unused
 _TOP_UP = 8  # for the cases that turned out to be undecided
 
 
@@ -74,6 +75,11 @@ class Sharing:
     others: int | None  # how many other extents to try at all; None means every one
     renewed_after: int  # cases; from then on small signatures are renewed often, as these may decide nothing
 
+    def whose_turn(self, uses: int, progress: float) -> int:
+        """The small signature for the next case. Many are taken in groups, each for its part of the search."""
+        in_turn = min(self.small, _MOST_IN_TURN)
+        return (uses % in_turn + in_turn * int(progress * math.ceil(self.small / in_turn))) % self.small
+
 
 def recipes(
     domain: Domain, fmt: Format, seed: str, wanted: int, sharing: Sharing | None = None, start: int = 0
@@ -91,7 +97,7 @@ def recipes(
         key: object = trigger.extent
         if sharing is not None and trigger.extent == Extent():
             key = (
-                uses[trigger.extent] % sharing.small,
+                sharing.whose_turn(uses[trigger.extent], uses.total() / wanted),
                 max((uses.total() - sharing.renewed_after) // _RENEWED_EVERY, -1),
             )
         uses[trigger.extent] += 1
