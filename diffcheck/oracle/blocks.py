@@ -11,6 +11,7 @@ import numpy as np
 
 from diffcheck.case import Case, gradient_slot
 from diffcheck.native.namespace import Namespace
+from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.domain import is_batch
 from diffcheck.strategies.formats import Shape
@@ -19,6 +20,7 @@ from diffcheck.strategies.spec import BATCH
 from .allowance import evaluate, widen
 
 BLOCK_ELEMENTS = 2**22  # the simulator holds some forty float64 arrays of this size
+_ON_HOST = 2**17  # elements; such blocks stay in the processor's cache, while a GPU wants large ones
 Index: TypeAlias = tuple[slice, ...]
 
 
@@ -48,8 +50,9 @@ def is_large(op: Op, case: Case) -> bool:
 class Blocks:
     """Those of a case, along the op's independent rows. They are views, made when they are wanted."""
 
-    def __init__(self, op: Op, case: Case) -> None:
+    def __init__(self, op: Op, case: Case, processor: Processor = HOST) -> None:
         self._op, self._case = op, case
+        most = min(BLOCK_ELEMENTS, _ON_HOST) if processor is HOST else BLOCK_ELEMENTS
         self._axes = {i.name: op.domain.axes(i, case.inputs[i.name].ndim, case.options) for i in op.domain.inputs}
         leading = zip(self._axes[op.domain.inputs[0].name], case.args[0].shape, strict=True)
         rows = itertools.takewhile(lambda row: len(row[0]) == 1 and _is_row(op, str(row[0][0])), leading)
@@ -57,7 +60,7 @@ class Blocks:
         self._steps, left = dict[object, int](), footprint(op, case)
         for dim, size in self._sizes.items():
             left //= size
-            self._steps[dim] = min(max(BLOCK_ELEMENTS // left, 1), size)
+            self._steps[dim] = min(max(most // left, 1), size)
         # A mean is the sum of the blocks' sums, over the count of the whole.
         self.reduction = case.options.get("reduction", "none")
 

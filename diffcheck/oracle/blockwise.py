@@ -81,7 +81,7 @@ class Blockwise:
 
     def __init__(self, op: Op, case: Case, precision: Precision, samples: int, processor: Processor = HOST) -> None:
         self.op, self.case, self.precision, self.samples, self.processor = op, case, precision, samples, processor
-        self.blocks = Blocks(op, case)
+        self.blocks = Blocks(op, case, processor)
         self.shapes = {"output": case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
         self.shapes |= {gradient_slot(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
 

@@ -82,8 +82,9 @@ class Triage:
         if not is_large(op, case):
             return Expectation(op, case, precision, QUICK_SAMPLES)
         gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
-        kind = Blockwise if op.rows and len(Blocks(op, case)) > 1 else Expectation
-        return kind(op, case, precision, QUICK_SAMPLES, self._processor(op))
+        processor = self._processor(op)
+        kind = Blockwise if op.rows and len(Blocks(op, case, processor)) > 1 else Expectation
+        return kind(op, case, precision, QUICK_SAMPLES, processor)
 
     def _expectation(self, case: Case) -> Referenced | Consistency:
         subject = self.subject
