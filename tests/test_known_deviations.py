@@ -86,6 +86,19 @@ def test_it_does_not_mask_another_fault_on_its_very_case(name, monkeypatch):
     assert not assessment.excused
 
 
+def test_a_known_crash_does_not_mask_another_on_its_very_case(monkeypatch):
+    name = "torch-convolution-refuses-its-own-weight-gradient"
+    triage, case = triage_and_case(next(each for each in DEVIATIONS if each.name == name))
+
+    def crashing(case, **settings):
+        raise RuntimeError("index out of bounds")
+
+    monkeypatch.setattr(triage.subject, "run", crashing)
+    assessment = triage.assess(case)
+    assert [each.detail for each in assessment.errors] == ["RuntimeError: index out of bounds"]
+    assert not assessment.excused
+
+
 @pytest.mark.parametrize(
     ("backend", "op", "dtype", "deviation"),
     [

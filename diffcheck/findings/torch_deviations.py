@@ -3,6 +3,7 @@
 import numpy as np
 
 from diffcheck.case import TANGENT, Case
+from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.layouts import place
 
 from .deviation import (
@@ -34,6 +35,10 @@ def _is_channels_last(case: Case, name: str = "x") -> bool:
 def _is_grouped_dilated_and_channels_last(case: Case) -> bool:
     is_channels_last = any(_is_channels_last(case, name) for name in case.arrays)
     return is_channels_last and case.options["groups"] > 1 and case.options["dilation"] > 1
+
+
+def _refuses_its_own_weight_gradient(mismatch: Mismatch) -> bool:
+    return mismatch.kind is Kind.CRASH and "grad_weight" in mismatch.detail and "be contiguous" in mismatch.detail
 
 
 def _has_a_clamped_norm(case: Case) -> bool:
@@ -75,6 +80,17 @@ TORCH_DEVIATIONS = (
         ("bfloat16",),
         when=_is_grouped_dilated_and_channels_last,
         excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-convolution-refuses-its-own-weight-gradient",
+        "With a weight whose first axis has size 1 and whose strides are reversed, the backward pass can raise "
+        "RuntimeError over the layout of a gradient that it has allocated itself.",
+        "torch",
+        dict.fromkeys(("conv2d", "conv_transpose1d", "conv_transpose2d")),
+        TORCH_SEEN,
+        when=lambda case: len(case.inputs["weight"]) == 1 and case.layout("weight") == "reversed axes",
+        excuses=_refuses_its_own_weight_gradient,
         harm=Harm.WRONG,
     ),
     Deviation(
