@@ -94,6 +94,13 @@ def test_the_check_of_a_killed_worker_is_run_again_or_reported(kind, remote, res
     assert len(found["checks"]) + left == 10
 
 
+def test_a_worker_that_dies_in_a_hunt_fails_it(results, tmp_path, monkeypatch):
+    (tmp_path / "token").touch()
+    monkeypatch.setenv("KILL_ONCE", str(tmp_path / "token"))
+    (problem,) = results("run", "fatal", "--backends=numpy", "--module=mine", "--time=2s", "-n1")["problems"]
+    assert "test_hunt[" in problem and "crashed" in problem
+
+
 def test_when_the_last_worker_is_gone_what_is_left_is_reported(remote, results, tmp_path, monkeypatch):
     (tmp_path / "token").touch()
     monkeypatch.setenv("KILL_ONCE", str(tmp_path / "token"))

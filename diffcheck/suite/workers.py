@@ -77,8 +77,11 @@ class Workers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
-        """What a dead worker held gets one more try. If that dies too, the report stays a failure."""
-        if crashitem not in self._rerun:
+        """What a dead worker held gets one more try. If that dies too, the report stays a failure.
+
+        So does that of a hunt's slice: another try would draw other cases, and hide the one that was fatal.
+        """
+        if crashitem not in self._rerun and "::test_hunt[" not in crashitem:
             self._rerun.add(crashitem)
             sched.mark_test_pending(crashitem)
             report.outcome = RERUN
