@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -26,9 +27,11 @@ def triage_and_case(deviation):
     return own_triage(op, stored.backend, "cpu", path=stored.path), validated(op, stored.case, deviation.fixture)
 
 
-@each_deviation
-def test_its_fixture_needs_this_very_deviation(deviation):
+@pytest.mark.parametrize("deviation", [each for each in DEVIATIONS if not each.is_fatal], ids=lambda each: each.name)
+def test_its_fixture_needs_this_very_deviation(deviation, monkeypatch):
     triage, case = triage_and_case(deviation)
+    run = cache(partial(triage.subject.run, case))  # memory that was never set differs from run to run
+    monkeypatch.setattr(triage.subject, "run", lambda case, **settings: run(**settings))
     replayed = replay_case(triage, case)
     if replayed.finding is None:
         pytest.skip("it doesn't reproduce with this version or processor")
@@ -84,6 +87,45 @@ def test_it_does_not_mask_another_fault_on_its_very_case(name, monkeypatch):
     assessment = triage.assess(case)
     assert any(each.slot.startswith("gradient") for each in assessment.errors)
     assert not assessment.excused
+
+
+@pytest.mark.parametrize("deviation", [each for each in DEVIATIONS if each.is_fatal], ids=lambda each: each.name)
+def test_a_fatal_case_is_run_only_when_strict_and_never_beside_another_subject(deviation, monkeypatch):
+    triage, case = triage_and_case(deviation)
+    calls = []
+
+    def run(self, case, **settings):
+        calls.append(case)
+        raise RuntimeError
+
+    monkeypatch.setattr(type(triage.subject), "run", run)
+    assert deviation.name in triage.assess(case).verdict.reason
+    native = replace(own_triage(triage.op, "numpy", "cpu"), baseline=triage.subject, deviations=[deviation])
+    sound = native.subject.run(case).results
+    wrong = Outcome({slot: values + values.dtype.type(100) for slot, values in sound.items()})
+    monkeypatch.setattr(native.subject, "run", lambda case, **settings: wrong)
+    assert replay_case(native, case).status == "failed"
+    assert not calls
+    assert replace(triage, strict=True).assess(case).errors
+    assert triage.assess(replace(case, options=case.options | {"padding": 0}, upstream=())).errors
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "taps", "stride", "padding", "is_fatal"),
+    [
+        ("conv1d", 1, 1, 2, 1, True),
+        ("conv1d", 1, 1, 2, 2, False),
+        ("conv1d", 1, 2, 2, 1, False),
+        ("conv1d", 2, 1, 2, 1, False),
+        ("conv_transpose1d", 2, 1, 2, 1, True),
+        ("conv_transpose1d", 3, 1, 2, 1, False),
+    ],
+)
+def test_only_a_convolution_that_ignores_its_input_is_kept_from_torch(op, size, taps, stride, padding, is_fatal):
+    geometry = {"stride": stride, "padding": padding, "groups": 1}
+    case = make_case(op, x=np.ones((1, 1, size)), weight=np.ones((1, 1, taps)), bias=[0], options=geometry)
+    assert any(each.when(case) for each in DEVIATIONS if each.is_fatal and op in each.ops) == is_fatal
+    assert Expectation(CATALOGUE[op], case).truth["output"].any() != is_fatal
 
 
 def test_a_known_crash_does_not_mask_another_on_its_very_case(monkeypatch):

@@ -61,6 +61,7 @@ def exactly(case, slot, index):
 # Id 1 occurs once, in a bag of three whose mean is taken. This gradient is by design no derivative.
 BY_HAND = {"torch-embedding-bag-counts-another-row": 1 / 3}
 BY_HAND["torch-transposed-convolution-loses-weight-gradients"] = 29  # each tap meets 29 ones of x, and of the gradient
+BY_HAND["torch-convolution-narrower-than-its-stride"] = 0  # this tap meets only the zeros of the padding
 
 
 @pytest.mark.parametrize("deviation", [each for each in DEVIATIONS if numbers(each)], ids=lambda each: each.name)
@@ -71,7 +72,9 @@ def test_an_ops_right_value(deviation):
         inputs = {
             k: elementwise(mp.mpf)(v.astype(float)) if k in case.differentiable else v for k, v in case.inputs.items()
         }
-        right = BY_HAND.get(deviation.name) or float(exactly(case, slot, tuple(json.loads(index or "[]")))(inputs))
+        right = BY_HAND.get(deviation.name)
+        if right is None:
+            right = float(exactly(case, slot, tuple(json.loads(index or "[]")))(inputs))
     shown_to = 1e-6 * abs(right) * (len(expected) < 16)
     assert abs(float(expected) - right) <= float(allowed) / 4 + shown_to
     assert not abs(float(got) - right) <= float(allowed) / 2

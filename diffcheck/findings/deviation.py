@@ -9,6 +9,7 @@ from typing import Any
 
 from diffcheck.case import TANGENT, Case, is_gradient
 from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op, Reference
 from diffcheck.optim.declaration import Variant
@@ -62,6 +63,7 @@ class Deviation(Known):
     arithmetic: Mapping[str, Any] = field(default_factory=dict)  # fields of `Precision`
     when: Callable[[Case], bool] = lambda case: True
     is_customary: bool = False  # both frameworks do it, so it is only a warning in a user's NumPy or CuPy kernel too
+    is_fatal: bool = False  # on a CPU it can kill the process, which no excuse could undo
 
     def covers_mismatch(self, op: Op, case: Case, mismatch: Mismatch) -> bool:
         slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
@@ -70,6 +72,11 @@ class Deviation(Known):
         names |= {GRADIENTS} if mismatch.slot.startswith(TANGENT) else set()  # the same rule gives an output's tangent
         names |= {f"{op.name}: {name}" for name in names}
         return case.dtype in self.dtypes and not names.isdisjoint(self.covers) and self.when(case)
+
+    def could_kill(self, subject: Subject, case: Case) -> bool:
+        """A user's function counts too, since it may well call the framework's op."""
+        is_exposed = (subject.backend, subject.device) == (self.backend, "cpu") and case.dtype in self.dtypes
+        return self.is_fatal and is_exposed and self.when(case)
 
     def has_model(self, op: Op) -> bool:
         return self.ops[op.name] is not None or bool(self.arithmetic)

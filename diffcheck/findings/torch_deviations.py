@@ -37,6 +37,23 @@ def _is_grouped_dilated_and_channels_last(case: Case) -> bool:
     return is_channels_last and case.options["groups"] > 1 and case.options["dilation"] > 1
 
 
+def _image_and_windows(case: Case) -> tuple[int, int]:
+    """Along a convolution's last axis, the size that the windows slide over, and their number."""
+    size, taps = (case.inputs[name].shape[-1] for name in ("x", "weight"))
+    stride, padding, dilation = (case.options[name] for name in ("stride", "padding", "dilation"))
+    overhang = dilation * (taps - 1) + 1 - 2 * padding
+    if "output_padding" in case.options:  # transposed: they slide over the output
+        return (size - 1) * stride + overhang + case.options["output_padding"], size
+    return size, (size - overhang) // stride + 1
+
+
+def _meets_only_padding(case: Case) -> bool:
+    image, windows = _image_and_windows(case)
+    stride, padding, dilation = (case.options[name] for name in ("stride", "padding", "dilation"))
+    taps = range(case.inputs["weight"].shape[-1])
+    return not any(0 <= window * stride + tap * dilation - padding < image for window in range(windows) for tap in taps)
+
+
 def _refuses_its_own_weight_gradient(mismatch: Mismatch) -> bool:
     return mismatch.kind is Kind.CRASH and "grad_weight" in mismatch.detail and "be contiguous" in mismatch.detail
 
@@ -83,11 +100,36 @@ TORCH_DEVIATIONS = (
         harm=Harm.WRONG,
     ),
     Deviation(
+        "torch-convolution-of-only-padding-reads-out-of-bounds",
+        "Where every window along the last axis lies in the padding, the channels-last kernel, which torch.compile "
+        "also picks, returns arbitrary values or kills the process. It was seen on an AMD processor with AVX-512.",
+        "torch",
+        dict.fromkeys(CONVOLUTIONS),
+        TORCH_SEEN,
+        dtypes=("float32", "bfloat16"),
+        when=_meets_only_padding,
+        is_fatal=True,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-convolution-narrower-than-its-stride",
+        "Without dilation, where the input (if transposed, the output) is narrower than the stride, elements of the "
+        "weight's gradient are arbitrary. It was seen on an AMD processor with AVX-512.",
+        "torch",
+        dict.fromkeys(CONVOLUTIONS),
+        TORCH_SEEN,
+        ("gradient of weight",),
+        ("bfloat16",),
+        when=lambda case: case.options["dilation"] == 1 and _image_and_windows(case)[0] < case.options["stride"],
+        excuses=lambda mismatch: is_numeric(mismatch) or mismatch.kind is Kind.UNREPEATABLE,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
         "torch-convolution-refuses-its-own-weight-gradient",
         "With a weight whose first axis has size 1 and whose strides are reversed, the backward pass can raise "
         "RuntimeError over the layout of a gradient that it has allocated itself.",
         "torch",
-        dict.fromkeys(("conv2d", "conv_transpose1d", "conv_transpose2d")),
+        dict.fromkeys(CONVOLUTIONS),
         TORCH_SEEN,
         when=lambda case: len(case.inputs["weight"]) == 1 and case.layout("weight") == "reversed axes",
         excuses=_refuses_its_own_weight_gradient,

@@ -98,6 +98,8 @@ class Triage:
 
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[tuple[Kind, str]] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
+        if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
+            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         excuses = _Excuses(self, case, expectation, trial.first)
         assessment = excuses.sort(trial.judge(expectation.compare), GLANCE_SAMPLES)
@@ -120,7 +122,10 @@ class _Excuses:
 
     @cached_property
     def _theirs(self) -> Outcome | Exception | None:
-        return Trial(self._triage.baseline, self._case).first if self._triage.baseline else None
+        baseline = self._triage.baseline
+        if baseline is None or any(each.could_kill(baseline, self._case) for each in self._triage.deviations):
+            return None
+        return Trial(baseline, self._case).first
 
     def sort(self, verdict: Verdict, samples: int) -> Assessment:
         assessment = Assessment(self._case, verdict)

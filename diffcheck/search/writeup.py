@@ -2,6 +2,7 @@
 
 from diffcheck.case import Case, Outcome
 from diffcheck.findings.finding import Finding, OpFinding
+from diffcheck.findings.known_deviations import deviations_for
 from diffcheck.frameworks.backends import installed_backends, native_backend, own_subject
 from diffcheck.frameworks.paths import PATHS, TANGENT_PATHS, usual_path
 from diffcheck.oracle.allowance import widen
@@ -28,7 +29,9 @@ def _peer_values(triage: Triage, case: Case, mismatch: Mismatch) -> dict[str, fl
         ):
             continue
         peer = own_subject(triage.op, backend, "cpu" if backend == "numpy" else subject.device, path)
-        if peer is None or not isinstance(outcome := Trial(peer, case).first, Outcome):
+        if peer is None or any(each.could_kill(peer, case) for each in deviations_for(triage.op.name, backend)):
+            continue
+        if not isinstance(outcome := Trial(peer, case).first, Outcome):
             continue
         results = {slot: widen(result) for slot, result in outcome.results.items() if result is not None}
         results |= triage.op.totals(results, case.options)

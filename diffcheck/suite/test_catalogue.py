@@ -68,6 +68,8 @@ def test_known_deviation(deviation: Known, outbox: Record) -> None:
     if reason := why_unavailable(stored.backend, stored.device, stored.path):
         pytest.skip(reason)
     replayed = replay_own(stored, deviation.fixture)
+    if replayed.status is Status.UNSUPPORTED:
+        pytest.skip("its fixture can't be run here")
     if replayed.finding is None:
         here = f"{deviation.backend} {version(deviation.backend)}"
         outbox["notes"].append(
