@@ -1,5 +1,6 @@
 """Every private API of torch that the tracer uses."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -123,11 +124,20 @@ def keep_when_compiled(op: Any) -> None:
     op.register_effect(EffectType.ORDERED)
 
 
-class _BackwardHooks(threading.local):
+def function_name(node: Any) -> str:
+    """That of the custom autograd.Function that made the node, without what torch.func adds to it."""
+    name: str = node._forward_cls.__name__
+    if node._forward_cls.__module__ == "torch._functorch.autograd_function":
+        return re.sub(r"^(Vmapped)+|(Generated)+$", "", name)
+    return name
+
+
+class _Hooks(threading.local):
     around: Callable[..., Any] | None = None
+    on_function: Callable[[Node], None] | None = None
 
 
-_hooks, _lock = _BackwardHooks(), threading.Lock()
+_hooks, _lock = _Hooks(), threading.Lock()
 _changes, _users = ExitStack(), 0  # to the whole process, undone when the last thread leaves its block
 
 
@@ -137,24 +147,35 @@ def _change_process() -> None:
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return _hooks.around(run, *args, **kwargs) if _hooks.around else run(*args, **kwargs)
 
+    # From torch 2.14 on, a custom Function's `apply` has no Python frame, and its forward may run no op at all.
+    # But every version makes the node by calling its Python class, also through an alias of `apply`.
+    def init_node(node: Node) -> None:
+        if _hooks.on_function:
+            _hooks.on_function(node)
+
+    _changes.enter_context(patch.object(torch.autograd.function.BackwardCFunction, "__init__", init_node))
     # A compiled function that meets a dispatch mode runs eagerly too, but then stays so for good, or raises.
     _changes.enter_context(torch.compiler.set_stance("force_eager"))
     _changes.enter_context(patch.object(torch.autograd, "_engine_run_backward", hooked))
 
 
 @contextmanager
-def eager_with_backward_hook(around: Callable[..., Any]) -> Iterator[None]:
-    """This thread's `backward` and `grad` call `around(run, roots, ...)` in place of `run(roots, ...)`."""
+def eager_with_hooks(around: Callable[..., Any], on_function: Callable[[Node], None]) -> Iterator[None]:
+    """This thread's `backward` and `grad` call `around(run, roots, ...)` in place of `run(roots, ...)`.
+
+    `on_function` gets the node of each custom autograd.Function, just before its forward runs.
+    """
     global _users
     with _lock:
         if not _users:
             _change_process()
         _users += 1
-    outer, _hooks.around = _hooks.around, around
+    outer = _hooks.around, _hooks.on_function
+    _hooks.around, _hooks.on_function = around, on_function
     try:
         yield
     finally:
-        _hooks.around = outer
+        _hooks.around, _hooks.on_function = outer
         with _lock:
             if not (_users := _users - 1):
                 _changes.close()

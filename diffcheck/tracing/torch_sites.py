@@ -12,11 +12,12 @@ from types import FrameType
 import torch
 
 from .call import Site, is_users
-from .torch_internals import LOSS_MODULE, MODULE_CALL, next_node_number, node_number, running_node
+from .torch_internals import LOSS_MODULE, MODULE_CALL, Node, function_name, next_node_number, node_number, running_node
 from .torch_tensors import Memory
 
 SCALER = "GradScaler"
 _KEPT_NODES = 2**18
+_SITE = "_diffcheck_site"  # an attribute of a custom Function's node
 _LOSS_FUNCTION = re.compile(r".*(_loss|cross_entropy.*|kl_div)")
 
 
@@ -24,7 +25,6 @@ class _File(Enum):
     USER = auto()
     MODULE = auto()
     FUNCTIONAL = auto()
-    CUSTOM_FUNCTION = auto()
     CHECKPOINT = auto()
     OPTIMIZER = auto()
     SCALER = auto()
@@ -34,7 +34,6 @@ class _File(Enum):
 _TORCH_FILES = {
     "nn/modules/module.py": _File.MODULE,
     "nn/functional.py": _File.FUNCTIONAL,
-    "autograd/function.py": _File.CUSTOM_FUNCTION,
     "autograd/graph.py": _File.ENGINE,
     "utils/checkpoint.py": _File.CHECKPOINT,
     "optim/": _File.OPTIMIZER,
@@ -75,53 +74,62 @@ class Locator:
         self._memory = memory
         self._next_node = next_node_number()
         self._last_write: Site | None = None
+        self._function: Site | None = None  # of the custom Function whose forward is running
         self.made_node = False  # whether the op that was located last is part of a graph
 
     def locate(self, op: str, writes: bool = False) -> Site:
-        node = running_node()
-        role = module = user = caller = function = None
+        node, number = running_node(), next_node_number()
+        site = self._read_stack(node)
+        if torch.is_grad_enabled():
+            self._function = None
+        self.made_node = number != self._next_node and not node
+        if self.made_node and site.role == "optimizer":  # in a closure
+            site = site._replace(role="forward")
+        if number != self._next_node or writes:
+            self._note_nodes(number, _backward_of(op, site), writes)
+        return site
+
+    def meet_function(self, node: Node) -> None:
+        """A custom Function's node belongs to the line that applies it, and not to an op of its forward."""
+        self._function = _backward_of(function_name(node), self._read_stack(running_node()))
+        setattr(node, _SITE, self._function)
+
+    def _read_stack(self, node: Node | None) -> Site:
+        role = module = user = None
         frame: FrameType | None = sys._getframe(1)
-        while frame and not (module and caller):
+        while frame and not (module and user):
             kind = _classify(frame.f_code.co_filename)
             if kind is None:
                 pass
             elif kind is _File.USER:
-                user, caller = user or frame, caller or frame
+                user = user or frame
             elif kind is _File.ENGINE and node:
                 break
             elif kind is _File.MODULE and module is None and frame.f_code.co_name == MODULE_CALL:
                 called = frame.f_locals["self"]
                 module = self._memory.module_name(called) or self._memory.meet_module(called, _outermost(frame))
                 role = role or ("loss" if isinstance(called, LOSS_MODULE) else "forward")
-            elif kind is _File.CUSTOM_FUNCTION and frame.f_code.co_name == "apply" and "cls" in frame.f_locals:
-                function, caller = frame.f_locals["cls"].__name__, None
             elif role is None:
                 role = _role(kind, frame.f_code.co_name)
                 module = SCALER if kind is _File.SCALER else module
             frame = frame.f_back
 
         file, line = (user.f_code.co_filename, user.f_lineno) if user else (None, None)
-        if node and role is None:
-            site = _nodes.get(node_number(node)) or Site("backward", gradient_of=node.name())
-            site = site._replace(rule=f"{file}:{line}") if user else site
-        else:
-            site = Site(role or "forward", file, line, module)
-
-        number = next_node_number()
-        self.made_node = number != self._next_node and not node
-        if self.made_node and site.role == "optimizer":  # in a closure
-            site = site._replace(role="forward")
-        if number != self._next_node or writes:
-            file, line = (caller.f_code.co_filename, caller.f_lineno) if function and caller else (site.file, site.line)
-            backward = Site("backward", file, line, site.module, site.gradient_of or function or op)
-            self._note_nodes(number, backward, writes)
-        return site
+        if not node or role is not None:
+            return Site(role or "forward", file, line, module)
+        site = getattr(node, _SITE, None) or _nodes.get(node_number(node)) or Site("backward", gradient_of=node.name())
+        return site._replace(rule=f"{file}:{line}") if user else site
 
     def _note_nodes(self, next_number: int, site: Site, writes: bool) -> None:
-        # An op's node is made just before it runs. A write to a view makes further ones just after.
+        # An op's node is made just before it runs. A write to a view makes further ones just after, and so does a
+        # custom Function that writes to one.
         for number in range(max(self._next_node, next_number - _KEPT_NODES), next_number):
             _nodes.put(number, site if number == next_number - 1 else self._last_write or site)
-        self._next_node, self._last_write = next_number, site if writes else None
+        self._next_node, self._last_write = next_number, self._function or (site if writes else None)
+
+
+def _backward_of(op: str, site: Site) -> Site:
+    return Site("backward", site.file, site.line, site.module, site.gradient_of or op)
 
 
 def _role(kind: _File, function: str) -> str | None:
@@ -130,7 +138,7 @@ def _role(kind: _File, function: str) -> str | None:
     if kind is _File.FUNCTIONAL:
         return "loss" if _LOSS_FUNCTION.fullmatch(function) else None
     if kind is _File.CHECKPOINT:
-        return "forward" if function == "recompute_fn" else None
+        return "forward" if function in ("recompute_fn", "backward") else None
     return "optimizer" if kind is _File.OPTIMIZER else None
 
 

@@ -17,7 +17,7 @@ from .torch_internals import (
     Dispatch,
     Node,
     OpFacts,
-    eager_with_backward_hook,
+    eager_with_hooks,
     facts_of,
     hide_mode_from,
     on_plain_tensors,
@@ -54,7 +54,7 @@ class TorchWatcher:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
-            eager_with_backward_hook(self._backward),
+            eager_with_hooks(self._backward, self._meet_function),
             Dispatch(self._dispatch),
         ):
             yield
@@ -83,6 +83,11 @@ class TorchWatcher:
         if (typed := next(tensors_in((result, *args)), None)) is not None:
             tracer.counts[facts.name, site.role, format_name(typed.dtype)] += 1
         return result
+
+    def _meet_function(self, node: Node) -> None:
+        if active.tracer is self._tracer and torch.is_grad_enabled():
+            with on_plain_tensors():
+                self._locator.meet_function(node)
 
     def _follow(self, facts: OpFacts, site: Site, args: tuple[Any, ...]) -> Site:
         """Notes what the op says of the loop's progress."""
