@@ -51,12 +51,26 @@ def test_healthy_mixed_precision_agrees(train, compare, torch, dtype, scale):
     assert compare("--tolerance=1e-6").exit_code == 1
 
 
+@pytest.mark.parametrize("how", ["foreach", "fused"])
+def test_another_kernel_of_one_optimizer_agrees(torch, compare, tmp_path, how):
+    for log, options in (("a", {}), ("b", {how: True})):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        with diffcheck.trace(3, log=tmp_path / log):
+            for _ in range(2):
+                model(torch.ones(2, 4)).square().mean().backward()
+                optimizer.step()
+    comparison = compare_logs(tmp_path / "a", tmp_path / "b")
+    assert (comparison.pairs > 40, comparison.gaps) == (True, [])
+
+
 def test_a_loss_scale_by_hand_must_be_given(train, compare, torch):
     train("a", rate=0)
     train("b", torch.float16, by_hand=512.0, rate=0)
     assert compare().exit_code == 1
     assert compare("--loss-scale=512").exit_code == 0
-    assert compare("--loss-scale=0").exit_code == 2
+    assert compare("--loss-scale=0").exit_code == compare("--loss-scale=nan").exit_code == 2
 
 
 def test_an_overflow_in_half_precision(train, compare, torch):
@@ -179,7 +193,8 @@ min=1.000000e+00, mean=1.00"""
 def test_paddles_lines_amid_other_output(compare, tmp_path):
     (tmp_path / "a").write_text(PADDLE_FP32, "utf-8-sig", newline="\r\n")
     (tmp_path / "b").write_text(PADDLE_FP16, "latin-1")
-    records = list(diffcheck.read_trace(tmp_path / "b"))
+    with pytest.warns(UserWarning, match="can't read the PaddlePaddle record in line 6"):
+        records = list(diffcheck.read_trace(tmp_path / "b"))
     assert [(each.op, each.role) for each in records[2:]] == [("matmul_backward", "backward"), ("pow", "forward")]
     last = records[-1]
     assert (last.device, last.dtype, last.elements, last.nan, last.inf, last.zeros) == ("gpu:0", "float16", 8, 1, 2, 0)

@@ -108,16 +108,17 @@ def log(tmp_path):
 
 def test_a_log_is_strict_json_with_a_header(log):
     lines = [json.loads(line, parse_constant=pytest.fail) for line in log.read_text().splitlines()]
-    assert lines[0] == {"format": "diffcheck-trace", "version": 1, "level": 3}
+    assert lines[0] == {"format": "diffcheck-trace", "version": 1, "level": 3, "records": 7}
     assert (lines[2]["file"], lines[2]["line"]) == (__file__, marked("square"))
 
 
 def test_a_log_that_was_cut_anywhere_reads_up_to_the_cut(log):
     whole, content = list(diffcheck.read_trace(log)), log.read_bytes()
-    for end in range(content.index(b"\n"), len(content), 7):
+    for end in range(content.index(b"\n"), len(content) - 1, 7):
         log.write_bytes(content[:end])
         complete = (content[:end] + content[end : end + 1].strip(content.replace(b"\n", b""))).count(b"\n") - 1
-        assert list(diffcheck.read_trace(log)) == whole[:complete]
+        with pytest.warns(UserWarning, match="cut short here|but its run wrote 7"):
+            assert list(diffcheck.read_trace(log)) == whole[:complete]
 
 
 @pytest.mark.parametrize("indent", [None, 0, 2, "\t"])

@@ -13,6 +13,7 @@ import click
 
 from diffcheck.errors import UsageError
 
+from .options import FINDINGS, WRONG_USAGE
 from .outputs import Outputs, output_options, write_text
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,6 +105,8 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
     """
     from diffcheck.tracing.compare import compare_logs
 
+    if any(math.isnan(each or 0) for each in (loss_scale, tolerance)):  # it passes click's test of a range
+        raise UsageError("--loss-scale and --tolerance can't be nan. Give a number above 0.")
     html = Outputs.taken_from(options).html
     if html is not None and html.resolve() in (a.resolve(), b.resolve()):
         raise UsageError(f"{html} is one of the logs, and would be overwritten. Choose another name.")
@@ -113,4 +116,9 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
         from diffcheck.report.page import page
 
         write_text(html, page(comparison={"names": [a, b], "text": comparison, "curve": comparison.curve()}))
-    sys.exit(1 if comparison.differing else 0)
+    if comparison.differing:
+        sys.exit(FINDINGS)
+    if comparison.gaps:
+        sys.exit(WRONG_USAGE)
+    if comparison.unvouched == [a, b]:
+        click.echo("Neither log says where its run ended, so a cut at the same line of both wouldn't show.", err=True)

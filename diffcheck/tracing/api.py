@@ -66,6 +66,7 @@ class Trace(Results):
         if self._entered:
             raise UsageError("This trace is running already. Call diffcheck.trace() again for another block or thread.")
         with ExitStack() as stack:
+            self._tracer.resume()
             stack.callback(self._tracer.close)
             stack.enter_context(activated(self._tracer))
             stack.enter_context(self._catcher)
@@ -79,8 +80,9 @@ class Trace(Results):
         assert stack is not None
         with stack:
             stack.callback(self._tracer.unread.clear)
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
                 self._settle()
+                self._tracer.close(is_finished=True)
                 self._tracer.warn_of_idle_filters()
             elif isinstance(error, Exception) and not isinstance(error, NonFiniteError):
                 self._raise_caught()

@@ -11,8 +11,8 @@ from diffcheck.errors import UsageError
 
 from .align import Pair, align
 from .likeness import Likeness
-from .log import read_trace
-from .names import FILLS
+from .log import LogReader
+from .overlap import Overlap, can_pair
 from .record import Record
 
 _SHOWN = 5
@@ -44,6 +44,8 @@ class Comparison:
     alone: list[int] = field(default_factory=lambda: [0, 0])  # the records of each run that have no partner
     first: list[Difference] = field(default_factory=list)
     first_non_finite: Difference | None = None
+    gaps: list[str] = field(default_factory=list)  # why finding no difference would be no agreement
+    unvouched: list[Path] = field(default_factory=list)  # the logs that don't say whether they are whole
     _points: list[tuple[int, Record, Record]] = field(default_factory=list)  # evenly spread over a run of any length
     _stride: int = 1
     _parting: int | None = None
@@ -69,20 +71,26 @@ class Comparison:
             self.first_non_finite = difference
 
     def __str__(self) -> str:
-        lines = ["The runs first part at", *self.first[0].lines()] if self.first else ["The runs agree."]
+        if self.first:
+            lines = ["The runs first part at", *self.first[0].lines()]
+        elif self.gaps:
+            lines = ["No verdict: no difference was found, but the runs could not be compared in full."]
+        else:
+            lines = ["The runs agree."]
         if self.first[1:]:
             lines += ["Next come", *(each.lines()[0] for each in self.first[1:])]
         if self.first_non_finite and self.first_non_finite is not self.first[0]:
             lines += ["The first NaN or Inf that only one of them has is at", *self.first_non_finite.lines()]
+        if self.first and self.gaps:
+            lines.append("The runs could not be compared in full.")
+        lines += [f"  {gap}" for gap in self.gaps]
         alone = f"{self.alone[0]} only in A, {self.alone[1]} only in B"
         return "\n".join([*lines, f"Tensors: {self.pairs} compared, {self.differing} differ, {alone}."])
 
 
 def _key(record: Record, are_ours: bool) -> Hashable:
     """What must be equal in two records of one tensor. Some records are never paired."""
-    # Each precision has its own casts and constants, and each kind of optimizer its own temporaries.
-    is_temporary = record.role == "optimizer" and record.name is None and record.op != "parameter"
-    if record.op == "cast" or record.op in FILLS or is_temporary:
+    if not can_pair(record):
         return object()
     # A name in the forward or backward pass may be lost to a cast.
     name = record.name if record.role == "optimizer" or record.op == "gradient" else None
@@ -90,9 +98,9 @@ def _key(record: Record, are_ours: bool) -> Hashable:
     return record.op, record.elements, where
 
 
-def _peek(path: Path) -> tuple[bool, Iterator[Record]]:
+def _peek(log: LogReader) -> tuple[bool, Iterator[Record]]:
     """Whether the log is ours and not Paddle's, and its records."""
-    records = read_trace(path)
+    records = iter(log)
     first = next(records, None)
     return first is None or first.step is not None, chain([first] if first else [], records)
 
@@ -100,10 +108,12 @@ def _peek(path: Path) -> tuple[bool, Iterator[Record]]:
 def compare_logs(
     a: Path, b: Path, loss_scale: float | None = None, tolerance: float | None = None, *, keeps_curve: bool = False
 ) -> Comparison:
-    (a_is_ours, left), (b_is_ours, right) = _peek(a), _peek(b)
-    result, likeness = Comparison(keeps_curve), Likeness(loss_scale, tolerance)
+    logs = LogReader(a), LogReader(b)
+    (a_is_ours, left), (b_is_ours, right) = map(_peek, logs)
+    result, likeness, overlap = Comparison(keeps_curve), Likeness(loss_scale, tolerance), Overlap(logs)
     born: Pair = (None, None)
     for pair in align(left, right, partial(_key, are_ours=a_is_ours and b_is_ours)):
+        overlap.note(pair)
         for record in filter(None, pair):
             likeness.note(record)
         if pair[0] is None or pair[1] is None:
@@ -117,8 +127,11 @@ def compare_logs(
             is_non_finite = pair[0].is_finite != pair[1].is_finite
             result.add(Difference(reason, pair, born if is_non_finite else (None, None)), is_non_finite)
         born = (None, None)
-    if any(born) and not result.first_non_finite:  # the run stopped there, or logged nothing else
+    # The run stopped there, or logged nothing else. If the other's log is cut short, that may have had it too.
+    if any(born) and not result.first_non_finite and not logs[born[0] is not None].is_partial:
         result.add(Difference("only one run has this tensor, and it is not finite", born), True)
+    result.gaps, result.unvouched = list(overlap.gaps()), [log.path for log in logs if not log.is_whole]
     if not result.pairs and not result.differing:
-        raise UsageError(f"{a} and {b} have no op in common. Log the same steps of one program, at level 3.")
+        remedies = result.gaps or ["Log the same steps of one program, at level 3."]
+        raise UsageError(" ".join([f"{a} and {b} have no op in common.", *remedies]))
     return result

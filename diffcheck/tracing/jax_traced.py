@@ -140,6 +140,7 @@ class Traced(Results):
                         self._blame_output(tracer, replay, replayed[position], position, name, leaf, site)
                     else:
                         self._guess_origin(tracer, given, position, name, leaf, site)
+            tracer.close(is_finished=tracer is self._tracer)  # a block's log ends with the block
         finally:
             tracer.close()
             if tracer.counts_steps:

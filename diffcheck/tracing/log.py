@@ -2,23 +2,25 @@
 
 import dataclasses
 import json
-import math
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from diffcheck.errors import UsageError
 
-from .names import op_name
+from . import paddle
 from .record import Record, Summary
 
 FORMAT = "diffcheck-trace"
 VERSION = 1
 MAX_LINE = 2**20  # characters; a record has a few hundred
+_HEADER_WIDTH = 88  # with room for any count of records
 
 _HEADER = re.compile(rf'\s*\{{.*"format"\s*:\s*"{FORMAT}"', re.DOTALL)
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -33,14 +35,6 @@ _TYPES: dict[str, tuple[type, ...]] = {
     )
     for name in names.split()
 }
-_NUMBER = r"[-+]?(?:\d\.\d+e[-+]\d\d+|inf|nan)"  # printf's %e, so that a number that was cut short doesn't match
-_PADDLE = re.compile(
-    r"\[PRECISION\] (?:\[ERROR\] )?in \[device=(?P<device>[^,]{1,40}), op=(?P<op>[^,]{0,200}), "
-    r"tensor=(?P<name>.{0,500}?), dtype=(?P<dtype>\w*)\], numel=(?P<elements>\d{1,18}), "
-    r"(?:num_nan=(?P<nan>\d{1,18}), num_inf=(?P<inf>\d{1,18}), )?(?:num_zero=(?P<zeros>\d{1,18}), )?"
-    rf"max=(?P<max>{_NUMBER}), min=(?P<min>{_NUMBER}), mean=(?P<mean>{_NUMBER})"
-)
-_PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def _open(path: Path) -> TextIO:
@@ -64,30 +58,58 @@ def fields_of(summary: Summary) -> dict[str, Any]:
 
 
 class LogWriter:
-    """Each record is flushed, so that a crash loses at most the last."""
+    """Each record is flushed, so that a crash loses at most the last.
+
+    The header's `records` is null until the run has finished, and is then overwritten with their number. A closing
+    line would tell as much, but readers rely on every line after the header being a record.
+    """
 
     def __init__(self, path: Path, level: int) -> None:
-        self._path = path
+        self._path, self._written = path, 0
+        self._stated: int | None = None
+        self._file: TextIO | None = None
+        self._header = {"format": FORMAT, "version": VERSION, "level": level}
         try:
             if path.is_file() and path.stat().st_size:
                 with _open(path) as old:
                     if not _HEADER.match(next(_entries(old), (0, ""))[1]):
                         raise UsageError(f"{path} exists and is not a trace log. Choose another name for the log.")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"format": FORMAT, "version": VERSION, "level": level}) + "\n")
+            self._can_state = path.is_file() or not path.exists()  # a pipe can't be written over
+            path.write_text((self._header_with(None) if self._can_state else json.dumps(self._header)) + "\n")
         except OSError as error:
             raise UsageError(f"Can't write {path}: {error.strerror}. Choose another place.") from None
-        self._file: TextIO | None = None
 
     def write(self, record: Record) -> None:
+        self.resume()
         self._file = self._file or self._path.open("a", buffering=1)
         self._file.write(json.dumps(fields_of(record), default=fields_of, separators=(",", ":")) + "\n")
+        self._written += 1
 
-    def close(self) -> None:
+    def resume(self) -> None:
+        """The run goes on, so the log is no longer whole."""
+        self._state(None)
+
+    def close(self, *, is_finished: bool = True) -> None:
         """A later record opens the file again."""
         if self._file:
             self._file.close()
             self._file = None
+        if is_finished:
+            self._state(self._written)
+
+    def _header_with(self, records: int | None) -> str:
+        return json.dumps(self._header | {"records": records}).ljust(_HEADER_WIDTH)
+
+    def _state(self, records: int | None) -> None:
+        if records == self._stated or not self._can_state:
+            return
+        self._stated, header = records, self._header_with(records).encode()
+        # If the program has moved or replaced its log, that stays unfinished, and the run is not to fail for it.
+        with suppress(OSError), self._path.open("r+b") as file:
+            if file.read(_HEADER_WIDTH).startswith(header[: header.rindex(b":")]):
+                file.seek(0)
+                file.write(header)
 
 
 def _refuse(constant: str) -> None:
@@ -110,70 +132,90 @@ def _checked(document: Any) -> dict[str, Any]:
     return fields
 
 
-def _own_records(path: Path, header: tuple[int, str], entries: Iterator[tuple[int, str]]) -> Iterator[Record]:
-    number, line = header
-    try:
-        if (version := json.loads(line).get("version")) != VERSION:
-            raise UsageError(
-                f"{path}: format version {version!r}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
+class LogReader:
+    """A log's records, to be gone through once. The attributes then say how much of the run they cover."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_whole = False  # whether its header vouches for that; Paddle's logs and our oldest can't
+        self.is_unfinished = False  # by its header
+        self.loss: str | None = None  # what is missing from the file, or can't be read
+        self.is_damaged = False  # whether reading had to stop before the end of the file
+
+    @property
+    def is_partial(self) -> bool:
+        return self.is_unfinished or self.loss is not None
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            with _open(self.path) as file:
+                first = next(entries := _entries(file), (0, ""))
+                if _HEADER.match(first[1]):
+                    yield from self._own_records(first, entries)
+                else:
+                    yield from self._paddle_records(chain([first], entries))
+        except OSError as error:
+            raise UsageError(f"{self.path}: can't be read: {error.strerror}. Give the path of one log file.") from None
+
+    def _own_records(self, first: tuple[int, str], entries: Iterator[tuple[int, str]]) -> Iterator[Record]:
+        (number, line), path, count = first, self.path, 0
+        try:
+            header = json.loads(line)
+            if (version := header.get("version")) != VERSION:
+                raise UsageError(
+                    f"{path}: format version {version!r}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
+                )
+            for number, line in entries:
+                if len(line) >= MAX_LINE:
+                    raise UsageError(f"{path} line {number}: over the limit of {MAX_LINE:,} characters. Trace again.")
+                fields = _checked(_DECODER.decode(line))
+                fields["inputs"] = tuple(Summary(**_checked(each)) for each in fields.get("inputs") or ())
+                yield Record(**fields)
+                count += 1
+        except UsageError:
+            raise
+        except (ValueError, TypeError, RecursionError) as error:
+            self.is_damaged = line.endswith("\n")  # without it, this is where a crash cut the log short
+            cause = f"damaged record: {error}" if self.is_damaged else "the log is cut short here"
+            self.loss = f"{path} line {number}: {cause}. Trace again, or copy the whole log."
+            return
+        stated = header.get("records")
+        self.is_whole, self.is_unfinished = stated == count, "records" in header and stated is None
+        if stated is not None and not self.is_whole:
+            self.loss = f"{path} has {count} records, but its run wrote {stated!r:.20}. Copy the whole log, unedited."
+
+    def _paddle_records(self, entries: Iterator[tuple[int, str]]) -> Iterator[Record]:
+        read, unread, first_unread = 0, 0, ""
+        for start, text in entries:
+            for number, line in enumerate(text.splitlines(keepends=True), start):
+                for record in paddle.records_in(line):
+                    if record:
+                        read += 1
+                        yield record
+                    else:
+                        unread += 1
+                        first_unread = first_unread or f"line {number}: {line.strip()[-200:]!r}"
+        if unread:
+            more = f", and {unread - 1} more" if unread > 1 else ""
+            self.loss = (
+                f"{self.path}: can't read the PaddlePaddle record in {first_unread}{more}. It is cut short, mixed with "
+                "other output or of an unknown form. Save the checker's whole output in a file of its own."
             )
-        for number, line in entries:
-            if len(line) >= MAX_LINE:
-                raise UsageError(f"{path} line {number}: over the limit of {MAX_LINE:,} characters. Trace again.")
-            fields = _checked(_DECODER.decode(line))
-            fields["inputs"] = tuple(Summary(**_checked(each)) for each in fields.get("inputs") or ())
-            yield Record(**fields)
-    except UsageError:
-        raise
-    except (ValueError, TypeError, RecursionError) as error:
-        if line.endswith("\n"):  # without it, this is where a crash cut the log short
-            raise UsageError(f"{path} line {number}: damaged record: {error}. Delete it, or trace again.") from None
-
-
-def _paddle_record(match: re.Match[str]) -> Record:
-    # Paddle's extremes and mean take in the values that aren't finite.
-    low, high, mean = (
-        float(match[name]) if math.isfinite(float(match[name])) else None for name in ("min", "max", "mean")
-    )
-    nan, inf, forward_op = int(match["nan"] or 0), int(match["inf"] or 0), match["op"].removesuffix("_grad")
-    is_backward = forward_op != match["op"]
-    return Record(
-        _PADDLE_DTYPES.get(match["dtype"], match["dtype"]),
-        None,
-        int(match["elements"]),
-        nan,
-        inf,
-        int(match["zeros"]) if match["zeros"] else None,
-        low,
-        high,
-        mean,
-        device=match["device"],
-        name=match["name"] or None,
-        event="tensor",
-        op=op_name(forward_op) + "_backward" * is_backward,
-        role="backward" if is_backward else "forward",
-        step=None,
-    )
+        if not read:
+            raise UsageError(
+                self.loss
+                or f'{self.path}: not a trace log: it has neither "format": "{FORMAT}" in its first line nor '
+                "PaddlePaddle's [PRECISION] lines in UTF-8. Write one with `diffcheck trace --level 3 --log FILE`."
+            )
 
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[Record]:
-    """The records of a trace log, or of PaddlePaddle's `[PRECISION]` lines amid other output, one at a time."""
-    path = Path(path)
-    try:
-        with _open(path) as file:
-            first = next(entries := _entries(file), (0, ""))
-            if _HEADER.match(first[1]):
-                yield from _own_records(path, first, entries)
-                return
-            is_paddle = False
-            for _, text in chain([first], entries):
-                for match in _PADDLE.finditer(text):
-                    is_paddle = True
-                    yield _paddle_record(match)
-    except OSError as error:
-        raise UsageError(f"{path}: can't be read: {error.strerror}. Give the path of one log file.") from None
-    if not is_paddle:
-        raise UsageError(
-            f'{path}: not a trace log: it has neither "format": "{FORMAT}" in its first line nor PaddlePaddle\'s '
-            "[PRECISION] lines in UTF-8. Write one with `diffcheck trace --level 3 --log FILE`."
-        )
+    """The records of a trace log, or of PaddlePaddle's `[PRECISION]` lines amid other output, one at a time.
+
+    After the last, it warns if some were cut off or couldn't be read.
+    """
+    yield from (log := LogReader(Path(path)))
+    if log.is_damaged:
+        raise UsageError(log.loss)
+    if log.loss:
+        warnings.warn(log.loss, stacklevel=2)

@@ -69,6 +69,8 @@ class Tracer:
         if self.saw_backward:
             self.unread.clear()
         self.watches = self.settings.steps[0] <= self.step < self.settings.steps[1]
+        if self.step == self.settings.steps[1]:  # whatever becomes of the run, its log has all that was asked for
+            self.close(is_finished=True)
 
     def wants(self, call: Call, name: str | None) -> bool:
         ops, names = (call.op, call.site.gradient_of), [name, call.site.module, *(each.name for each in call.operands)]
@@ -153,9 +155,13 @@ class Tracer:
     def unread_trails(self) -> list[Trail]:
         return [trail for taint in self.unread.values() for trail in taint.values() if not trail.is_idle]
 
-    def close(self) -> None:
+    def resume(self) -> None:
+        if self._log and self.step < self.settings.steps[1]:
+            self._log.resume()
+
+    def close(self, *, is_finished: bool = False) -> None:
         if self._log:
-            self._log.close()
+            self._log.close(is_finished=is_finished)
 
     def warn_of_idle_filters(self) -> None:
         if self._unmatched:
