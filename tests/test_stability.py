@@ -1,4 +1,7 @@
 import json
+import math
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -135,3 +138,49 @@ def test_the_command_prints_a_table_and_keeps_the_curves(tmp_path):
 def test_the_commands_arguments(arguments, status, printed):
     result = CliRunner().invoke(main, ["stability", "--backends", "numpy", *arguments.split()])
     assert (result.exit_code, printed in result.output) == (status, True), result.output
+
+
+@pytest.fixture
+def factories(torch, tmp_path, monkeypatch):
+    (tmp_path / "factories.py").write_text(
+        "import torch\n"
+        "def takes_anything(params, lr=0.01, clip=None): return torch.optim.SGD(params, lr)\n"
+        "def refuses(params): raise ValueError('only vectors')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("factories", None)
+
+
+def strict(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("flags", "section", "name", "stored"),
+    [
+        ("--max-norm=inf", "settings", "max_norm", "inf"),
+        ("--tolerance=inf", "settings", "tolerance", "inf"),
+        ("--lr=nan", "hyperparameters", "lr", "nan"),
+        ("--set=clip=-1e999", "hyperparameters", "clip", "-inf"),
+        ("--set=clip=1,{(1,2):[1e999]}", "hyperparameters", "clip", [1, {"(1, 2)": ["inf"]}]),
+    ],
+)
+def test_saved_results_are_strict_json(factories, tmp_path, flags, section, name, stored):
+    arguments = ["stability", "factories:takes_anything", "--scenario=noisy", flags, f"--json={tmp_path / 'out'}"]
+    CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert strict((tmp_path / "out").read_text())[section][name] == stored
+
+
+@pytest.mark.parametrize("infinity", ['"inf"', "Infinity"])
+def test_a_page_is_made_of_either_spelling_of_infinity(tmp_path, infinity):
+    pytest.importorskip("plotly")
+    saved, page = tmp_path / "saved.json", tmp_path / "page.html"
+    flags = ["--backends=numpy", "--scenario=ill-conditioned", "--lr=9", "--max-norm=inf", f"--json={saved}"]
+    CliRunner().invoke(main, ["stability", "sgd", *flags])
+    document = strict(saved.read_text())
+    document["results"][0]["losses"][-1] = math.inf
+    saved.write_text(json.dumps(document).replace("Infinity", '"inf"').replace('"inf"', infinity))
+    assert CliRunner().invoke(main, ["report", str(saved), f"--html={page}"]).exit_code == 0
+    (trial,) = strict(re.search(r'data-chart="losses"><script[^>]*>(.*?)</script>', page.read_text("utf-8"))[1])
+    assert (trial["cause"], trial["losses"][-1]) == ("went non-finite", "inf")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from diffcheck.errors import UsageError
+from diffcheck.stability.trial import storable
 
 from . import results, stability
 from .records import Record
@@ -126,7 +127,7 @@ def load(paths: list[Path]) -> tuple[dict[Path, Results], list[Record]]:
     for path in paths:
         document = _document(path)
         if document.pop("format") == stability.FORMAT:
-            trials += document["results"]
+            trials += storable(document["results"])  # a bare Infinity is read here, but a browser would refuse it
         elif document["shard"] and document["shard"][0] > document["shard"][1]:
             raise UsageError(f"{path}: damaged results: there is no such shard. Run again with --json.")
         else:

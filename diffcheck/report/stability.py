@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from diffcheck.stability.trial import CRASHED, EXPLODED, NON_FINITE, STALLED, StabilityResult
+from diffcheck.stability.trial import CRASHED, EXPLODED, NON_FINITE, STALLED, StabilityResult, storable
 
 FORMAT = "diffcheck-stability"
 VERSION = 1
@@ -29,7 +29,8 @@ def _cell(result: StabilityResult) -> Text:
 
 def stability_json(results: list[StabilityResult], settings: dict[str, Any], hyperparameters: dict[str, Any]) -> str:
     document = {"format": FORMAT, "version": VERSION, "settings": settings, "hyperparameters": hyperparameters}
-    return json.dumps(document | {"results": [result.record() for result in results]}, default=repr) + "\n"
+    records = [result.record() for result in results]
+    return json.dumps(storable(document) | {"results": records}, default=repr, allow_nan=False) + "\n"
 
 
 def show_stability(results: list[StabilityResult]) -> None:

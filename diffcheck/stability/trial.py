@@ -71,12 +71,16 @@ class StabilityResult:
         return f"{where}: {verdict}{f' ({figures})' * (self.cause != UNSUPPORTED)}. {self.detail}".rstrip()
 
     def record(self) -> dict[str, Any]:
-        def storable(value: Any) -> Any:  # JSON has no NaN or Inf
-            if isinstance(value, tuple):
-                return list(map(storable, value))
-            return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
-
         return {"passed": self.passed} | {each.name: storable(getattr(self, each.name)) for each in fields(self)}
+
+
+def storable(value: Any) -> Any:
+    """JSON has no NaN or Inf, so at any depth they become "nan", "inf" and "-inf"."""
+    if isinstance(value, Mapping):
+        return {str(key): storable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(storable, value))
+    return str(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _norm(values: Array) -> float:
