@@ -2,6 +2,7 @@ import json
 import math
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 
 from diffcheck import UsageError, check_stability
 from diffcheck.cli import main
+from diffcheck.optim import OPTIMIZERS
 from diffcheck.stability.scenarios import SCENARIOS
 from diffcheck.strategies.formats import FORMATS
 
@@ -184,3 +186,26 @@ def test_a_page_is_made_of_either_spelling_of_infinity(tmp_path, infinity):
     assert CliRunner().invoke(main, ["report", str(saved), f"--html={page}"]).exit_code == 0
     (trial,) = strict(re.search(r'data-chart="losses"><script[^>]*>(.*?)</script>', page.read_text("utf-8"))[1])
     assert (trial["cause"], trial["losses"][-1]) == ("went non-finite", "inf")
+
+
+@pytest.mark.parametrize("code", [None, 0, 3])
+def test_an_optimizer_that_exits_has_crashed(torch, code):
+    class Quits(torch.optim.SGD):
+        def step(self):
+            sys.exit(code)
+
+    for factory in (Quits, lambda params: sys.exit(code)):
+        report = check_stability(factory, "noisy", framework="torch")
+        assert (report.ok, report.results[0].cause, f"sys.exit({code})" in str(report)) == (False, "crashed", True)
+
+
+def test_no_scenario_means_all():
+    assert len(check_stability("adam", [], framework="numpy", steps=2).results) == len(SCENARIOS)
+
+
+def test_one_optimizers_pass_does_not_cover_for_another(factories, monkeypatch):
+    result = CliRunner().invoke(main, ["stability", "adam", "factories:refuses", "--scenario=noisy"])
+    assert (result.exit_code, "factories:refuses refused every scenario" in result.output) == (1, True)
+    monkeypatch.setitem(OPTIMIZERS, "sgd", replace(OPTIMIZERS["sgd"], bindings={}))
+    result = CliRunner().invoke(main, ["stability", "adam", "sgd", "--backends=torch", "--scenario=noisy"])
+    assert (result.exit_code, "sgd has no torch binding" in result.output) == (2, True)

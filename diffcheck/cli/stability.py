@@ -55,20 +55,30 @@ def stability(
     outputs = Outputs.taken_from(settings)
     given = dict(map(_hyperparameter, values)) | ({} if lr is None else {"lr": lr})
     chosen = chosen_backends(backends, settings["device"])
-    entrants: list[tuple[Any, str | None]] = []
-    for name in listed(optimizers) or sorted(OPTIMIZERS):
+    entrants: list[tuple[str, Any, str | None]] = []
+    named = listed(optimizers)
+    for name in named or sorted(OPTIMIZERS):
         if ":" in name:
-            entrants.append((imported(name), chosen[0] if backends else None))
+            entrants.append((name, imported(name), chosen[0] if backends else None))
         else:
             completed(find_optimizer(name), given)  # before the others have run
-            entrants += [(name, each) for each in chosen if each in ("numpy", "cupy", *OPTIMIZERS[name].bindings)]
-    if not entrants:
-        raise UsageError(f"{optimizers[0]} has no {chosen[0]} binding. Choose another backend.")
+            bound = [each for each in chosen if each in ("numpy", "cupy", *OPTIMIZERS[name].bindings)]
+            if named and not bound:
+                raise UsageError(f"{name} has no {' or '.join(chosen)} binding. Choose another backend.")
+            entrants += [(name, name, each) for each in bound]
     common = {"scenarios": listed(scenarios), "like": like, "hyperparameters": given, **settings}
-    reports = [check_stability(optimizer, framework=backend, **common) for optimizer, backend in entrants]
+    reports = [check_stability(optimizer, framework=backend, **common) for _, optimizer, backend in entrants]
     report = StabilityReport([result for each in reports for result in each.results])
     show_stability(report.results)
     if outputs.json is not None:
         write_text(outputs.json, stability_json(report.results, settings, given))
     outputs.write(None, [result.record() for result in report.results])
-    sys.exit(0 if report.ok else 1)
+    judged = set()
+    for (name, _, _), each in zip(entrants, reports, strict=True):
+        if any(result.passed or result.failed for result in each.results):
+            judged.add(name)
+    unjudged = [name for name in named if name not in judged]
+    if unjudged or not judged:
+        who = ", ".join(unjudged) or "Every optimizer"
+        click.echo(f"{who} refused every scenario, so this is no pass. Change the hyperparameters or the dtype.")
+    sys.exit(0 if report.ok and not unjudged else 1)

@@ -124,6 +124,8 @@ def run_scenario(
         raise
     except Unsupported as refusal:
         cause, detail = UNSUPPORTED, str(refusal)
+    except SystemExit as stop:  # let through, it would end the caller with a status of its own choosing
+        cause, detail = CRASHED, f"It called sys.exit({stop.code!r}). Have it return, or raise an error."
     except Exception as error:
         cause, detail = CRASHED, f"{type(error).__name__}: {error}"
     if cause is None and not _has_progressed(problem, start, params, losses, settings):
