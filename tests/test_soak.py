@@ -140,6 +140,14 @@ def test_an_allowance_that_would_accept_anything_is_no_pass(monkeypatch):
     assert "no pass" in failure("--backends=numpy")
 
 
+def test_an_optimizer_that_refuses_every_step_is_no_pass(torch, monkeypatch):
+    def refuses(torch, params, **options):
+        raise ValueError("no kernel")
+
+    monkeypatch.setitem(OPTIMIZERS, "adamw", replace(OPTIMIZERS["adamw"], bindings={"torch": refuses}))
+    assert "for the optimizer on torch, so this is no pass" in failure("--backends=numpy,torch")
+
+
 def test_the_tape_sums_over_shared_inputs():
     tape, x = Tape(catalogue_op), np.array([2.0, 3.0])
     y = tape("add", tape("multiply", x, x), x)

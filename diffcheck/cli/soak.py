@@ -26,7 +26,6 @@ _QUIET_SECONDS = 10
 @click.option("--seed", type=click.IntRange(0), default=0)
 def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None:
     """Train a small model on each backend, and check every step."""
-    from diffcheck.oracle.verdict import Status
     from diffcheck.soak.model import PRESETS
     from diffcheck.soak.training import Plan, Soak, SoakFailure
 
@@ -48,6 +47,7 @@ def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None
         sys.exit(1)
     counts = ", ".join(f"{count} {status}" for status, count in training.verdicts.most_common())
     click.echo(f"{steps} steps without a NaN, an Inf or a mismatch. Comparisons: {counts}.")
-    if not training.verdicts[Status.PASSED]:
-        click.echo("No comparison was decided, so this is no pass. Try a lower --lr.")
+    if training.undecided:
+        parts = ", ".join(f"the {part} on {backend}" for backend, part in sorted(training.undecided))
+        click.echo(f"No comparison was decided for {parts}, so this is no pass. Try another --lr, or more --steps.")
         sys.exit(1)

@@ -13,7 +13,7 @@ from diffcheck.optim import find_optimizer
 from diffcheck.optim.hyperparameters import completed
 from diffcheck.optim.parts import State
 from diffcheck.optim.trajectory import Track, Trajectory
-from diffcheck.oracle.verdict import Kind, Mismatch, Status
+from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.search.steps import own_step_search
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.tracing.measure import first_index, kinds_in
@@ -68,6 +68,8 @@ class Soak:
         self._passes = {backend: make_pass(backend, plan.device) for backend in plan.backends}
         self._steppers = {backend: own_step_search(self._optimizer, backend, plan.device) for backend in plan.backends}
         self.verdicts: Counter[Status] = Counter()  # of the passes, one for each backend and step
+        # What no comparison has decided so far. One backend's pass says nothing of another, or of its optimizer.
+        self.undecided = {(backend, part) for backend in plan.backends for part in ("model", "optimizer")}
 
     def run(self, steps: int) -> Iterator[Progress]:
         for step in range(steps):
@@ -98,6 +100,8 @@ class Soak:
             # A pass counts only if the allowance was tight enough to reject zeros for each result.
             is_empty = verdict.status is Status.PASSED and verdict.exercised != stage_of.keys()
             self.verdicts[Status.UNDECIDED if is_empty else verdict.status] += 1
+            if verdict.status is Status.PASSED and not is_empty:
+                self.undecided.discard((backend, "model"))
         first = everyones[self._plan.backends[0]]
         progress = Progress(step, float(first[LOSS]), (first[LOGITS].min(), first[LOGITS].max()))
         return progress, {name: first[gradient_slot(name)] for name in self._params}
@@ -116,7 +120,10 @@ class Soak:
             self._optimizer.name, "float32", (track,), self._hyperparameters, steps_before=step * bool(state)
         )
         for backend, search in self._steppers.items():
-            if mismatch := next(iter(search.assess(replace(run, conventions=search.conventions).case).errors), None):
+            assessment = search.assess(replace(run, conventions=search.conventions).case)
+            if assessment.verdict.status in JUDGED:
+                self.undecided.discard((backend, "optimizer"))
+            if mismatch := next(iter(assessment.errors), None):
                 if mismatch.index:
                     which, position = divmod(mismatch.index[-1], _STEPPED_ELEMENTS)
                     name = list(chosen)[which]
