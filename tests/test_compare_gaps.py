@@ -80,7 +80,7 @@ def test_a_log_that_is_cut_anywhere(compare, logs):
 def test_both_logs_cut_alike(compare, logs):
     whole = logs[0]
     for cut in cuts(whole):
-        can_tell = '"records"' in whole or whole[len(cut)] != "\n" and not cut.endswith("\n")
+        can_tell = '"records"' in whole or (whole[len(cut)] != "\n" and not cut.endswith("\n"))
         result = compare(cut, cut)
         if can_tell:
             assert result.exit_code == NO_VERDICT, cut

@@ -49,9 +49,13 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
 
     What follows SCRIPT is passed to it.
     """
+    from diffcheck.frameworks.backends import is_installed
     from diffcheck.tracing import api
+    from diffcheck.tracing.settings import read_settings
+    from diffcheck.tracing.tracer import Tracer
 
-    block, status = api.trace(**options), 0
+    tracer, status = Tracer(read_settings(**options)), 0
+    block = api.Trace(tracer, is_installed("torch"), warns_if_idle=False)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
@@ -61,8 +65,8 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
         click.echo(f"NonFiniteError: {error}", err=True)
         status = 1
     except SystemExit as stop:
-        if stop.code:
-            click.echo(f"Error: {script} exited with {stop.code}", err=True)
+        if stop.code not in (None, 0):
+            click.echo(f"Error: {script} exited with {stop.code!r}", err=True)
             status = 2
     except UsageError:
         raise
@@ -71,8 +75,8 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
         status = 2
     if counts:
         _print_counts(block.counts)
-    if not (status or block.counts or block.records):
-        click.echo(f"diffcheck: saw no op of {script}. For jax, wrap the function in diffcheck.traced.", err=True)
+    if not (status or block.findings or tracer.has_checked):
+        raise UsageError(f"Nothing in {script} was checked: {tracer.why_nothing_was_checked()}")
     sys.exit(1 if block.findings else status)
 
 

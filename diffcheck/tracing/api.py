@@ -13,13 +13,14 @@ from diffcheck.errors import UsageError
 from diffcheck.frameworks.backends import is_installed
 from diffcheck.native.namespace import Tensor
 
+from .call import warn
 from .checks import Catcher, check_array, wait_for_callbacks
 from .error import NonFiniteError, explain
 from .log import read_trace
 from .measure import namespace
 from .native import catalogue_op, known_taint, set_name
 from .settings import Options, read_settings
-from .tracer import Results, Tracer, activated
+from .tracer import NOTHING_CHECKED, Results, Tracer, activated, running
 from .watched import Watched
 
 __all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
@@ -30,8 +31,9 @@ T = TypeVar("T")
 class Trace(Results):
     """A traced block. It can be entered again, and then goes on counting steps and writing its log."""
 
-    def __init__(self, tracer: Tracer, sees_torch: bool) -> None:
+    def __init__(self, tracer: Tracer, sees_torch: bool, *, warns_if_idle: bool = True) -> None:
         super().__init__(tracer)
+        self._warns_if_idle = warns_if_idle
         self._torch = None
         self._entered: ExitStack | None = None
         self._catcher = Catcher(tracer)
@@ -69,6 +71,7 @@ class Trace(Results):
             self._tracer.resume()
             stack.callback(self._tracer.close)
             stack.enter_context(activated(self._tracer))
+            stack.enter_context(running(self._tracer))
             stack.enter_context(self._catcher)
             if self._torch:
                 stack.enter_context(self._torch.watching())
@@ -84,6 +87,8 @@ class Trace(Results):
                 self._settle()
                 self._tracer.close(is_finished=True)
                 self._tracer.warn_of_idle_filters()
+                if self._warns_if_idle:
+                    self._warn_if_idle()
             elif isinstance(error, Exception) and not isinstance(error, NonFiniteError):
                 self._raise_caught()
                 if trails := self._tracer.unread_trails():
@@ -139,6 +144,8 @@ def check_numerics(x: T, op: str = "check_numerics", name: str | None = None) ->
     elif namespace(x) is not np:
         check_array(x, op, name)
     elif isinstance(x, np.ndarray | np.generic | int | float | complex):
+        if np.asarray(x).dtype.kind in "OSU" and not isinstance(x, int):
+            warn(f"{NOTHING_CHECKED}: check_numerics can't look into objects or strings. Convert them to floats.")
         check_array(np.asarray(x), op, name)
     else:
         raise UsageError(f"check_numerics takes one array or number, not {type(x).__name__}. Check each by itself.")

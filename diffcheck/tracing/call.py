@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -72,6 +73,7 @@ def is_users(file: str) -> bool:
     return not file.startswith((*_framework_folders(), "<frozen", "<eval_with_key>")) and Path(file).name not in (
         "contextlib.py",
         "functools.py",
+        "weakref.py",
     )
 
 
@@ -80,3 +82,11 @@ def calling_site(role: str) -> Site:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return Site(role, frame.f_code.co_filename, frame.f_lineno) if frame else Site(role)
+
+
+def warn(message: str) -> None:
+    """At the user's line, however deep in the tracer the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -8,20 +8,23 @@ from typing import Self
 
 from diffcheck.native.namespace import Tensor
 
-from .call import Call, calling_site
+from .call import Call, calling_site, warn
 from .error import NonFiniteError
 from .measure import kinds_in
 from .settings import read_settings
-from .tracer import Tracer, activated, active
+from .tracer import Tracer, activated, active, note_check
 
 
 def check_array(array: Tensor, op: str, name: str | None, call: Call | None = None) -> None:
     if active.tracer is None and not kinds_in(array):
+        note_check()
         return
     tracer, call = active.tracer or Tracer(read_settings()), call or Call(op, calling_site("forward"))
     if tracer.wants(call, name):
         known = next((taint for memory in tracer.memories if (taint := memory(array))), {})
         tracer.arrive(f"check_numerics of {op}", call, array, name, tracer.taint_of(array, known, call, name))
+    elif active.tracer is None:
+        warn(f"check_numerics let a NaN or Inf pass, since a DIFFCHECK_TRACE_ variable leaves {op} out. Unset it.")
 
 
 @dataclass(eq=False)

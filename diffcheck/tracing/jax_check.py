@@ -14,7 +14,7 @@ from .checks import check_array, run_in_callback
 from .jax_replay import device_of
 from .jax_sites import CHECK_SCOPE
 from .measure import Kind, kinds_in
-from .tracer import active
+from .tracer import active, note_check
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -56,7 +56,10 @@ def check_jax_array(x: Any, op: str, name: str | None) -> None:
             run_in_callback(run)
 
     if isinstance(x, jax.core.Tracer):
+        note_check()  # compiled code calls back only if the check fails
         with jax.named_scope(CHECK_SCOPE):
             call_back_if_spoilt([x], partial(check, is_compiled=True), x)
     elif is_inexact(x) and (active.tracer or spoilt_leaves([x])):
         check(x, is_compiled=False)
+    elif is_inexact(x):
+        note_check()

@@ -14,7 +14,7 @@ from diffcheck.strategies.formats import Array, format_name
 
 from .call import Call, Operand, Rerun, Site, Taint
 from .jax_sites import CHECK_SCOPE, Place, Planned, Sites, plan
-from .measure import kinds_in
+from .measure import is_inexact, kinds_in
 from .names import FROM_OUTSIDE, op_name
 from .repro import arguments
 from .tracer import Tracer, activated, active
@@ -190,6 +190,8 @@ class Replay:
                 is_pointwise = op in _POINTWISE and not equation.primitive.name.startswith("reduce")
                 call = Call(op, site, operands, is_pointwise, rerun, device_of(result.array), takes_false_first=True)
                 result.taint = tracer.observe(call, array)
+            elif not tracer.has_checked and is_inexact(array):
+                tracer.wants(Call(op, site), None)  # finite is a verdict too
         return results
 
     def _operand(self, value: Value, site: Site) -> Operand:

@@ -23,7 +23,7 @@ from .jax_replay import Replay, Value, device_of
 from .jax_sites import Place
 from .measure import Kind, kinds_in
 from .names import FROM_OUTSIDE, op_name
-from .tracer import Results, Tracer, activated, active
+from .tracer import Results, Tracer, activated, active, running
 
 _ONLY_WHEN_COMPILED = "an output (which is finite when replayed op by op, so look to the compiler or a side effect)"
 _NOT_REPLAYED = "an output (of a function that can't be staged again, so the origin is jax's first guess)"
@@ -55,7 +55,7 @@ class Traced(Results):
         if self._donates and tracer.watches and arrays:  # the replay needs the inputs, and a donated one is gone
             copies = {id(x): x.copy() for x in arrays}
             kept = jax.tree.map(lambda x: copies.get(id(x), x), given)
-        with activated(None), Catcher(None) as catcher:
+        with activated(None), running(tracer), Catcher(None) as catcher:
             result = self._function(*args, **kwargs)
             wait_for_callbacks()
         outputs = _named_leaves(result)
@@ -64,6 +64,8 @@ class Traced(Results):
             return result
         self._donates = any(x.is_deleted() for x in arrays)
         self._check(tracer, lambda: self._stage(kept), outputs, calling_site("forward"), catcher.failed_check, kept)
+        if tracer is self._tracer:
+            self._warn_if_idle()
         return result
 
     def _stage(self, given: tuple[Any, Any]) -> Program | None:
@@ -111,6 +113,7 @@ class Traced(Results):
         if tracer.settings.level or tracer.settings.immediate:
             jax.debug.callback(check, *passed)
         else:
+            tracer.note_check()
             call_back_if_spoilt(leaves, check, *passed)
 
     def _check(
@@ -124,6 +127,7 @@ class Traced(Results):
     ) -> None:
         try:
             spoilt = spoilt_leaves([leaf for _, leaf in outputs]) if tracer.watches else set()
+            replayed = None
             wants_all = tracer.settings.level or tracer.settings.immediate
             if tracer.watches and (wants_all or failed_check or spoilt - self._harmless):
                 findings, replay, program = tracer.findings, Replay(tracer), stage()
@@ -140,6 +144,10 @@ class Traced(Results):
                         self._blame_output(tracer, replay, replayed[position], position, name, leaf, site)
                     else:
                         self._guess_origin(tracer, given, position, name, leaf, site)
+            if tracer.watches and not tracer.has_filtered and any(is_inexact(leaf) for _, leaf in outputs):
+                tracer.note_check()
+            if replayed is not None and tracer is self._tracer:
+                tracer.warn_of_idle_filters()
             tracer.close(is_finished=tracer is self._tracer)  # a block's log ends with the block
         finally:
             tracer.close()

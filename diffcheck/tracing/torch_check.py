@@ -2,16 +2,22 @@
 
 import torch
 
-from .call import Call, Site
+from .call import Call, Site, warn
 from .checks import check_array
 from .torch_internals import keep_when_compiled, on_plain_tensors
 from .torch_tensors import unwrapped
+from .tracer import NOTHING_CHECKED
 
 
 def _check(x: torch.Tensor, op: str, name: str | None, call: Call | None = None) -> None:
     with on_plain_tensors():
         if (dense := unwrapped(x)) is not None:
             check_array(dense, op, name, call)
+        elif (x.is_floating_point() or x.is_complex()) and not x.is_meta:
+            warn(
+                f"{NOTHING_CHECKED}: check_numerics can't read this {type(x).__name__} of {x.dtype}. Give it a plain, "
+                "dense tensor of 16 bits or more, outside the capture of a CUDA graph."
+            )
 
 
 @torch.library.custom_op("diffcheck::check_numerics", mutates_args=())

@@ -104,6 +104,8 @@ class OpObserver:
                     taint = self._tracer.observe(call, dense.detach(), self._memory.name(dense))
                     if not position:  # further results are often unused
                         self._tracer.note_unread(taint)
+                elif not self._tracer.has_checked:
+                    self._tracer.wants(Call(facts.name, site), self._memory.name(dense))  # finite is a verdict too
                 self._memory.set_taint(dense, taint, in_place=bool(facts.written))
                 if taint and site.role == "loss" and not dense.ndim:
                     self._tracer.arrive("the loss", Call("loss", site), dense.detach(), None, taint)

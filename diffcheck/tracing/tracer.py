@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-import warnings
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from pathlib import Path
 from diffcheck.native.namespace import Tensor
 
 from .blame import Origin, Trail, blame
-from .call import Call, Taint
+from .call import Call, Taint, warn
 from .error import NonFiniteError, explain
 from .log import LogWriter, fields_of
 from .measure import Kind, first_index, is_inexact, kinds_in, summarise
@@ -22,6 +22,7 @@ from .repro import save_repro, with_copies
 from .settings import Settings
 
 KEPT_RECORDS = 1000
+NOTHING_CHECKED = "diffcheck checked nothing"
 
 logger = logging.getLogger("diffcheck.trace")
 
@@ -46,6 +47,24 @@ def activated(tracer: "Tracer | None") -> Iterator[None]:
         active.tracer = outer
 
 
+_running: list["Tracer"] = []  # in any thread
+
+
+@contextmanager
+def running(tracer: "Tracer") -> Iterator[None]:
+    """Meanwhile a check counts for `tracer`, also if an inner block, another thread or compiled code makes it."""
+    _running.append(tracer)
+    try:
+        yield
+    finally:
+        _running.remove(tracer)
+
+
+def note_check() -> None:
+    for tracer in tuple(_running):
+        tracer.has_checked = True
+
+
 class Tracer:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -55,6 +74,9 @@ class Tracer:
         self.step = 0
         self.counts_steps = True  # until the user does
         self.saw_backward = False
+        self.has_checked = False  # whether anything was looked at that could have raised
+        self.has_filtered = False  # whether a filter has left anything out
+        self._warned: set[str] = set()
         self.scale: float | None = None
         self.watches = settings.steps[0] == 0  # whether this step is in the window
         # Results that are not finite, and that no op has read. In code without a loss, they are the outputs.
@@ -73,12 +95,22 @@ class Tracer:
             self.close(is_finished=True)
 
     def wants(self, call: Call, name: str | None) -> bool:
+        """Whether the steps and the filters let this result be checked. If so, it counts as checked."""
         ops, names = (call.op, call.site.gradient_of), [name, call.site.module, *(each.name for each in call.operands)]
         matched = [each for each in self.settings.only_ops if each.matches(ops, names)]
         self._unmatched.difference_update(matched)
-        if not self.watches or call.site.role not in self.settings.roles or (self.settings.only_ops and not matched):
+        if not self.watches:
             return False
-        return not any(each.matches(ops, names) for each in self.settings.skip_ops)
+        is_skipped = any(each.matches(ops, names) for each in self.settings.skip_ops)
+        if is_skipped or call.site.role not in self.settings.roles or (self.settings.only_ops and not matched):
+            self.has_filtered = True
+            return False
+        self.note_check()
+        return True
+
+    def note_check(self) -> None:
+        self.has_checked = True
+        note_check()
 
     @property
     def sees_finite_results(self) -> bool:
@@ -166,7 +198,33 @@ class Tracer:
     def warn_of_idle_filters(self) -> None:
         if self._unmatched:
             unmatched = ", ".join(sorted(map(str, self._unmatched)))
-            warnings.warn(f"only_ops: no op matched {unmatched}. The op counts list the names.", stacklevel=3)
+            self._warn_once(f"only_ops: no op matched {unmatched}. The op counts list the names.")
+
+    @property
+    def window_is_ahead(self) -> bool:
+        return self.step < self.settings.steps[0] or (self.step == self.settings.steps[0] > 0 and not self.counts)
+
+    def why_nothing_was_checked(self) -> str:
+        if self.window_is_ahead:
+            return (
+                f"the steps to trace start at {self.settings.steps[0]}, but no op ran that late. Choose earlier steps; "
+                "without an optimizer, count them with block.step()."
+            )
+        if self.has_filtered:
+            return "the filters left out every op. Widen them, and look at the DIFFCHECK_TRACE_ variables too."
+        return (
+            "no op on floating-point arrays ran where the tracer sees it. Run torch in this thread; for jax, wrap a "
+            "function that returns arrays in diffcheck.traced; for NumPy, use block.watch."
+        )
+
+    def warn_if_nothing_was_checked(self) -> None:
+        if not self.has_checked:
+            self._warn_once(f"{NOTHING_CHECKED}: {self.why_nothing_was_checked()}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     def _record(self, event: str, call: Call, array: Tensor, name: str | None) -> Record:
         fields = fields_of(summarise(array, name, call.device)) | call.site._asdict()
@@ -200,6 +258,14 @@ class Results:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        self._warns_at_end = False
+
+    def _warn_if_idle(self) -> None:
+        if not self._tracer.window_is_ahead:
+            self._tracer.warn_if_nothing_was_checked()
+        elif not self._warns_at_end:  # a later call may yet reach those steps, so wait until there can be none
+            self._warns_at_end = True
+            weakref.finalize(self, self._tracer.warn_if_nothing_was_checked)
 
     @property
     def records(self) -> deque[Record]:
