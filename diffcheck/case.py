@@ -30,6 +30,10 @@ def tangent_slot(slot: str) -> str:
     return TANGENT + slot
 
 
+def is_tangent(slot: str) -> bool:
+    return slot.startswith(TANGENT)
+
+
 def is_gradient(slot: str) -> bool:
     return slot.startswith("gradient of ")
 
@@ -45,6 +49,7 @@ class Case:
     upstream: tuple[Array, ...]  # the gradient that arrives at each output; none when only the forward is checked
     layouts: Mapping[str, str] = field(default_factory=dict)  # by the keys of `arrays`; absent means contiguous
     fixed: frozenset[str] = frozenset()  # floating-point inputs that have no gradient
+    tight: bool = False  # cases like it keep landing outside the allowance, so here that is a failure
 
     @property
     def args(self) -> tuple[Array, ...]:
@@ -90,6 +95,7 @@ class Outcome:
 
     results: Mapping[str, Array | None]  # outputs and gradients, by slot; None is a gradient that doesn't exist
     side_effects: Mapping[str, str] = field(default_factory=dict)  # what was done to which array
+    has_backward: bool = True  # False for a NumPy or CuPy function that brings none
 
 
 class Unsupported(Exception):

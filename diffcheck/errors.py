@@ -1,11 +1,25 @@
-"""Errors that are the caller's to fix. They are never findings."""
+"""Errors that are the caller's to fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
     """A wrong argument, an unreadable file or a missing requirement. The message names cause and remedy."""
+
+
+class Exited(Exception):
+    """A user's code called `sys.exit()`."""
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Round a user's code. Its `sys.exit()` would end the whole check, and with the status of a pass."""
+    try:
+        yield
+    except SystemExit as stop:
+        raise Exited(f"it called sys.exit({'' if stop.code is None else repr(stop.code)})") from stop
 
 
 def require_known(what: str, name: str, known: Iterable[str]) -> str:

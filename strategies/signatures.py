@@ -80,20 +80,23 @@ def _concessions(
     domain: Domain, sizes: dict[str, int], options: dict[str, Any]
 ) -> Iterator[tuple[dict[str, int], dict[str, Any]]]:
     """What was drawn, then with a larger first input, then with default options, then with the other sizes least."""
-    growing = [dim for dim in dimension_names(domain.inputs[:1]) if dim in domain.constrained]
+    mirrored = {name: option.dim for name, option in domain.options.items() if isinstance(option, SizeOf)}
+    constrained = [mirrored.get(name, name) for name in domain.constrained]
+    growing = [dim for dim in dimension_names(domain.inputs[:1]) if dim in constrained]
     defaults = [
         (name, option[0])
         for name in reversed(domain.constrained)
         if isinstance(option := domain.options.get(name), Sequence)
     ]
-    least = {dim: domain.allowed(dim)[0] for dim in domain.constrained if dim in sizes and dim not in growing}
+    least = {dim: domain.allowed(dim)[0] for dim in constrained if dim in sizes and dim not in growing}
     for base in (sizes, sizes | least):
         for count in range(len(defaults) + 1):
             for step in _GROWTH:
                 # The smallest grow first: a large size is there on purpose.
                 floor = min((sizes[dim] for dim in growing), default=0) + step
                 grown = {dim: domain.nearest(dim, max(floor, sizes[dim])) for dim in growing}
-                yield base | grown, options | dict(defaults[:count])
+                conceded = base | grown
+                yield conceded, options | dict(defaults[:count]) | {name: conceded[d] for name, d in mirrored.items()}
 
 
 def _reconciled(

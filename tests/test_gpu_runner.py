@@ -122,7 +122,7 @@ def test_atomic_adds_in_any_order_are_no_fault_but_a_lost_update_is():
 
 SWITCHES = """
 import torch
-from diffcheck.frameworks.torch_precision import gpu_precision
+from diffcheck.frameworks.torch_modes import gpu_precision
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 
 def state():

@@ -1,11 +1,11 @@
 """The `diffcheck` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
-import sys
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import Exited, UsageError, exit_as_error
 from diffcheck.suite.defaults import project_defaults
 
 from .catalogue import list_ops, run
@@ -22,12 +22,16 @@ _COMMANDS = (run, list_ops, check_function, replay, export, merge, report, stabi
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
-            return super().invoke(context)
+            with exit_as_error():  # our own commands end with click's Exit
+                return super().invoke(context)
         except UsageError as error:
             click.echo(f"Error: {error}", err=True)
-            sys.exit(WRONG_USAGE)
+            raise Exit(WRONG_USAGE) from None
+        except Exited as error:
+            click.echo(f"Error: Your code ended the command: {error}. Have it return, or raise an error.", err=True)
+            raise Exit(WRONG_USAGE) from None
         except KeyboardInterrupt:
-            sys.exit(INTERRUPTED)
+            raise Exit(INTERRUPTED) from None
 
 
 @click.group(cls=_Commands, commands=list(_COMMANDS), context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,7 +40,7 @@ class _Commands(click.Group):
 def main(context: click.Context) -> None:
     """Finds wrong values and wrong gradients in tensor ops and optimizers.
 
-    Exit status: 0 clean, 1 findings, 2 wrong usage, an unreadable file or a missing requirement.
+    Exit status: 0 clean, 1 findings or no verdict, 2 wrong usage, an unreadable file or a missing requirement.
     """
     defaults = project_defaults()
     context.default_map = {each.name: dict(defaults) for each in _COMMANDS if each.name}

@@ -2,10 +2,10 @@
 
 import json
 import random
-import sys
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 from diffcheck.frameworks.paths import PATH_NAMES
@@ -47,7 +47,7 @@ def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
     results = run_suite(select(**settings, runs_here=not remote), settings, workers, remote)
     show(results)
     outputs.write(results)
-    sys.exit(INTERRUPTED if results.interrupted else CLEAN if results.is_clean else FINDINGS)
+    raise Exit(INTERRUPTED if results.interrupted else CLEAN if results.is_clean else FINDINGS)
 
 
 @click.command("list")

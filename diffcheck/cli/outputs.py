@@ -1,12 +1,12 @@
 """The files that a command can write its results to, and the commands that start from saved ones."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 
@@ -103,7 +103,7 @@ def merge(files: tuple[Path, ...], **options: Any) -> None:
     results = merged(runs)
     show(results)
     outputs.write(results)
-    sys.exit(0 if results.is_clean else 1)
+    raise Exit(0 if results.is_clean else 1)
 
 
 @click.command()

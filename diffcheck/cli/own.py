@@ -1,11 +1,11 @@
 """The commands for a user's own function: `check`, `export` and `replay`."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 from diffcheck.frameworks.paths import PATH_NAMES
@@ -86,7 +86,7 @@ def check_function(
         click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags])}")
     if any(vars(outputs).values()):
         outputs.write(results_of(report, settings["seed"], Path(out)))
-    sys.exit(CLEAN if report.ok else FINDINGS)
+    raise Exit(CLEAN if report.ok else FINDINGS)
 
 
 @click.command()
@@ -123,6 +123,7 @@ def replay(
 ) -> None:
     """Run fixtures again: files, or folders of them."""
     from diffcheck import Spec
+    from diffcheck.findings import fixture
     from diffcheck.findings.store import fixture_paths
     from diffcheck.oracle.verdict import Status
     from diffcheck.own.replay import replay_file
@@ -138,13 +139,16 @@ def replay(
     status = CLEAN
     for file in files:
         try:
+            stored = fixture.load(file)
             replayed = replay_file(
-                file, function, like=like, strict=strict, timeout=10.0 if isolate else None, **settings
+                stored, file, function, like=like, strict=strict, timeout=10.0 if isolate else None, **settings
             )
         except UsageError as error:
             click.echo(f"Error: {error}", err=True)
             status = WRONG_USAGE
             continue
         click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
-        status = max(status, FINDINGS if replayed.status is Status.FAILED else CLEAN)
-    sys.exit(status)
+        if reason := replayed.why_no_verdict(stored):
+            click.echo(f"  no verdict: {reason}")
+        status = max(status, FINDINGS if reason or replayed.status is Status.FAILED else CLEAN)
+    raise Exit(status)

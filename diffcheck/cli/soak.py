@@ -1,10 +1,10 @@
 """`diffcheck soak`."""
 
-import sys
 import time
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import require_known
 from diffcheck.suite.selection import chosen_backends
@@ -44,10 +44,10 @@ def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None
                 shown_at = time.monotonic()
     except SoakFailure as failure:
         click.echo(failure)
-        sys.exit(1)
+        raise Exit(1) from None
     counts = ", ".join(f"{count} {status}" for status, count in training.verdicts.most_common())
     click.echo(f"{steps} steps without a NaN, an Inf or a mismatch. Comparisons: {counts}.")
     if training.undecided:
         parts = ", ".join(f"the {part} on {backend}" for backend, part in sorted(training.undecided))
         click.echo(f"No comparison was decided for {parts}, so this is no pass. Try another --lr, or more --steps.")
-        sys.exit(1)
+        raise Exit(1)

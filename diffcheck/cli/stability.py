@@ -1,10 +1,10 @@
 """`diffcheck stability`."""
 
 import ast
-import sys
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 from diffcheck.suite.selection import chosen_backends, imported, listed
@@ -81,4 +81,4 @@ def stability(
     if unjudged or not judged:
         who = ", ".join(unjudged) or "Every optimizer"
         click.echo(f"{who} refused every scenario, so this is no pass. Change the hyperparameters or the dtype.")
-    sys.exit(0 if report.ok and not unjudged else 1)
+    raise Exit(0 if report.ok and not unjudged else 1)

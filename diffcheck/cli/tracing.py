@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 
@@ -77,7 +78,7 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
         _print_counts(block.counts)
     if not (status or block.findings or tracer.has_checked):
         raise UsageError(f"Nothing in {script} was checked: {tracer.why_nothing_was_checked()}")
-    sys.exit(1 if block.findings else status)
+    raise Exit(1 if block.findings else status)
 
 
 def _print_counts(counts: Counter[tuple[str, str, str]]) -> None:
@@ -121,8 +122,8 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
 
         write_text(html, page(comparison={"names": [a, b], "text": comparison, "curve": comparison.curve()}))
     if comparison.differing:
-        sys.exit(FINDINGS)
+        raise Exit(FINDINGS)
     if comparison.gaps:
-        sys.exit(WRONG_USAGE)
+        raise Exit(WRONG_USAGE)
     if comparison.unvouched == [a, b]:
         click.echo("Neither log says where its run ended, so a cut at the same line of both wouldn't show.", err=True)

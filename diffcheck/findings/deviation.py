@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from diffcheck.case import TANGENT, Case, is_gradient
+from diffcheck.case import TANGENT, Case, is_gradient, is_tangent
 from diffcheck.frameworks.paths import PATH_NAMES
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
@@ -22,7 +22,7 @@ OUTPUTS, GRADIENTS = "outputs", "gradients"
 TORCH_SEEN, JAX_SEEN = "torch 2.13.0, cpu", "jax 0.10.2, cpu"
 HALVES, FLOAT16 = ("bfloat16", "float16"), ("float16",)
 CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
-NARROW_RANGE, NARROW_SUMS = {"narrow_range": True}, {"narrow_sums": True}
+NARROW_RANGE, NARROW_SUMS = {"narrow_range": True}, {"running_sums": True}
 
 
 class Harm(StrEnum):
@@ -44,7 +44,8 @@ class Known:
     _: KW_ONLY
     harm: Harm
     paths: tuple[str, ...] = PATH_NAMES
-    # Where nothing can be modelled, such as a crash: the failures that it excuses wherever `when` holds.
+    # Where nothing can be modelled, such as a crash: the failures of the framework's own op that it excuses wherever
+    # `when` holds. A user's function must be seen to fail as that op does.
     excuses: Callable[[Mismatch], bool] | None = None
 
     @property
@@ -63,20 +64,28 @@ class Deviation(Known):
     arithmetic: Mapping[str, Any] = field(default_factory=dict)  # fields of `Precision`
     when: Callable[[Case], bool] = lambda case: True
     is_customary: bool = False  # both frameworks do it, so it is only a warning in a user's NumPy or CuPy kernel too
-    is_fatal: bool = False  # on a CPU it can kill the process, which no excuse could undo
+    where: Callable[[Subject, Case], bool] = lambda subject, case: True  # the processors and kernels that have it
+    is_arbitrary: bool = False  # the wrong values differ from run to run
+    is_fatal: bool = False  # it can kill the process, which no excuse could undo
 
-    def covers_mismatch(self, op: Op, case: Case, mismatch: Mismatch) -> bool:
-        slots = next((each.slots for each in op.invariants if each.says == mismatch.slot), (mismatch.slot,))
-        slots = tuple(slot.removeprefix(TANGENT) for slot in slots)
-        names = {*slots, *(GRADIENTS if is_gradient(slot) else OUTPUTS for slot in slots)}
-        names |= {GRADIENTS} if mismatch.slot.startswith(TANGENT) else set()  # the same rule gives an output's tangent
+    def applies(self, op: Op, subject: Subject, case: Case, slot: str) -> bool:
+        """Whether it can affect this result, or this invariant."""
+        slots = next((each.slots for each in op.invariants if each.says == slot), (slot,))
+        slots = tuple(each.removeprefix(TANGENT) for each in slots)
+        names = {*slots, *(GRADIENTS if is_gradient(each) else OUTPUTS for each in slots)}
+        if is_tangent(slot):  # the same rule gives an output's tangent
+            names.add(GRADIENTS)
         names |= {f"{op.name}: {name}" for name in names}
-        return case.dtype in self.dtypes and not names.isdisjoint(self.covers) and self.when(case)
+        return not names.isdisjoint(self.covers) and self._arises(subject, case)
+
+    def _arises(self, subject: Subject, case: Case) -> bool:
+        return (
+            subject.path in self.paths and case.dtype in self.dtypes and self.when(case) and self.where(subject, case)
+        )
 
     def could_kill(self, subject: Subject, case: Case) -> bool:
         """A user's function counts too, since it may well call the framework's op."""
-        is_exposed = (subject.backend, subject.device) == (self.backend, "cpu") and case.dtype in self.dtypes
-        return self.is_fatal and is_exposed and self.when(case)
+        return self.is_fatal and subject.backend == self.backend and self._arises(subject, case)
 
     def has_model(self, op: Op) -> bool:
         return self.ops[op.name] is not None or bool(self.arithmetic)
@@ -106,7 +115,15 @@ class StepDeviation(Known):
 
 
 def is_numeric(mismatch: Mismatch) -> bool:
-    return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE)
+    return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE, Kind.INVARIANT)
+
+
+def is_wrong_tangent(mismatch: Mismatch) -> bool:
+    return is_numeric(mismatch) and is_tangent(mismatch.slot)
+
+
+def is_nan_tangent(mismatch: Mismatch) -> bool:
+    return is_nan(mismatch) and is_tangent(mismatch.slot)
 
 
 def is_nan(mismatch: Mismatch) -> bool:

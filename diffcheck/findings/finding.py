@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from diffcheck.case import Case, tangent_slot
 from diffcheck.frameworks.backends import version
@@ -18,28 +18,29 @@ from diffcheck.optim.trajectory import COURSE
 from diffcheck.oracle.verdict import Mismatch
 
 from . import fixture, store
-from .known_deviations import DEVIATIONS
-from .known_step_deviations import STEP_DEVIATIONS
+from .excuses import explanation
 from .picture import Picture
 from .repro import repro_script
 from .step_repro import step_repro_script
 from .wording import describe_array, describe_case, describe_mismatch, number, title
 
-SHARED = "shared with the framework"
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Finding(ABC):
-    """Public: `case`, `diagnosis`, `repro()`, `save()` and `str()`."""
+    """Public: `case`, `severity`, `diagnosis`, `repro()`, `save()` and `str()`."""
 
     subject: Subject
     case: Case
     mismatches: tuple[Mismatch, ...]  # the first is the one that was shrunk
     precision: Precision
-    excuse: str | None = None  # a known deviation's name, or SHARED
+    excuse: str | None = None  # for a warning: a known deviation's name, or another of `excuses`
     peers: Mapping[str, float] = field(default_factory=dict)
     diagnosis: tuple[str, ...] = ()
     picture: Picture | None = None  # of the case as it was first found
+
+    @property
+    def severity(self) -> Literal["error", "warning"]:
+        return "error" if self.excuse is None else "warning"
 
     @property
     def headline(self) -> str:
@@ -56,8 +57,7 @@ class Finding(ABC):
 
     @property
     def excuse_text(self) -> str:
-        known = next((each for each in (*DEVIATIONS, *STEP_DEVIATIONS) if each.name == self.excuse), None)
-        return SHARED if known is None else f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
+        return explanation(self.excuse or "")
 
     def __repr__(self) -> str:
         return f"<Finding {self.headline}>"
@@ -106,6 +106,7 @@ class Finding(ABC):
             self.precision.names,
             tuple(sorted(subject.callee.in_place)),
             subject.path,
+            has_separate_backward=subject.callee.backward is not None,
         )
         about = {"finding": self.headline, "failure": describe_mismatch(self.mismatches[0])}
         contents = fixture.encode(saved, about | {"seen with": f"{subject.backend} {version(subject.backend)}"})

@@ -42,6 +42,15 @@ class Fixture:
     precision: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
     path: str | None = None  # of execution; None is the backend's usual one
+    has_separate_backward: bool = False  # the user's function was checked with `backward=`
+    # From the words that say what was found, which a file may lack:
+    is_of_values: bool = True  # and not of a crash, a shape or the like
+    is_of_a_crash: bool = False
+
+    @property
+    def needs_backward(self) -> bool:
+        """A function that always raised has not shown whether it has one, yet its case has upstream gradients."""
+        return bool(self.case.upstream) and (self.has_separate_backward or not self.is_of_a_crash)
 
     @property
     def name(self) -> str:
@@ -49,6 +58,7 @@ class Fixture:
         case = self.case
         settings = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
         settings += [self.path] * (self.path not in (None, usual_path(self.backend)))
+        settings += ["tight"] if case.tight else []
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for name, array in case.arrays.items():
             digest.update(repr((name, array.shape, case.layout(name))).encode() + array.tobytes())
@@ -87,6 +97,8 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
     header |= {
         name: getattr(fixture, name) for name in ("backend", "path", "device", "subject", "precision", "in_place")
     }
+    flags = {"tight": case.tight, "backward": fixture.has_separate_backward}
+    header |= {name: True for name, is_set in flags.items() if is_set}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (header | {"about": about}).items()]
     entries = [entry(name, array) for name, array in case.arrays.items()]
     for key, group in (("inputs", entries[: len(case.inputs)]), ("upstream", entries[len(case.inputs) :])):
@@ -100,6 +112,12 @@ def _field(document: Any, key: str, kind: type[T]) -> T:
         raise ValueError(f'"{key}" is missing')
     if not isinstance(value := document[key], kind) or isinstance(value, bool):
         raise ValueError(f'"{key}" must be of type {kind.__name__}')
+    return value
+
+
+def _flag(document: Any, key: str) -> bool:
+    if not isinstance(value := document.get(key, False), bool):
+        raise ValueError(f'"{key}" must be true or false')
     return value
 
 
@@ -155,11 +173,13 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         },
         tuple(arrays[len(inputs) :]),
         {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS},
+        tight=_flag(document, "tight"),
     )
     backend = require_known("backend", _field(document, "backend", str), BACKENDS)
     path = chosen_path(backend, None if document.get("path") is None else _field(document, "path", str))
     if (path == FORWARD and case.upstream) or (path == SECOND and not case.upstream):
         raise ValueError(f'the path "{FORWARD}" takes no upstream gradient, and "{SECOND}" needs one')
+    about = document["about"] if isinstance(document.get("about"), dict) else {}
     return Fixture(
         case,
         backend,
@@ -168,6 +188,9 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         tuple(require_known("precision", name, MODELS) for name in _field(document, "precision", list)),
         tuple(map(str, _field(document, "in_place", list))),
         path,
+        _flag(document, "backward"),
+        is_of_values="allowed error" in str(about.get("failure", "allowed error")),
+        is_of_a_crash=": crashes with " in str(about.get("finding")),
     )
 
 

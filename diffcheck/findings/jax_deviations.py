@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from diffcheck.case import TANGENT, Case
+from diffcheck.case import Case
 
 from .deviation import (
     CONVOLUTIONS,
@@ -15,7 +15,7 @@ from .deviation import (
     OUTPUTS,
     Deviation,
     Harm,
-    is_nan,
+    is_nan_tangent,
     is_numeric,
 )
 from .models import elementwise, exponentials, layers, normalization
@@ -267,7 +267,7 @@ JAX_DEVIATIONS = (
         | {"linear_cross_entropy": exponentials.linear_cross_entropy_rounded_twice},
         JAX_SEEN,
         when=_has_huge_scores,
-        excuses=lambda mismatch: mismatch.slot.startswith(TANGENT) and is_nan(mismatch),
+        excuses=is_nan_tangent,
         harm=Harm.RANGE,
     ),
     Deviation(

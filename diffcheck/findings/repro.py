@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import TANGENT, Case, is_gradient
+from diffcheck.case import TANGENT, Case, is_gradient, is_tangent
+from diffcheck.errors import Exited
 from diffcheck.frameworks.backends import BINDING_MODULES, module_parameters
 from diffcheck.frameworks.output_buffers import OVERRUN, UNWRITTEN
 from diffcheck.frameworks.paths import SECOND, TANGENT_PATHS
@@ -166,6 +167,9 @@ def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
         lines.append(f"got = str({result}.dtype).removeprefix('torch.')")
     elif mismatch.kind is Kind.MISSING:
         lines, expected = [*lines, f"got = 'none' if {result} is None else 'a gradient'"], "a gradient"
+    elif mismatch.kind is Kind.NON_FINITE:
+        lines.append(f"got = 'finite' if np.isfinite(wide({result})[{mismatch.index}]) else 'not finite'")
+        expected = "finite"
     elif mismatch.detail:
         alarm = ["faulthandler.dump_traceback_later(10, exit=True)"] * (mismatch.slot == "Hang")
         return [*alarm, *lines, 'print("got no error, expected no error")']
@@ -203,6 +207,7 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
         f"upstream = [{', '.join(arrays.values()) if needs_backward or subject.path == SECOND else ''}]",
     ]
     if subject.path in TANGENT_PATHS:
+        setup.append(f"judges_tangents = {is_tangent(mismatch.slot) or mismatch.kind is Kind.CRASH}")
         tangents = (f"{name!r}: array({values_source(each)}, {case.dtype!r})" for name, each in case.tangents.items())
         setup.append(f"tangents = {{{', '.join(tangents)}}}")
     helpers = dialect.helpers(subject, case, mismatch.kind is Kind.UNREPEATABLE)
@@ -212,7 +217,15 @@ def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headl
     if any(array.size > _EMBEDDED_ELEMENTS for array in case.arrays.values()):
         own[:0] = ["import ml_dtypes  # teaches NumPy bfloat16", "import safetensors.numpy"]
     verdict = _verdict_source(op, case, mismatch)
-    return assembled(headline, [*dialect.imports, *own, "", helpers, "", *setup, "", *verdict])
+    return assembled(headline, [*dialect.imports, *own, "", helpers, "", *setup, "", *catching_exit(verdict, mismatch)])
+
+
+def catching_exit(lines: list[str], mismatch: Mismatch) -> list[str]:
+    """If the fault is a call of sys.exit(), its status must not become the script's."""
+    if mismatch.slot != Exited.__name__:
+        return lines
+    handler = '    sys.exit("got sys.exit(), expected no error")'
+    return ["try:", *(f"    {line}" for line in lines), "except SystemExit:", handler]
 
 
 def assembled(headline: str, lines: list[str]) -> str:

@@ -34,13 +34,16 @@ def run(interleaved=False):
     with torch.autograd.forward_ad.dual_level():
         inputs.update({name: torch.autograd.forward_ad.make_dual(inputs[name], v) for name, v in tangents.items()})
         duals = [torch.autograd.forward_ad.unpack_dual(y) for y in passes()[0]]
-        return [y * 0 if tangent is None else tangent for y, tangent in duals], {}
+        return [y if not judges_tangents else y * 0 if tangent is None else tangent for y, tangent in duals], {}
 """
 _TORCH_SECOND = """
 
 def run(interleaved=False):
     both = [*(g.requires_grad_() for g in upstream), *(inputs[name].requires_grad_() for name in tangents)]
-    product = sum((g * tangents[name]).sum() for name, g in passes()[1].items() if g is not None)
+    outputs, gradients = passes()
+    if not judges_tangents:
+        return outputs, gradients
+    product = sum((g * tangents[name]).sum() for name, g in gradients.items() if g is not None)
     found = torch.autograd.grad(product + 0 * both[0].sum(), both, materialize_grads=True)
     return found[: len(upstream)], dict(zip(tangents, found[len(upstream) :]))
 """
@@ -54,10 +57,13 @@ _JAX_RUNS = {
     "vmap": """args, pulls = jax.tree.map(lambda x: jnp.stack([jnp.flip(x), x]), (list(inputs.values()), upstream))
     return jax.tree.map(lambda x: x[1], {jit}(jax.vmap(both_passes))(args, pulls))""",
     FORWARD: """def moved(floats, tangents):
-        return jax.jvp(lambda floats: both_passes((inputs | floats).values(), [])[0], [floats], [tangents])[1]
+        both = jax.jvp(lambda floats: both_passes((inputs | floats).values(), [])[0], [floats], [tangents])
+        return both[1] if judges_tangents else both[0]
 
     return {jit}(moved)({{name: inputs[name] for name in tangents}}, tangents), {{}}""",
     SECOND: """def moved(floats, upstream, tangents):
+        if not judges_tangents:
+            return both_passes((inputs | floats).values(), upstream)
         return jax.vjp(lambda g, floats: both_passes((inputs | floats).values(), g)[1], upstream, floats)[1](tangents)
 
     return {jit}(moved)({{name: inputs[name] for name in tangents}}, upstream, tangents)""",

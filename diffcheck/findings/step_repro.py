@@ -12,7 +12,7 @@ from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import place
 
-from .repro import assembled, binding_source, literal, user_source, values_source
+from .repro import assembled, binding_source, catching_exit, literal, user_source, values_source
 from .repro_templates import jax_settings, torch_settings
 
 # Each defines run(), which returns for each step the parameters and the updates, as float64.
@@ -249,6 +249,5 @@ def _verdict(mismatch: Mismatch) -> list[str]:
 
 def step_repro_script(optimizer: Optimizer, subject: Subject, case: Case, mismatch: Mismatch, headline: str) -> str:
     run = Trajectory.of(case)
-    return assembled(
-        headline, [*_program(optimizer, subject, run), "", *_data(optimizer, subject, run), "", *_verdict(mismatch)]
-    )
+    verdict = catching_exit(_verdict(mismatch), mismatch)
+    return assembled(headline, [*_program(optimizer, subject, run), "", *_data(optimizer, subject, run), "", *verdict])

@@ -12,7 +12,7 @@ from diffcheck.frameworks.paths import FORWARD, SECOND, TANGENT_PATHS
 from diffcheck.oracle.allowance import widen
 from diffcheck.oracle.verdict import Kind
 
-from .deviation import GRADIENTS, JAX_SEEN, TORCH_SEEN, Deviation, Harm, is_nan, is_numeric
+from .deviation import GRADIENTS, JAX_SEEN, TORCH_SEEN, Deviation, Harm, is_nan_tangent, is_wrong_tangent
 
 
 def _overflows_exp(case: Case) -> bool:
@@ -38,7 +38,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(FORWARD,),
         when=lambda case: case.options["reduce"] == "prod",
-        excuses=is_numeric,
+        excuses=is_wrong_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -50,7 +50,7 @@ TANGENT_DEVIATIONS = (
         ("gradient of b",),
         paths=(SECOND,),
         when=lambda case: bool((case.inputs["b"] == 0).any()),
-        excuses=is_numeric,
+        excuses=is_wrong_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -61,7 +61,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(SECOND,),
         when=lambda case: bool((case.upstream[0] == 0).any()),
-        excuses=is_nan,
+        excuses=is_nan_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -72,7 +72,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(SECOND,),
         when=lambda case: not case.inputs["ids"].size,
-        excuses=lambda mismatch: mismatch.kind is Kind.CRASH,
+        excuses=lambda mismatch: (mismatch.kind, mismatch.slot) == (Kind.CRASH, "RuntimeError"),
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -83,7 +83,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(SECOND,),
         when=_has_a_zero_row,
-        excuses=is_nan,
+        excuses=is_nan_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -94,7 +94,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(SECOND,),
         when=_overflows_exp,
-        excuses=is_nan,
+        excuses=is_nan_tangent,
         harm=Harm.RANGE,
     ),
     Deviation(
@@ -106,7 +106,7 @@ TANGENT_DEVIATIONS = (
         TORCH_SEEN,
         paths=(FORWARD,),
         when=_rises_far,
-        excuses=is_numeric,
+        excuses=is_wrong_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -118,7 +118,7 @@ TANGENT_DEVIATIONS = (
         (GRADIENTS,),
         paths=(SECOND,),
         when=lambda case: bool((np.abs(case.inputs["a"]) == np.abs(case.inputs["b"])).any()),
-        excuses=is_numeric,
+        excuses=is_wrong_tangent,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -129,7 +129,7 @@ TANGENT_DEVIATIONS = (
         JAX_SEEN,
         paths=TANGENT_PATHS,
         when=lambda case: bool(np.isinf(case.args[0]).sum() > 1),
-        excuses=is_nan,
+        excuses=is_nan_tangent,
         harm=Harm.WRONG,
     ),
 )

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from diffcheck.case import TANGENT, Case
+from diffcheck.case import Case
+from diffcheck.frameworks.subject import Subject
 from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.layouts import place
 
@@ -19,6 +20,7 @@ from .deviation import (
     Harm,
     is_nan,
     is_numeric,
+    is_wrong_tangent,
 )
 from .models import elementwise, exponentials, layers, normalization
 
@@ -52,6 +54,16 @@ def _meets_only_padding(case: Case) -> bool:
     stride, padding, dilation = (case.options[name] for name in ("stride", "padding", "dilation"))
     taps = range(case.inputs["weight"].shape[-1])
     return not any(0 <= window * stride + tap * dilation - padding < image for window in range(windows) for tap in taps)
+
+
+def _has_avx512(subject: Subject, case: Case) -> bool:
+    from diffcheck.frameworks.torch_subject import cpu_capability
+
+    return subject.device == "cpu" and cpu_capability() == "AVX512"
+
+
+def _may_pick_the_channels_last_kernel(subject: Subject, case: Case) -> bool:
+    return (bool(case.layouts) or subject.path == "compile") and _has_avx512(subject, case)
 
 
 def _refuses_its_own_weight_gradient(mismatch: Mismatch) -> bool:
@@ -96,7 +108,9 @@ TORCH_DEVIATIONS = (
         ("gradient of weight",),
         ("bfloat16",),
         when=_is_grouped_dilated_and_channels_last,
+        where=_has_avx512,
         excuses=is_numeric,
+        is_arbitrary=True,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -107,7 +121,8 @@ TORCH_DEVIATIONS = (
         dict.fromkeys(CONVOLUTIONS),
         TORCH_SEEN,
         dtypes=("float32", "bfloat16"),
-        when=_meets_only_padding,
+        when=lambda case: _meets_only_padding(case) and (case.dtype == "bfloat16" or "transpose" not in case.op),
+        where=_may_pick_the_channels_last_kernel,
         is_fatal=True,
         harm=Harm.WRONG,
     ),
@@ -121,7 +136,9 @@ TORCH_DEVIATIONS = (
         ("gradient of weight",),
         ("bfloat16",),
         when=lambda case: case.options["dilation"] == 1 and _image_and_windows(case)[0] < case.options["stride"],
-        excuses=lambda mismatch: is_numeric(mismatch) or mismatch.kind is Kind.UNREPEATABLE,
+        where=_has_avx512,
+        excuses=is_numeric,
+        is_arbitrary=True,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -176,7 +193,7 @@ TORCH_DEVIATIONS = (
         TORCH_SEEN,
         (GRADIENTS,),
         when=_has_a_clamped_norm,
-        excuses=lambda mismatch: mismatch.slot.startswith(TANGENT) and is_numeric(mismatch) and not is_nan(mismatch),
+        excuses=lambda mismatch: is_wrong_tangent(mismatch) and not is_nan(mismatch),
         harm=Harm.WRONG,
     ),
     Deviation(

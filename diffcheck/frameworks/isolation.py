@@ -17,6 +17,7 @@ from .subject import Subject
 
 _STARTUP_SECONDS = 120.0
 _LEAST_TIMEOUT = 0.25
+_LONGEST_TIMEOUT = 2e6  # 23 days; the system's wait takes milliseconds in 32 bits
 _MEANINGFUL: dict[str, type[Exception]] = {each.__name__: each for each in (TypeError, Unsupported, UsageError)}
 
 
@@ -58,6 +59,7 @@ class Isolated(Subject):
 
     @classmethod
     def around(cls, inner: Subject, timeout: float) -> "Isolated":
+        timeout = min(timeout, _LONGEST_TIMEOUT)
         isolated = cls(inner.callee, inner.device, inner.path, tf32=inner.tf32, inner=inner, timeout=timeout)
         vars(isolated)["backend"] = inner.backend
         return isolated

@@ -4,7 +4,7 @@ That also spares a compilation for each shape. Primitives without a NumPy form h
 """
 
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -143,22 +143,21 @@ def _interpret(program: Any, args: Sequence[Tensor], notes: list[str]) -> list[T
     return list(map(read, jaxpr.outvars))
 
 
-def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]:
+def adapt(function: Callable[..., Any], differentiable: Collection[int], notes: list[str]) -> Callable[..., Rule]:
     notes.append(_SIMULATED)
 
     @lru_cache(maxsize=16)
     def traced(types: tuple[tuple[Shape, Any], ...], count: int, options: tuple[tuple[str, Any], ...]) -> Any:
         """The forward pass for `count` arrays or, if upstream gradients follow them, the backward."""
-        floats = [position for position, (_, dtype) in enumerate(types[:count]) if dtype.kind == "f"]
 
         def program(*arrays: jax.Array) -> Any:
             def forward(*varied: jax.Array) -> tuple[Any, ...]:
-                args = dict(enumerate(arrays[:count])) | dict(zip(floats, varied, strict=True))
+                args = dict(enumerate(arrays[:count])) | dict(zip(differentiable, varied, strict=True))
                 return as_tuple(function(*args.values(), **dict(options)))
 
             if len(arrays) == count:
-                return forward(*(arrays[position] for position in floats))
-            outputs, vjp = jax.vjp(forward, *(arrays[position] for position in floats))
+                return forward(*(arrays[position] for position in differentiable))
+            outputs, vjp = jax.vjp(forward, *(arrays[position] for position in differentiable))
             return vjp(tuple(map(cotangent, outputs, arrays[count:])))
 
         return jax.make_jaxpr(program)(*(np.empty(*each) for each in types))

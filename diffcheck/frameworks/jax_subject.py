@@ -14,7 +14,7 @@ from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import Array
 
 from .paths import FORWARD, SECOND
-from .subject import Subject, by_slot, fits_upstream
+from .subject import Passes, Subject, by_slot_with_tangents, fits_upstream
 
 KEPT_PROGRAMS = 64  # jax's own caches are too large to help: each program holds about 2 MB and 28 memory maps
 NEEDS_VALUES = (
@@ -73,9 +73,9 @@ class JaxSubject(Subject):
 
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         with configured(self, case.dtype):
-            outputs, gradients = self._program(case)(*self._arguments(case))
+            passes = self._program(case)(*self._arguments(case))
             read = (lambda batch: np.array(np.asarray(batch)[1])) if self.path == "vmap" else np.array
-            return Outcome(by_slot(case, map(read, outputs), gradients and map(read, gradients), self.path))
+            return Outcome(by_slot_with_tangents(case, passes, read))
 
     def _arguments(self, case: Case) -> Any:
         arguments = (case.args, case.upstream, tuple(case.tangents.values()) if self.path in (FORWARD, SECOND) else ())
@@ -93,9 +93,9 @@ class JaxSubject(Subject):
         return self._programs[key]
 
     def _passes(self, case: Case) -> Callable[..., Any]:
-        """A function that gives the outputs and gradients or, on the paths that take tangents, theirs."""
+        """A function that gives the outputs and gradients and, on the paths that take tangents, theirs."""
 
-        def passes(args: tuple[Array, ...], upstream: Any, tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+        def passes(args: tuple[Array, ...], upstream: Any, tangents: tuple[Array, ...]) -> list[Passes]:
             inputs = dict(zip(case.inputs, map(jnp.asarray, args), strict=True))
             floats = tuple(inputs[name] for name in case.differentiable)
             upstream, directions = tuple(map(jnp.asarray, upstream)), tuple(map(jnp.asarray, tangents))
@@ -110,13 +110,13 @@ class JaxSubject(Subject):
                 return vjp(tuple(map(cotangent, outputs, upstream))) if fits else None, outputs
 
             if self.path == FORWARD:
-                return jax.jvp(forward, floats, directions)[1], None
+                return [(each, None) for each in jax.jvp(forward, floats, directions)]
             if not upstream:
-                return forward(*floats), None
+                return [(forward(*floats), None)]
             if self.path == SECOND:
-                of_outputs, of_gradients = jax.vjp(backward, upstream, floats, has_aux=True)[1](directions)
-                return of_outputs, of_gradients
-            return backward(upstream, floats)[::-1]
+                gradients, vjp, outputs = jax.vjp(backward, upstream, floats, has_aux=True)
+                return [(outputs, None)] if gradients is None else [(outputs, gradients), vjp(directions)]
+            return [backward(upstream, floats)[::-1]]
 
         return jax.vmap(passes) if self.path == "vmap" else passes
 

@@ -76,13 +76,13 @@ class NumpySubject(Subject):
                 self._forward(case, {name: self._upload(array) for name, array in decoy(case).items()})
             gradients = None
             if fits_upstream(case, (np.shape(output) for output in outputs)):
-                gradients = self._gradients(case, vjp(*views.values()) if vjp else [None] * len(case.differentiable))
+                gradients = self._gradients(case, vjp(*views.values()) if vjp else None)
         returned = by_slot(case, outputs, gradients)
         results = {slot: None if array is None else self._download(array) for slot, array in returned.items()}
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[...] = self._download(flat[name])
-        return Outcome(results, buffers.side_effects() | watch.side_effects(returned))
+        return Outcome(results, buffers.side_effects() | watch.side_effects(returned), has_backward=vjp is not None)
 
     def _forward(self, case: Case, inputs: dict[str, Tensor]) -> tuple[tuple[Tensor, ...], Callable[..., Any] | None]:
         options, backward = self.callee.taken(case.options), self.callee.backward
@@ -93,7 +93,7 @@ class NumpySubject(Subject):
         return as_tuple(self.returned(result, inputs)), vjp
 
     def _gradients(self, case: Case, returned: Any) -> tuple[Tensor, ...]:
-        gradients = as_tuple(returned)
+        gradients = (None,) * len(case.differentiable) if returned is None else as_tuple(returned)
         if len(gradients) == len(case.inputs):  # torch's habit: a None for each input that has no gradient
             gradients = tuple(
                 each for each, name in zip(gradients, case.inputs, strict=True) if name in case.differentiable

@@ -1,6 +1,6 @@
 """A user's NumPy function as a reference. It runs on the rounding simulator as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ _OPAQUE = (
 )
 
 
-def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]:
+def adapt(function: Callable[..., Any], differentiable: Collection[int], notes: list[str]) -> Callable[..., Rule]:
     notes.append(_SIMULATED)
 
     def checked(results: Any, args: tuple[Tensor, ...]) -> list[Tensor]:
@@ -31,6 +31,12 @@ def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]
 
     def reference(*args: Tensor, **options: Any) -> Rule:
         outputs, vjp = split_rule(function(*(arg.copy() for arg in args), **options))
-        return checked(outputs, args), vjp and (lambda *upstream: checked(vjp(*upstream), args))
+
+        def gradients(*upstream: Tensor) -> list[Tensor]:
+            given = as_tuple(vjp(*upstream) if vjp else ())
+            # As for a subject, there may be a placeholder for each input that has no gradient.
+            return checked([given[each] for each in differentiable] if len(given) == len(args) else given, args)
+
+        return checked(outputs, args), vjp and gradients
 
     return reference

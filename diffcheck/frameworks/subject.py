@@ -1,22 +1,24 @@
 """A function under test, and what all backends share in running one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from diffcheck.case import Case, Outcome, Unsupported, gradient_slot, output_slot, tangent_slot
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, exit_as_error
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
 
 from .gpu_errors import ContextLost, context, loses_the_context
-from .paths import FORWARD, TANGENT_PATHS, usual_path
+from .paths import FORWARD, usual_path
 
 CHANGED = "was changed"
 OUT_OF_BOUNDS = "had memory round it overwritten"
+
+Passes: TypeAlias = tuple[Sequence[Any], Sequence[Any] | None]  # the outputs, and the gradients if there are any
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Subject(ABC):
         if self._shares_the_gpu_context and context.is_lost:
             raise UsageError("An earlier kernel destroyed this process's GPU context. Run this in another process.")
         try:
-            return self._run(case, interleaved)
+            with exit_as_error():
+                return self._run(case, interleaved)
         except Exception as error:
             if self._shares_the_gpu_context and loses_the_context(str(error)):
                 context.is_lost = True
@@ -139,11 +142,21 @@ def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:
     return bool(case.upstream) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
 
 
-def by_slot(
-    case: Case, outputs: Iterable[Array], gradients: Iterable[Array | None] | None, path: str = ""
-) -> dict[str, Array | None]:
+def by_slot(case: Case, outputs: Iterable[Array], gradients: Iterable[Array | None] | None) -> dict[str, Array | None]:
     listed = list(outputs)
     results: dict[str, Array | None] = {output_slot(index, len(listed)): each for index, each in enumerate(listed)}
     if gradients is not None:
         results |= zip(map(gradient_slot, case.differentiable), gradients, strict=True)
-    return {tangent_slot(slot): each for slot, each in results.items()} if path in TANGENT_PATHS else results
+    return results
+
+
+def by_slot_with_tangents(
+    case: Case, passes: Sequence[Passes], read: Callable[[Any], Array]
+) -> dict[str, Array | None]:
+    """`passes` holds the outputs and gradients and, on the paths that take tangents, then theirs."""
+    results: dict[str, Array | None] = {}
+    for is_tangent, (outputs, gradients) in enumerate(passes):
+        returned = None if gradients is None else [None if each is None else read(each) for each in gradients]
+        for slot, each in by_slot(case, map(read, outputs), returned).items():
+            results[tangent_slot(slot) if is_tangent else slot] = each
+    return results

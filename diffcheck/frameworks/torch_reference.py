@@ -3,7 +3,7 @@
 torch's private dispatch mode and decomposition table are used here and nowhere else.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,8 @@ from diffcheck.native.namespace import Tensor
 from diffcheck.native.rounding import Rounder
 from diffcheck.native.simulator import active_rounder, contracted, elementwise, opaque
 from diffcheck.ops.declaration import Rule, as_tuple
+
+from .torch_modes import plain_modes
 
 _EXACT = frozenset(
     """_to_copy _unsafe_view abs amax amin arange cat ceil clamp clamp_max clamp_min clone constant_pad_nd
@@ -60,8 +62,13 @@ class _Float64Rounding(TorchDispatchMode):
             kwargs["dtype"] = torch.float64  # the usual x.float() must not narrow the truth
         args = tree_map_only(torch.Tensor, lambda each: each.double() if _is_float(each) else each, args)
         name = func.overloadpacket.__name__.removesuffix("_")
+        if rounder is not None:
+            rounder.largest = max([rounder.largest, *(each.numel() for each in args if isinstance(each, torch.Tensor))])
         if rounder is None or func.is_view or name in _EXACT:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if rounder is not None and name in ("amax", "max") and _is_float(top := tree_leaves(result)[0]):
+                rounder.saw_maximum(top.detach().numpy())
+            return result
         if name in _CONTRACTIONS:
             return self._contraction(rounder, func, args, kwargs)
         if func is torch.ops.prims.var.default:  # the one step of the norms' decompositions that hides a cancellation
@@ -105,21 +112,23 @@ def _in_float64(notes: list[str]) -> Iterator[None]:
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.enable_grad(), _Float64Rounding(active_rounder(), notes):
+        with _Float64Rounding(active_rounder(), notes):
             yield
     finally:
         torch.set_default_dtype(default)
 
 
-def adapt(function: Callable[..., Any], notes: list[str]) -> Callable[..., Rule]:
+def adapt(function: Callable[..., Any], differentiable: Collection[int], notes: list[str]) -> Callable[..., Rule]:
     notes.append(_SIMULATED)
 
+    @plain_modes()
     def reference(*args: Tensor, **options: Any) -> Rule:
         tensors = [torch.tensor(np.asarray(arg)) for arg in args]
-        leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+        leaves = [tensors[position].requires_grad_() for position in differentiable]
         with _in_float64(notes):
             outputs = as_tuple(function(*tensors, **options))
 
+        @plain_modes()
         def vjp(*upstream: Tensor) -> list[Tensor]:
             pairs = [
                 (y, torch.tensor(np.asarray(g))) for y, g in zip(outputs, upstream, strict=True) if y.requires_grad

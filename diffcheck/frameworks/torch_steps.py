@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffcheck.case import Unsupported
+from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
 from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory
 from diffcheck.strategies.formats import Array
@@ -16,7 +16,7 @@ from diffcheck.strategies.trajectories import GROUPS
 
 from .step_subject import Stepped, Stepper, StepSubject, factory_keywords
 from .subject import CHANGED, OUT_OF_BOUNDS
-from .torch_precision import gpu_precision
+from .torch_modes import gpu_precision, plain_modes
 from .torch_subject import to_numpy, to_torch
 
 _OF_A_GROUP = ("lr", "weight_decay")
@@ -133,3 +133,7 @@ class TorchSteps(StepSubject):
     backend, stepper = "torch", _TorchStepper
     events = (*StepSubject.events, GROUPS)
     refusals = ("not implemented for",)
+
+    @plain_modes()
+    def _run(self, case: Case, interleaved: bool) -> Outcome:
+        return super()._run(case, interleaved)

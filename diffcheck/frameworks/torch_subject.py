@@ -16,8 +16,9 @@ from diffcheck.strategies.layouts import GUARD
 
 from .gpu_errors import context
 from .paths import FORWARD, SECOND
-from .subject import Buffers, Subject, by_slot, decoy, fits_upstream
-from .torch_precision import gpu_precision
+from .subject import Buffers, Passes, Subject, by_slot_with_tangents, decoy, fits_upstream
+from .torch_compiler import require_working_compiler
+from .torch_modes import gpu_precision, plain_modes
 
 _BFLOAT16 = FORMATS["bfloat16"].dtype
 ATTENTION_KERNELS = {
@@ -49,6 +50,10 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def cpu_capability() -> str:
+    return torch.backends.cpu.get_cpu_capability()
+
+
 def _gradients(
     outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], create_graph: bool = False
 ) -> Sequence[torch.Tensor | None]:
@@ -76,16 +81,16 @@ class TorchSubject(Subject):
         *("No available kernel", "No viable backend", "Attempted to wrap RNN, GRU, or LSTM"),
     )
 
+    @plain_modes()
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         buffers = Buffers(case, self.callee.in_place)
         # The storage starts after the guard, so that only the "offset" layout has a storage offset.
         flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
         views = {name: flat[name].as_strided(p.shape, p.strides, p.offset) for name, p in buffers.placed.items()}
         inputs = {name: views.pop(name) for name in case.inputs}
-        with gpu_precision(self.device, tf32=self.tf32), torch.enable_grad(), self._on_path():
-            outputs, gradients = self._passes(case, inputs, list(views.values()), interleaved)
-            returned = None if gradients is None else [None if each is None else to_numpy(each) for each in gradients]
-            results = by_slot(case, map(to_numpy, outputs), returned, self.path)
+        with gpu_precision(self.device, tf32=self.tf32), self._on_path():
+            passes = self._passes(case, inputs, list(views.values()), interleaved)
+            results = by_slot_with_tangents(case, passes, to_numpy)
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
@@ -108,29 +113,32 @@ class TorchSubject(Subject):
 
     def _passes(
         self, case: Case, inputs: dict[str, torch.Tensor], upstream: list[torch.Tensor], interleaved: bool
-    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor | None] | None]:
-        """The outputs and gradients or, on the paths that take tangents, theirs."""
+    ) -> list[Passes]:
+        """The outputs and gradients and, on the paths that take tangents, theirs."""
         if self.path == FORWARD:
             duals = {name: forward_ad.make_dual(inputs[name], each) for name, each in self._tangents(case).items()}
             outputs = self._forward(case, inputs | duals)
-            return _or_zeros([forward_ad.unpack_dual(output).tangent for output in outputs], outputs), None
+            unpacked = [forward_ad.unpack_dual(output) for output in outputs]
+            values = [each.primal for each in unpacked]
+            return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)]
         outputs = self._forward(case, inputs)
         if interleaved:
             self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
         if not fits_upstream(case, (output.shape for output in outputs)):
-            return outputs, None
+            return [(outputs, None)]
         leaves = [inputs[name] for name in case.differentiable]
         if self.path != SECOND:
-            return outputs, _gradients(outputs, leaves, upstream)
+            return [(outputs, _gradients(outputs, leaves, upstream))]
         # The gradients times the tangents are linear in the upstream gradient, with the outputs' tangents as slope.
         both = [*(each.requires_grad_() for each in upstream), *leaves]
         gradients = _gradients(outputs, leaves, upstream, create_graph=True)
         tangents = _or_zeros(_gradients(gradients, both, list(self._tangents(case).values())), both)
-        return tangents[: len(upstream)], tangents[len(upstream) :]
+        return [(outputs, gradients), (tangents[: len(upstream)], tangents[len(upstream) :])]
 
     def _function(self, case: Case) -> Callable[..., Any]:
         if self.path != "compile":
             return self.callee
+        require_working_compiler(self.device)
         signature = repr((case.op, self.callee.origin, case.dtype, [each.shape for each in case.args], case.options))
         if signature not in _compiled and len(_compiled) >= _KEPT_PROGRAMS:
             torch.compiler.reset()

@@ -17,7 +17,10 @@ class Precision:
     fast_math: bool = False  # transcendentals have the errors above
     # These describe faults. Known deviations and diagnoses use them; users can't select them.
     narrow_range: bool = False  # intermediates overflow where the dtype does, not its accumulator
-    narrow_sums: bool = False  # sums accumulate in the dtype itself
+    narrow_sums: bool = False  # sums accumulate in the dtype itself, in the worst order and with the worst luck
+    running_sums: bool = False  # sums over rows or ids are added up term by term in the dtype itself
+    saved_logsumexp: bool = False  # probabilities are exp(x - logsumexp), which is rounded to the accumulator's type
+    keeps_infinities: bool = False  # an overflow becomes Inf and goes on as it would in hardware, not as NaN
     computed_in: str | None = None  # arithmetic is no wider than this format
 
     @classmethod

@@ -64,6 +64,7 @@ class Rounder:
     def __init__(self, fmt: Format, precision: Precision, sample: int, xp: Any = np) -> None:
         self.precision, self.xp = precision, xp
         self.sample, self.overflowed = sample, False
+        self.largest = 0  # elements in any array of the run so far
         narrower = FORMATS[precision.computed_in or fmt.name]
         self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
         self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
@@ -76,15 +77,42 @@ class Rounder:
         self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
         self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
         self._damping: dict[tuple[int, ...], Tensor] = {}
+        self._shift: Tensor | None = None  # the last maximum, if a saved logsumexp is modelled
+        self._has_exponentials = self.met_softmax = False
 
     def narrowed(self, name: str) -> "Rounder":
         narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample, self.xp)
         narrower._random = self._random
         return narrower
 
-    def on(self, xp: Any) -> "Rounder":
-        """The same sample, for arrays of another module."""
-        return Rounder(self._fmt, self.precision, self.sample, xp)
+    def across_blocks(self) -> "Rounder":
+        """The same sample, for adding up the blocks of a large case on the host. Their terms are gone by then."""
+        is_narrow = self.precision.narrow_sums or self.precision.running_sums
+        return Rounder(self._fmt, replace(self.precision, narrow_sums=is_narrow), self.sample)
+
+    def stored(self, values: Tensor) -> Tensor:
+        """In the dtype itself, so that NumPy's own arithmetic rounds them."""
+        return values.astype(self._fmt.dtype)
+
+    def saw_maximum(self, top: Tensor) -> None:
+        if self.precision.saved_logsumexp:
+            self._shift, self._has_exponentials = top, False
+
+    def saw_exponentials(self) -> None:
+        self._has_exponentials = True
+
+    def _from_saved_logsumexp(self, total: Tensor) -> Tensor:
+        """The first sum after a maximum and an exponential is a softmax's denominator: exp(logsumexp - maximum)."""
+        if self._shift is None or not self._has_exponentials or self._shift.size != total.size:
+            return total
+        top, self._shift, self.met_softmax = self._shift.reshape(total.shape), None, True
+        # At worst the logsumexp rounds to the maximum, which is a number of the format.
+        error = self.xp.fmin(self.xp.abs(top) * self._fmt.accumulator.roundoff, self.xp.log(total) + 1)
+        return total * self.xp.exp(self.noise(total.shape) * self.xp.where(total > 0, error, 0))
+
+    def _headroom(self, most: float) -> float:
+        """Where an overflow's symptom is wanted, samples overflow at different points: so do kernels."""
+        return float(most ** (self.sample % 4 / 3)) if self.precision.keeps_infinities else most
 
     def lead_with(self, upstream: Tensor) -> None:
         self._damping[upstream.shape] = self.xp.where(upstream == 0, 1, self.xp.minimum(self.xp.abs(upstream), 1))
@@ -131,7 +159,7 @@ class Rounder:
         # On small arrays argmax is quicker than max, and it too finds a NaN.
         if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
             slack = -1 if self.precision.narrow_range else 4  # a faulty algorithm may overflow at the very edge
-            limit = min(self._max / headroom * (1 + slack * self._fmt.roundoff), _FLOAT64.max)
+            limit = min(self._max / self._headroom(headroom) * (1 + slack * self._fmt.roundoff), _FLOAT64.max)
             result = self._poison(self.xp.where(self.xp.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)
         least = size * damping if self._damping else size
@@ -150,7 +178,7 @@ class Rounder:
 
     def summed(self, exact: Tensor, magnitude: Tensor, terms: Any, infinite: Any) -> Tensor:
         """A sum of `terms` numbers whose sizes add up to `magnitude`. `infinite` marks sums with an infinite term."""
-        limit = self._sums.max / HEADROOM
+        exact, limit = self._from_saved_logsumexp(exact), self._sums.max / self._headroom(HEADROOM)
         is_in_range = not magnitude.size or magnitude.ravel()[magnitude.argmax()] <= limit
         finite = magnitude if is_in_range else self.xp.where(self.xp.isinf(magnitude), 0, magnitude)
         bound = finite * self._sums.roundoff
@@ -161,8 +189,7 @@ class Rounder:
         if is_in_range:
             return self.rounded(result, (result,))
         overflows = (magnitude > limit) & ((terms > 1) | self.xp.isinf(magnitude)) & self.xp.logical_not(infinite)
-        self.overflowed |= bool(overflows.any())
-        return self.rounded(self.xp.where(overflows, math.nan, result), (result,))
+        return self.rounded(self._overflowing(result, overflows), (result,))
 
     def accumulator_jitter(self, shape: tuple[int, ...]) -> Tensor:
         return 1 + self.noise(shape) * self._fmt.accumulator.roundoff
@@ -171,9 +198,12 @@ class Rounder:
         return values * (1 + self.noise(values.shape) * TF32_ROUNDOFF) if self.precision.tf32 else values
 
     def _poison(self, result: Tensor, too_large: Tensor, operands: tuple[Any, ...]) -> Tensor:
-        too_large = too_large & (self.xp.isfinite(result) | _all_regular(self.xp, operands))
+        return self._overflowing(result, too_large & (self.xp.isfinite(result) | _all_regular(self.xp, operands)))
+
+    def _overflowing(self, result: Tensor, too_large: Tensor) -> Tensor:
         self.overflowed |= bool(too_large.any())
-        return self.xp.where(too_large, math.nan, result)
+        lost = self.xp.copysign(math.inf, result) if self.precision.keeps_infinities else math.nan
+        return self.xp.where(too_large, lost, result)
 
     def _underflow(self, result: Tensor, size: Tensor, noise: Any) -> Tensor:
         fmt, keeps_subnormals = self._fmt, self._keeps_subnormals

@@ -71,6 +71,7 @@ def contracted(
 ) -> Tensor:
     """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
     xp = rounder.xp
+    rounder.largest = max([rounder.largest, *(each.size for each in operands if _is_inexact(each))])
 
     def run(change: Any) -> Tensor:
         return xp.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
@@ -88,6 +89,8 @@ def elementwise(rounder: Rounder, name: str, exact: Tensor, operands: tuple[Any,
         return rounder.rounded(exact, operands)
     if name in _PRODUCTS:
         return rounder.rounded(exact, operands, headroom=HEADROOM)
+    if name in ("exp", "exp2"):
+        rounder.saw_exponentials()
     return exact if name in _EXACT else rounder.transcendental(exact, operands, absolute=name not in _RELATIVE)
 
 
@@ -117,16 +120,34 @@ def multiplied_along(rounder: Rounder, reduce: Callable[[Tensor], Tensor], value
     return rounder.rounded(xp.asarray(exact * (1 + drift)), (nonzero,), headroom=HEADROOM)
 
 
+def _running_sum(rounder: Rounder, values: Array, axis: int | tuple[int, ...] | None) -> Array:
+    axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
+    terms = np.moveaxis(values, axes, range(len(axes))).reshape(math.prod(values.shape[each] for each in axes), -1)
+    return np.asarray(np.add.accumulate(rounder.stored(terms))[-1], np.float64)
+
+
 def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kwargs: dict[str, Any]) -> Any:
     reduce = partial(getattr(ufunc, method), **kwargs)
     if ufunc.__name__ in _EXACT or ufunc.__name__.startswith("logical") or not _is_inexact(values):
-        return np.asarray(reduce(values))
-    along = None if method == "reduce" else kwargs.get("axis", 0)
+        result = np.asarray(reduce(values))
+        if ufunc is np.maximum:
+            rounder.saw_maximum(result)
+        return result
+    axis = kwargs.get("axis", 0)
+    # A sum along a row is one vector loop, which kernels do widen.
+    if rounder.precision.running_sums and (ufunc, method) == (np.add, "reduce") and axis != -1 and values.size:
+        return _running_sum(rounder, values, axis).reshape(np.shape(reduce(values)))
+    along = None if method == "reduce" else axis
     return (summed_along if ufunc is np.add else multiplied_along)(rounder, reduce, values, along)
 
 
 def scatter_add(rounder: Rounder, target: Tensor, index: Any, values: Any) -> None:
     xp = rounder.xp
+    if rounder.precision.running_sums:
+        totals = rounder.stored(target)
+        xp.add.at(totals, index, rounder.stored(xp.asarray(values)))
+        target[...] = totals
+        return
     magnitude, terms = xp.abs(target), xp.zeros_like(target)
     xp.add.at(target, index, values)
     xp.add.at(magnitude, index, xp.abs(values))
@@ -140,12 +161,14 @@ class Simulated(np.ndarray[Any, Any]):
         operands = tuple([each.view(np.ndarray) if type(each) is Simulated else each for each in inputs])
         if method == "__call__" and not kwargs and ufunc.signature is None and ufunc.nout == 1:  # nearly every call
             exact = np.asarray(ufunc(*operands))
+            rounder.largest = max(rounder.largest, exact.size)
             return (
                 np.asarray(elementwise(rounder, ufunc.__name__, exact, operands)).view(Simulated)
                 if exact.dtype.kind == "f"
                 else exact
             )
         out = kwargs.pop("out", (None,))[0]
+        rounder.largest = max(rounder.largest, *(getattr(each, "size", 0) for each in operands))
         if method == "at":
             return scatter_add(rounder, *operands) if ufunc is np.add else ufunc.at(*operands)
         if method in ("reduce", "accumulate"):
@@ -170,6 +193,8 @@ class Simulated(np.ndarray[Any, Any]):
         if function in _CONTRACTIONS:
             return simulated(contracted(_rounder.get(), lambda *each: function(*each, **options), operands))
         result = function(*operands, **options)
+        if (rounder := active_rounder()) is not None:
+            rounder.largest = max(rounder.largest, getattr(result, "size", 0))
         if function.__module__.startswith(_OPAQUE_MODULES) and _is_inexact(result):
             result = opaque(_rounder.get(), np.asarray(result), math.prod(np.shape(operands[0])[-1:]))
         return simulated(result)

@@ -44,6 +44,7 @@ class Trajectory:
     halve_lr_before: int = 0
     conventions: tuple[str, ...] = ()  # that the subject is known to follow
     grouped: bool = False  # each tensor is in a parameter group of its own, which overrides the defaults
+    tight: bool = False  # as in a `Case`
 
     @property
     def steps(self) -> int:
@@ -70,7 +71,9 @@ class Trajectory:
             layouts |= {f"{PARAMETER} {number}": track.layout, f"{GRADIENTS} {number}": track.gradient_layout}
         course = {name: getattr(self, name) for name, usual in COURSE.items() if getattr(self, name) != usual}
         unusual = {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS}
-        return Case(self.optimizer, self.dtype, inputs, {**self.hyperparameters, **course}, (), unusual)
+        return Case(
+            self.optimizer, self.dtype, inputs, {**self.hyperparameters, **course}, (), unusual, tight=self.tight
+        )
 
     @classmethod
     def of(cls, case: Case) -> "Trajectory":
@@ -86,7 +89,7 @@ class Trajectory:
             tracks.append(Track(param, gradients, missing, arrays, *layouts))
         hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
         course = {name: value for name, value in case.options.items() if name in COURSE}
-        return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course)
+        return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course, tight=case.tight)
 
 
 def with_steps(run: Trajectory, kept: Sequence[int]) -> Trajectory:

@@ -1,6 +1,7 @@
 """The truth for a case, and how far a sound implementation may stray from it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,14 @@ class Allowance:
         self.bounds = dict(least)
         self.overflowed = False
         self.samples = 0
-        self._sample, self._fmt, self._precision, self._xp = sample, fmt, precision, xp
+        self.fmt, self._sample, self._precision, self._xp = fmt, sample, precision, xp
+
+    def draw(self, index: int, **arithmetic: Any) -> Mapping[str, Array]:
+        """One sample, with some fields of the precision changed."""
+        rounder = Rounder(self.fmt, replace(self._precision, **arithmetic), index, self._xp)
+        results = self._sample(rounder)
+        self.overflowed |= rounder.overflowed
+        return results
 
     def refine(self, limit: int) -> bool:
         """Draws the next batch of samples; False if there is none left."""
@@ -90,14 +98,12 @@ class Allowance:
             return False
         target = min(self.samples + 1 + self.samples // 6, limit)
         for index in range(self.samples, target):
-            rounder = Rounder(self._fmt, self._precision, index, self._xp)
-            for slot, values in self._sample(rounder).items():
+            for slot, values in self.draw(index).items():
                 truth = self.truth[slot]
                 deviation = CONSTANT * np.abs(np.subtract(values, truth, dtype=np.float64))
                 if np.isnan(deviation).any():
                     deviation = np.where(values == truth, 0, np.where(np.isnan(deviation), np.inf, deviation))
                 self.bounds[slot] = np.maximum(self.bounds[slot], deviation)
-            self.overflowed |= rounder.overflowed
         self.samples = target
         return True
 

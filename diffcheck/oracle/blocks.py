@@ -30,14 +30,14 @@ class Block:
     places: dict[str, Index]  # where its results lie in the whole case's, by slot
 
 
-def _is_row(op: Op, label: str) -> bool:
+def is_row(op: Op, label: str) -> bool:
     return (BATCH if is_batch(label) else label) in op.rows
 
 
 def footprint(op: Op, case: Case) -> int:
     """About how many elements the reference's largest array has. Attention's is larger than any input."""
     sizes = op.domain.solve({name: array.shape for name, array in case.inputs.items()}, case.options)
-    within = [size for label, size in sizes.items() if not _is_row(op, label)]
+    within = [size for label, size in sizes.items() if not is_row(op, label)]
     largest = max(array.size for array in case.args)
     return max(largest, math.prod(sizes.values()) // min(within)) if op.rows and within and largest else largest
 
@@ -55,7 +55,7 @@ class Blocks:
         most = min(BLOCK_ELEMENTS, _ON_HOST) if processor is HOST else BLOCK_ELEMENTS
         self._axes = {i.name: op.domain.axes(i, case.inputs[i.name].ndim, case.options) for i in op.domain.inputs}
         leading = zip(self._axes[op.domain.inputs[0].name], case.args[0].shape, strict=True)
-        rows = itertools.takewhile(lambda row: len(row[0]) == 1 and _is_row(op, str(row[0][0])), leading)
+        rows = itertools.takewhile(lambda row: len(row[0]) == 1 and is_row(op, str(row[0][0])), leading)
         self._sizes: dict[object, int] = dict(rows)
         self._steps, left = dict[object, int](), footprint(op, case)
         for dim, size in self._sizes.items():

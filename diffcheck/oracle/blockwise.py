@@ -16,18 +16,21 @@ from diffcheck.strategies.formats import Array
 
 from .allowance import GLANCE_SAMPLES, Results, evaluate, simulate
 from .blocks import Block, Blocks, Index
-from .expectation import Expectation, wrong_form
+from .expectation import Excuser, Expectation, no_excuse, wrong_form
 from .verdict import Kind, Mismatch, Status, Verdict
 
-_WORST_FIRST = (Status.FAILED, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
+_Found = dict[tuple[str, Kind, str], Mismatch]  # by excuse, which is empty for an error, kind and slot
 
 
 class _Part(Expectation):
     """Of one block, the results that are its alone."""
 
     def __init__(self, whole: "Blockwise", block: Block) -> None:
-        self._left_out = whole.blocks.summed
+        self._left_out, self._places = whole.blocks.summed, block.places
         super().__init__(whole.op, block.case, whole.precision, whole.samples, whole.processor)
+
+    def share_of(self, results: Mapping[str, Array | None]) -> Mapping[str, Array | None]:
+        return {slot: each[self._places[slot]] for slot, each in results.items() if each is not None}
 
     def _evaluate(self, xp: Namespace) -> Results:
         return {slot: each for slot, each in super()._evaluate(xp).items() if slot not in self._left_out}
@@ -44,6 +47,9 @@ class _Sums(Expectation):
         self._blocks, self._shapes = whole.blocks, whole.shapes
         self._needs_backward = any(map(is_gradient, whole.blocks.summed))
         super().__init__(whole.op, whole.case, whole.precision, whole.samples, whole.processor)
+
+    def sibling(self, op: Op, precision: Precision) -> Expectation:
+        return _Sums(Blockwise(op, self.case, precision, self.samples))
 
     def _case_of(self, block: Block) -> Case:
         return block.case if self._needs_backward else replace(block.case, upstream=())
@@ -70,7 +76,7 @@ class _Sums(Expectation):
             (block, simulate(self.op, self._case_of(block), rounder, jitter_inputs=jitter_inputs, on=self._processor))
             for block in self._blocks
         )
-        on_host, rows = rounder.on(np), self._blocks.rows
+        on_host, rows = rounder.across_blocks(), self._blocks.rows
         sums = {slot: on_host.summed(total, magnitudes[slot], rows, np.isinf(total)) for slot, total in totals.items()}
         rounder.overflowed |= on_host.overflowed
         return sums
@@ -82,6 +88,7 @@ class Blockwise:
     def __init__(self, op: Op, case: Case, precision: Precision, samples: int, processor: Processor = HOST) -> None:
         self.op, self.case, self.precision, self.samples, self.processor = op, case, precision, samples, processor
         self.blocks = Blocks(op, case, processor)
+        self.excuser: Excuser = no_excuse
         self.shapes = {"output": case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
         self.shapes |= {gradient_slot(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
 
@@ -115,37 +122,29 @@ class Blockwise:
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         if wrong := self._wrong_forms(results):
             return Verdict(Status.FAILED, wrong, compared=set(self.shapes))
-        verdict, failures = Verdict(Status.PASSED, compared=set(self.shapes)), dict[tuple[Kind, str], Mismatch]()
+        verdict, found = Verdict(Status.PASSED, compared=set(self.shapes)), _Found()
         has_failed_in_a_block = False
         for expectation, places, got in self._parts(results):
+            expectation.excuser = self.excuser
             if has_failed_in_a_block:  # the other blocks only tell how far the failure reaches
                 expectation.samples = GLANCE_SAMPLES
-            part = expectation.compare(got, {slot for _, slot in failures} if has_failed_in_a_block else only)
+            part = expectation.compare(got, {key[2] for key in found if not key[0]} if has_failed_in_a_block else only)
             has_failed_in_a_block |= bool(part.mismatches) and isinstance(expectation, _Part)
-            for mismatch in part.mismatches:
-                self._add(failures, mismatch, places)
-            verdict.status = min(verdict.status, part.status, key=_WORST_FIRST.index)
-            verdict.closeness = max(verdict.closeness, part.closeness)
-            verdict.samples = max(verdict.samples, part.samples)
+            for excuse, mismatch in [*(("", each) for each in part.mismatches), *part.excused]:
+                self._add(found, excuse, mismatch, places)
+            verdict.absorb(part)
             verdict.exercised |= part.exercised
-        verdict.mismatches = list(failures.values())
+        verdict.mismatches = [mismatch for (excuse, *_), mismatch in found.items() if not excuse]
+        verdict.excused = [(key[0], mismatch) for key, mismatch in found.items() if key[0]]
         return verdict
 
-    def _add(self, failures: dict[tuple[Kind, str], Mismatch], mismatch: Mismatch, places: dict[str, Index]) -> None:
+    def _add(self, found: _Found, excuse: str, mismatch: Mismatch, places: dict[str, Index]) -> None:
         """Records a block's mismatch at its place in the whole result. An invariant's sums lead with the rows too."""
         is_value = mismatch.kind is Kind.VALUE
         of = next((each.slots[0] for each in self.op.invariants if each.says == mismatch.slot), mismatch.slot)
         starts = [cut.start or 0 for cut in places[of]] + [0] * len(mismatch.index)
         index = tuple(at + start for at, start in zip(mismatch.index, starts, strict=False))
         failing = np.zeros(self.shapes[of], bool) if is_value else np.asarray(True)
-        first = failures.setdefault(mismatch.key, replace(mismatch, index=index, failing=failing, ratios=None))
+        first = found.setdefault((excuse, *mismatch.key), replace(mismatch, index=index, failing=failing, ratios=None))
         if is_value:
             first.failing[places[of]] |= mismatch.failing
-
-    def closeness(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> float:
-        """How far another subject's results are from the truth, in allowances, where this one failed."""
-        if self._wrong_forms(results):
-            return 0.0
-        slots = next((each.slots for each in self.op.invariants if each.says == mismatch.slot), (mismatch.slot,))
-        parts = ((part, got) for part, _, got in self._parts(results) if set(slots) <= set(got))
-        return max((part.closeness(mismatch, got) for part, got in parts), default=0.0)

@@ -1,8 +1,9 @@
 """Compares a subject's results with the reference: dtype, shape, values, then invariants."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
@@ -26,26 +27,20 @@ from .allowance import (
     simulate,
     widen,
 )
+from .comparison import Comparison
+from .reach import Reach
 from .verdict import Kind, Mismatch, Status, Verdict
 
 _PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
 
 
-@dataclass(frozen=True)
-class _Error:
-    """How one slot's elements stand to their allowance."""
+# Given an expectation, one result's comparison and its failing elements: each excuse, with the elements that it covers.
+# An excuse of None leaves its elements undecided.
+Excuser: TypeAlias = Callable[["Expectation", Comparison, Array], Iterable[tuple[str | None, Array]]]
 
-    got: Array
-    expected: Array
-    ratios: Array  # 0 where the reference says nothing
-    bounds: Array
-    excused: Array  # elements that differ where the allowance is unbounded
 
-    def relative(self, worst: float) -> tuple[float, float]:
-        """The error and the allowance of the worst element, over its size."""
-        place = self.ratios.argmax()
-        allowed = float(self.bounds.flat[place] / np.abs(self.expected.flat[place]))
-        return worst * allowed, allowed
+def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array) -> Iterable[tuple[str | None, Array]]:
+    return ()
 
 
 def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | None:
@@ -69,10 +64,35 @@ class Expectation:
     ) -> None:
         self.op, self.case, self._precision, self._processor = op, case, precision, processor
         self.samples = samples  # the most that may be drawn; it can be raised later
+        self.excuser: Excuser = no_excuse
+        self._reaches: dict[tuple[object, Kind], Reach] = {}
         xp = processor.namespace()
         self.truth, self._least = self._truth_and_least(xp)
         self._has_kinks = xp.met_kink
         self.allowance = Allowance(self.truth, self._least, self._sample, case.format, precision, processor.xp)
+
+    def sibling(self, op: Op, precision: Precision) -> "Expectation":
+        """The same results of the same case, by another algorithm or in other arithmetic."""
+        return Expectation(op, self.case, precision)
+
+    def share_of(self, results: Mapping[str, Array | None]) -> Mapping[str, Array | None]:
+        """The part of a whole case's results that this one is about."""
+        return results
+
+    def reach(self, name: object, op: Op, precision: Precision, kind: Kind) -> Reach:
+        """What a model of a fault gives for this case's values or invariants. It is kept under this name."""
+        if (name, kind) not in self._reaches:
+            model = self.sibling(op, precision)
+            allowance = model._invariants if kind is Kind.INVARIANT else model.allowance
+            self._reaches[name, kind] = Reach(allowance)
+        return self._reaches[name, kind]
+
+    @cached_property
+    def has_softmax(self) -> bool:
+        """Whether the reference normalises exponentials anywhere."""
+        rounder = Rounder(self.case.format, replace(self._precision, saved_logsumexp=True), 0)
+        self.sibling(self.op, rounder.precision)._sample(rounder)
+        return rounder.met_softmax
 
     def _evaluate(self, xp: Namespace) -> Results:
         return evaluate(self.op, self.case, xp, self._processor)
@@ -126,34 +146,31 @@ class Expectation:
         ignored = {slot: beyond[slot] | self._exempt(slot, values) for slot, values in got.items()}
         for slot, values in got.items():
             if only is None or slot in only:
-                self._record(verdict, Kind.VALUE, slot, self._error(self.allowance, slot, values, ignored[slot]))
-        wrong = {mismatch.slot for mismatch in verdict.mismatches}
+                self._record(verdict, self._compared(Kind.VALUE, slot, values, ignored[slot]))
+        wrong = {mismatch.slot for mismatch in (*verdict.mismatches, *(each for _, each in verdict.excused))}
         sound = {slot: values for slot, values in got.items() if slot not in wrong and not ignored[slot].any()}
         for says, total in self._totals(sound).items():
             if only is None or says in only:
-                self._record(verdict, Kind.INVARIANT, says, self._error(self._invariants, says, total, np.False_))
+                self._record(verdict, self._compared(Kind.INVARIANT, says, total, np.False_))
 
         verdict.samples = self.allowance.samples
         outputs = [values for slot, values in self.truth.items() if not is_gradient(slot) and values.size]
-        if verdict.mismatches:
-            verdict.status = Status.FAILED
-        elif any(mask.any() for mask in beyond.values()):
+        if any(mask.any() for mask in beyond.values()):
             verdict.status = Status.OUT_OF_RANGE
         elif outputs and all(np.isnan(values).all() for values in outputs):
             verdict.status = Status.UNDECIDED
+        verdict.settle()
         return verdict
 
-    def closeness(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> float:
-        """How far another subject's results are from the truth, in allowances, where this one failed."""
-        if self._wrong_forms(results):
-            return 0.0
-        got = {slot: self._filled(slot, results[slot]) for slot in self.truth}
-        if mismatch.kind is Kind.INVARIANT:
-            error = self._error(self._invariants, mismatch.slot, self._totals(got)[mismatch.slot], np.False_)
-        else:
-            values = got[mismatch.slot]
-            error = self._error(self.allowance, mismatch.slot, values, self._beyond_range(mismatch.slot, values))
-        return float(error.ratios.max(initial=0))
+    def values_of(self, results: Mapping[str, Array | None], comparison: Comparison) -> Array | None:
+        """What another subject's results have in the place of the compared ones, if they fit."""
+        mine = self.share_of(results)
+        fitting = {
+            slot: np.asarray(widen(values), np.float64)
+            for slot, truth in self.truth.items()
+            if (values := mine.get(slot)) is not None and values.shape == truth.shape
+        }
+        return (self._totals(fitting) if comparison.kind is Kind.INVARIANT else fitting).get(comparison.slot)
 
     def _exempt(self, slot: str, got: Array) -> Array:
         exempt = self.op.exempt(self.case, slot, got.shape)
@@ -207,8 +224,9 @@ class Expectation:
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
         return np.asarray(error)
 
-    def _error(self, allowance: Allowance, slot: str, got: Array, ignored: Array | np.bool_) -> _Error:
+    def _compared(self, kind: Kind, slot: str, got: Array, ignored: Array | np.bool_) -> Comparison:
         """Draws samples until the slot is within its allowance, or there are none left."""
+        allowance = self._invariants if kind is Kind.INVARIANT else self.allowance
         expected, fmt = allowance.truth[slot], self.case.format
         error = self._distance(slot, got, expected, ignored)
         # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
@@ -220,28 +238,47 @@ class Expectation:
             if worst <= 1 or is_plain or not allowance.refine(self.samples):
                 break
         unbounded = bounds > widest
-        if worst > FAILS_AT and allowance is self.allowance and self._has_no_digit_left():
+        fails_at = 1.0 if self.case.tight else FAILS_AT
+        if worst > fails_at and kind is Kind.VALUE and self._has_no_digit_left():
             unbounded = unbounded | (np.isfinite(got) & (bounds > np.abs(expected)))
-        excused = unbounded & (error > own_roundoff(expected, fmt)) if unbounded.any() else unbounded
+        unjudged = unbounded & (error > own_roundoff(expected, fmt)) if unbounded.any() else unbounded
         ratios = np.where(unbounded, 0, error / bounds)
-        return _Error(got, expected, ratios, np.where(ignored, np.inf, bounds) if ignored.any() else bounds, excused)
+        bounds = np.where(ignored, np.inf, bounds) if ignored.any() else bounds
+        return Comparison(kind, slot, got, expected, ratios, bounds, unjudged, fails_at)
 
-    def _record(self, verdict: Verdict, kind: Kind, slot: str, error: _Error) -> None:
-        worst = float(error.ratios.max(initial=0))
-        if kind is Kind.VALUE and worst > verdict.closeness:
+    def _record_failures(self, verdict: Verdict, comparison: Comparison) -> Array:
+        """Returns the ratios of the elements that have no excuse."""
+        ratios, failing = comparison.ratios, np.asarray(comparison.ratios > comparison.fails_at)
+        excused = []
+        for excuse, covered in self.excuser(self, comparison, failing):
+            if not (covered := np.asarray(covered & failing)).any():
+                continue
+            if excuse is None:
+                verdict.status, verdict.has_doubts = Status.UNDECIDED, True
+            else:
+                excused.append((excuse, comparison.mismatch(covered)))
+            ratios = np.where(covered, 0, ratios)
+            failing &= ~covered  # in place: the excuser sees what is left
+            if not failing.any():
+                verdict.excused += excused
+                return ratios
+        # Where a result is wrong anyway, that some of its elements match an excuse may be chance: none is named.
+        verdict.mismatches.append(replace(comparison, ratios=ratios).mismatch(failing))
+        return ratios
+
+    def _record(self, verdict: Verdict, error: Comparison) -> None:
+        slot, worst = error.slot, float(error.ratios.max(initial=0))
+        if error.kind is Kind.VALUE and worst > verdict.closeness:
             verdict.worst = error.relative(worst)
-        verdict.closeness = max(verdict.closeness, worst)
-        if worst > FAILS_AT:
-            index = tuple(map(int, np.unravel_index(np.argmax(error.ratios), error.ratios.shape)))
-            numbers = (float(error.got[index]), float(error.expected[index]), FAILS_AT * float(error.bounds[index]))
-            failing = np.asarray(error.ratios > FAILS_AT)
-            verdict.mismatches.append(Mismatch(kind, slot, "", index, *numbers, failing, ratios=error.ratios))
-        elif worst > 1:
-            verdict.status = Status.UNDECIDED
-        elif error.excused.any() and verdict.status is Status.PASSED:
+        ratios = self._record_failures(verdict, error) if worst > error.fails_at else error.ratios
+        verdict.closeness = max(verdict.closeness, float(ratios.max(initial=0)))
+        if worst > 1 and ((ratios > 1) & (ratios <= error.fails_at)).any():
+            verdict.status, verdict.has_doubts = Status.UNDECIDED, True
+        elif error.unjudged.any() and verdict.status is Status.PASSED:
             verdict.status = Status.OUT_OF_RANGE if self.allowance.overflowed else Status.UNDECIDED
-        if kind is Kind.VALUE and (np.abs(error.expected) > FAILS_AT * error.bounds).any():
+        if error.kind is Kind.VALUE and (np.abs(error.expected) > FAILS_AT * error.bounds).any():
             verdict.exercised.add(slot)
+        verdict.has_evidence = verdict.has_evidence or error.has_evidence
         if worst <= 1 and slot in self.subgradients:
             low, high, radius = self.subgradients[slot]
             alone = (radius > 0) & (np.abs(high - low) > 1.9 * radius) & (radius > 2 * error.bounds)

@@ -1,6 +1,5 @@
 """Runs a subject on a case, twice, and gives the verdict."""
 
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,9 +26,12 @@ def _bits(outcome: Outcome) -> list[bytes | None]:
     return [None if result is None else result.tobytes() for result in outcome.results.values()]
 
 
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")[:500]
+
+
 def crash(error: Exception, kind: Kind) -> Verdict:
-    summary = traceback.format_exception_only(error)[0].strip().splitlines()[0][:500]
-    return Verdict(Status.FAILED, [Mismatch(kind, type(error).__name__, summary)])
+    return Verdict(Status.FAILED, [Mismatch(kind, type(error).__name__, summary(error))])
 
 
 def _assess(compare: Compare, outcome: Outcome) -> Verdict:
@@ -89,6 +91,7 @@ class Trial:
         if isinstance(self._second, Exception):
             return crash(self._second, Kind.UNREPEATABLE)
         # Results may differ from run to run, as those of atomic adds do, while they stay within the allowance.
-        if mismatches := _assess(compare, self._second).mismatches:
-            return Verdict(Status.FAILED, [replace(each, kind=Kind.UNREPEATABLE) for each in mismatches])
-        return verdict
+        second = _assess(compare, self._second)
+        if second.mismatches:
+            return Verdict(Status.FAILED, [replace(each, kind=Kind.UNREPEATABLE) for each in second.mismatches])
+        return verdict if second.status is Status.PASSED else second

@@ -22,7 +22,7 @@ from diffcheck.strategies.domain import Domain
 from diffcheck.strategies.formats import FORMATS, Array
 
 from .allowance import CONSTANT, FAILS_AT, widen
-from .expectation import Expectation
+from .expectation import Excuser, Expectation, no_excuse
 from .verdict import Kind, Mismatch, Verdict
 
 
@@ -94,9 +94,15 @@ def _updates_at_once(model: Model, run: Trajectory, xp: Namespace, tracks: list[
     return [part.reshape(run.steps, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _as_op(model: Model, run: Trajectory, before: list[Array], with_updates: bool) -> tuple[Op, Case]:
-    """The whole trajectory as one forward call. Its outputs are each tensor's parameters, then each one's updates."""
+def _as_case(run: Trajectory, before: list[Array]) -> Case:
     groups = [{"before": old, "gradients": t.gradients, **t.state} for old, t in zip(before, run.tracks, strict=True)]
+    inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}
+    return Case(run.optimizer, run.dtype, inputs, {}, (), tight=run.tight)
+
+
+def as_op(model: Model, run: Trajectory, with_updates: bool) -> Op:
+    """The whole trajectory as one forward call. Its outputs are each tensor's parameters, then each one's updates."""
+    groups = [("before", "gradients", *track.state) for track in run.tracks]
     can_join = model.optimizer.is_elementwise and len(groups) > 1 and not any(t.missing.any() for t in run.tracks)
     truths: list[Array] = []
 
@@ -109,22 +115,22 @@ def _as_op(model: Model, run: Trajectory, before: list[Array], with_updates: boo
         updates = [np.where(np.isnan(p), np.nan, update) for p, update in zip(params, updates, strict=True)]
         return [p + update for p, update in zip(params, updates, strict=True)] + updates * with_updates, None
 
-    inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}
-    return Op(run.optimizer, Domain(()), reference), Case(run.optimizer, run.dtype, inputs, {}, ())
+    return Op(run.optimizer, Domain(()), reference)
 
 
 class StepExpectation:
     def __init__(self, model: Model, run: Trajectory, samples: int) -> None:
         self._model, self._run = model, run
         self.samples = samples
+        self.excuser: Excuser = no_excuse
         self._known: dict[int, tuple[object, Expectation]] = {}  # by the results that they start from
 
     def _expectation(self, results: Mapping[str, Any], before: list[Array], with_updates: bool) -> Expectation:
         if id(results) not in self._known:
-            op, case = _as_op(self._model, self._run, before, with_updates)
+            op, case = as_op(self._model, self._run, with_updates), _as_case(self._run, before)
             self._known[id(results)] = results, Expectation(op, case, self._model.precision)
         expectation = self._known[id(results)][1]
-        expectation.samples = self.samples
+        expectation.samples, expectation.excuser = self.samples, self.excuser
         return expectation
 
     def compare(self, results: Mapping[str, Any]) -> Verdict:
@@ -143,9 +149,11 @@ class StepExpectation:
         outputs = dict(zip(slots, got, strict=True))
         verdict = expectation.compare(outputs)
 
-        found: list[Mismatch] = [
-            _located(each, *slots[each.slot], before, outputs[each.slot]) for each in verdict.mismatches
-        ]
+        def located(each: Mismatch) -> Mismatch:
+            return _located(each, *slots[each.slot], before, outputs[each.slot])
+
+        found = map(located, verdict.mismatches)
+        verdict.excused = [(excuse, located(each)) for excuse, each in verdict.excused]
         # One tensor stands for all, and a wrong update explains a wrong parameter.
         verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != UPDATE))[:1]
         moves = (

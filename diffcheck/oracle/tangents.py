@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from diffcheck.case import Case, gradient_slot, tangent_slot
+from diffcheck.case import Case, gradient_slot, is_tangent, tangent_slot
 from diffcheck.native.lockstep import Follower, Leader
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
@@ -31,7 +31,7 @@ def _largest(values: Array) -> float:
 
 
 class TangentExpectation(Expectation):
-    """With upstream gradients the case's results are the tangents of its outputs and gradients, else of its outputs."""
+    """The case's results are its outputs, its gradients if it has upstream ones, and the tangents of all those."""
 
     def __init__(self, op: Op, case: Case, precision: Precision, samples: int) -> None:
         self._inputs = {name: widen(case.inputs[name]) for name in case.differentiable}
@@ -40,6 +40,13 @@ class TangentExpectation(Expectation):
         self._step = max(_STEP * 2.0 ** np.floor(np.log2(smallest)), _LEAST_STEP)
         self._fmt = max(case.format, _FLOAT32, key=lambda each: each.roundoff)  # differences are no finer
         super().__init__(op, case, precision, samples)
+
+    def sibling(self, op: Op, precision: Precision) -> Expectation:
+        return TangentExpectation(op, self.case, precision, self.samples)
+
+    @cached_property
+    def values(self) -> Expectation:
+        return Expectation(self.op, self.case, self._precision)
 
     def _at(self, steps: int, run: Callable[[Case], Results]) -> Results:
         moved = {name: np.asarray(x + steps * self._step * self._tangents[name]) for name, x in self._inputs.items()}
@@ -69,7 +76,7 @@ class TangentExpectation(Expectation):
         return truth, least
 
     def _sample(self, rounder: Rounder) -> Results:
-        leader = Leader(self._fmt, self._precision, rounder.sample + _SMOOTH_SAMPLES_FROM)
+        leader = Leader(self._fmt, rounder.precision, rounder.sample + _SMOOTH_SAMPLES_FROM)
         behind = self._at(-1, lambda case: simulate(self.op, case, leader, jitter_inputs=True))
         ahead = self._at(1, lambda case: simulate(self.op, case, Follower(leader, self._fmt), jitter_inputs=True))
         rounder.overflowed |= leader.overflowed
@@ -97,6 +104,20 @@ class TangentExpectation(Expectation):
         return not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= FAILS_AT * allowed
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
+        self.values.samples, self.values.excuser = self.samples, self.excuser
+        verdict = self.values.compare({slot: each for slot, each in results.items() if not is_tangent(slot)}, only)
+        if any(each.kind not in (Kind.VALUE, Kind.INVARIANT) for each in verdict.mismatches):
+            return verdict
+        moved = self._compare_tangents({slot: each for slot, each in results.items() if is_tangent(slot)}, only)
+        verdict.absorb(moved)
+        verdict.mismatches += moved.mismatches
+        verdict.excused += moved.excused
+        # A linear op's second derivative is rightly all zeros, and so is the tangent of a sign: one result will do.
+        verdict.compared.add(_ANY)
+        verdict.exercised |= {_ANY} if moved.exercised else set()
+        return verdict
+
+    def _compare_tangents(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
         if not is_moderate(self.case):
             return Verdict(Status.OUT_OF_RANGE)
         if self._has_kinks or self._is_on_a_bound() or not self.op.is_derivative(self.case.options):
@@ -106,6 +127,4 @@ class TangentExpectation(Expectation):
             verdict.status, verdict.mismatches = Status.UNDECIDED, []
         elif found:
             verdict.mismatches = left
-        # A linear op's second derivative is rightly all zeros, and so is the tangent of a sign: one result will do.
-        verdict.compared, verdict.exercised = {_ANY}, {_ANY} if verdict.exercised else set()
         return verdict

@@ -1,6 +1,7 @@
 """What the oracle says of one case."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -12,13 +13,14 @@ from diffcheck.strategies.formats import Array
 class Status(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
-    KNOWN = "known"  # it failed, but only as a known deviation or the framework's own op does
+    KNOWN = "known"  # it failed, but each failing element has an excuse
     UNDECIDED = "undecided"
     OUT_OF_RANGE = "out of range"
     UNSUPPORTED = "unsupported"
 
 
 JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
+_WORST_FIRST = (Status.FAILED, Status.KNOWN, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
 
 
 class Kind(StrEnum):
@@ -61,10 +63,32 @@ class Mismatch:
 class Verdict:
     status: Status
     mismatches: list[Mismatch] = field(default_factory=list)
-    closeness: float = 0.0  # the largest error over its allowance
+    excused: list[tuple[str, Mismatch]] = field(default_factory=list)  # each with the name of its excuse
+    closeness: float = 0.0  # the largest error over its allowance, among the elements that have no excuse
+    has_doubts: bool = False  # an element is outside its allowance, but not by enough to fail
+    has_evidence: bool = False  # some element could be compared at all
     worst: tuple[float, float] | None = None  # that error and its allowance, relative to the right value
     samples: int = 0  # of simulated rounding that it took
     compared: set[str] = field(default_factory=set)  # the outputs and gradients
     exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed
     conventions: set[str] = field(default_factory=set)  # which subgradient was chosen at a kink
     reason: str = ""  # why it is unsupported
+
+    def settle(self) -> None:
+        """Failures decide the status, and then excuses."""
+        if self.mismatches or self.excused:
+            self.status = Status.FAILED if self.mismatches else Status.KNOWN
+
+    def excuse(self, excuse_of: Callable[[Mismatch], str | None]) -> None:
+        """Sets aside the mismatches that have an excuse as a whole."""
+        named = [(excuse_of(each), each) for each in self.mismatches]
+        self.mismatches = [each for excuse, each in named if excuse is None]
+        self.excused += [(excuse, each) for excuse, each in named if excuse is not None]
+        self.settle()
+
+    def absorb(self, other: "Verdict") -> None:
+        """Adds what was found in another part of the same case, but for its mismatches."""
+        self.status = min(self.status, other.status, key=_WORST_FIRST.index)
+        self.closeness, self.samples = max(self.closeness, other.closeness), max(self.samples, other.samples)
+        self.has_doubts |= other.has_doubts
+        self.has_evidence |= other.has_evidence

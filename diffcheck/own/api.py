@@ -1,13 +1,16 @@
 """`check` and `assert_correct`."""
 
 import os
-from collections.abc import Callable, Iterable
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import Exited, UsageError, exit_as_error
 from diffcheck.findings.finding import Finding
 from diffcheck.search.explore import Budget, Reported, examples_by_dtype, explore
 from diffcheck.search.triage import quietly
@@ -24,18 +27,20 @@ def _replay_first(prepared: Ready, folder: Path, report: Report, reported: Repor
     replayed, errors, left_out = replay_folder(prepared, folder)
     report.problems += errors
     report.not_tested += left_out
-    report.notes += [f"{len(replayed)} stored cases were replayed first."] * bool(replayed)
+    if replayed:
+        report.notes.append(f"{len(replayed)} stored cases were replayed first.")
     for each in replayed:
         report.counts[each.status] += 1
         if each.finding is not None and each.finding.excuse is None:
             report.findings.append(each.finding)
             reported.add(each.finding.mismatches)
+        elif each.finding is not None:
+            report.warn([each.finding])
 
 
 def _search(
     prepared: Ready, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
 ) -> None:
-    warnings: dict[str, Finding] = {}
     refusals: list[str] = []
     missed: set[str] | None = None
     for dtype, examples in examples_by_dtype(budget.examples, prepared.dtypes).items():
@@ -49,8 +54,7 @@ def _search(
         report.notes += [note for note in sorted(checked.conventions) if note not in report.notes]
         refusals += [f"{dtype}, which is refused: {checked.refusal}"] * bool(checked.refusal)
         missed = set(checked.missed) if missed is None else missed & set(checked.missed)
-        warnings = checked.excused | warnings
-    report.warnings += warnings.values()
+        report.warn(checked.excused.values())
     (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
     if missed and not report.findings:
         report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")
@@ -62,6 +66,15 @@ def valid_budget(examples: Any, seed: Any, timeout: Any) -> Budget:
     if not isinstance(timeout, Real) or not float(timeout) > 0:
         raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
     return Budget(int(examples), int(seed))
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    try:
+        with quietly(), exit_as_error():
+            yield
+    except Exited as error:
+        raise UsageError(f"Your code ended the check: {error}. Have it return, or raise an error.") from error
 
 
 def run_check(prepared: Ready, budget: Budget, out: str | os.PathLike[str] | None) -> Report:
@@ -108,7 +121,7 @@ def check(
     like: the op of the catalogue that `fn` implements, or a `Spec`.
     framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
     dtypes: by default float32, bfloat16 and float16, about 3:1:1.
-    strict: failures that the framework's own op shares are errors too, not warnings.
+    strict: failures that have an excuse, such as that the framework's own op shares them, are errors too.
     path: how `fn` is run, such as "compile", "vmap", "forward" (mode) or "second" (derivatives).
     backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
     precision: "strict", "tf32", "fast-math", or a list of those.
@@ -117,14 +130,19 @@ def check(
     """
     budget = valid_budget(examples, seed, timeout)
     settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
-    with quietly():
+    with running_user_code():
         return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, out)
 
 
 def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:
-    """`check`, raising AssertionError unless the report is ok."""
+    """`check`, raising AssertionError unless the report is ok. Its warnings are issued as a Python warning."""
     __tracebackhide__ = True
     report = check(fn, like, **settings)
     if not report.ok:
         raise AssertionError(f"\n{report}")
+    if report.warnings:
+        try:
+            warnings.warn("\n".join([repr(report), *report.warning_lines]), stacklevel=2)
+        except UserWarning as warning:  # a filter that makes warnings errors must not fail a sound kernel
+            print(warning, file=sys.stderr)
     return report

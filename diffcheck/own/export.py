@@ -93,4 +93,6 @@ def export_vectors(
                 about |= {"options": json.dumps(case.options), "precision": ",".join(model.names) or "strict"}
                 paths.append(folder / f"{op.name}-{dtype}-seed{seed}-{number:04}.safetensors")
                 write_atomically(paths[-1], safetensors.numpy.save(tensors, about))
+    if not paths:
+        raise UsageError(f"No case of {op.name} within these limits has a result that can be judged. Widen them.")
     return paths

@@ -147,7 +147,9 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
                 sizes[option.dim] = _whole_numbers(name, values, 1)
         elif name not in named:
             if isinstance(option, SizeOf):
-                sizes[option.dim] = (1,)
+                # A function can read the size off a shape, unless it is only a factor or a bound, as groups are.
+                if not any((option.dim,) in each.dims for each in domain.inputs):
+                    sizes[option.dim] = (1,)
             elif isinstance(option, FromShape):
                 options[name] = _default_only(option)
             else:

@@ -11,7 +11,7 @@ from diffcheck.case import Case
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Harm, StepDeviation
-from diffcheck.findings.finding import SHARED
+from diffcheck.findings.excuses import SHARED
 from diffcheck.findings.known_step_deviations import step_deviations_for
 from diffcheck.frameworks.backends import make_step_subject, require_available
 from diffcheck.native.precision import Precision
@@ -24,11 +24,10 @@ from diffcheck.search.replay import Replayed, replay_case
 from diffcheck.search.step_diagnose import first_impression
 from diffcheck.search.step_triage import StepTriage
 from diffcheck.search.steps import StepSearch, space_of
-from diffcheck.search.triage import quietly
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.trajectories import DRAWN_STATE
 
-from .api import run_check, valid_budget
+from .api import run_check, running_user_code, valid_budget
 from .factory import fit_factory, frameworks_of
 from .limits import Limits, as_list
 from .prepare import chosen_dtypes, equipped, probe
@@ -190,7 +189,7 @@ def check_optimizer(
     The other keywords are those of `check`.
     """
     budget = valid_budget(examples, seed, timeout)
-    with quietly():
+    with running_user_code():
         prepared = prepare_optimizer(
             factory,
             like,

@@ -1,12 +1,13 @@
 """From a user's arguments to a `Triage`: the op within its limits, the subject, and the framework's own op."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffcheck.case import Case, Outcome, is_gradient
+from diffcheck.case import Case, Outcome
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.fixture import Fixture
 from diffcheck.findings.known_deviations import deviations_for
@@ -27,7 +28,7 @@ from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.optim import is_optimizer
 from diffcheck.oracle.judge import Trial
-from diffcheck.search.explore import OpSearch
+from diffcheck.search.explore import Budget, OpSearch
 from diffcheck.search.generate import ordinary_case
 from diffcheck.search.replay import Replayed, replay_case, validated
 from diffcheck.search.triage import Triage
@@ -35,10 +36,11 @@ from diffcheck.strategies.formats import FORMATS, format_name
 
 from .limits import Limits, admits, as_list, exemptions, in_place_names, restricted, untested
 from .signature import expected_call, fit
-from .spec import Spec, with_reference, without_reference
+from .spec import Referenced, Spec, with_reference, without_reference
 
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
 _UNASKED_TIMEOUT = 600.0
+_PROBES = 20
 _NO_REFERENCE = "With no reference, gradients were checked by finite differences of the function's own forward."
 _FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
 
@@ -81,7 +83,7 @@ class Prepared:
         if list(stored.case.inputs) != [each.name for each in domain.inputs]:
             return None
         case = validated(self.triage.op, stored.case, path)
-        if case.dtype not in self.dtypes or not admits(domain, case):
+        if case.dtype not in self.dtypes or not admits(domain, case) or (stored.needs_backward and not self.gradients):
             return None
         return replay_case(self.triage, case if self.gradients else replace(case, upstream=()))
 
@@ -142,21 +144,50 @@ def _baseline(op: Op, subject: Subject) -> Subject | None:
     return baseline
 
 
-def _op(
-    request: Request, subject: Subject, dtypes: list[str], named: Iterable[str], limits: Limits
-) -> tuple[Op, Subject | None, list[str]]:
-    """The op within the limits, what a failure may be shared with, and how the allowance comes about."""
+def _reference_as_baseline(referenced: Referenced, subject: Subject) -> Subject:
+    """The reference as its author would run it: in its own framework, and in the case's dtype."""
+    is_alike = referenced.framework == subject.backend and not context.is_lost
+    callee = replace(referenced.callee, origin=None, in_place=subject.callee.in_place)
+    path = subject.path if subject.path in TANGENT_PATHS and subject.path in PATHS[referenced.framework] else None
+    baseline = make_subject(referenced.framework, callee, subject.device if is_alike else "cpu", path)
+    baseline.tf32 = subject.tf32
+    return baseline
+
+
+@dataclass(frozen=True)
+class _Standard:
+    """What a function is held to."""
+
+    op: Op  # within the limits
+    baseline: Subject | None = None  # what a failure may be shared with
+    notes: list[str] = field(default_factory=list)  # how the allowance comes about
+    not_tested: list[str] = field(default_factory=list)
+
+
+def _standard(request: Request, subject: Subject, dtypes: list[str], named: Iterable[str], limits: Limits) -> _Standard:
     like = request.like
     if not isinstance(like, Spec):
         declared = find_op(like)
         op = replace(declared, domain=restricted(declared.domain, limits, list(named), dtypes))
-        return op, _baseline(declared, subject), []
+        return _Standard(op, _baseline(declared, subject))
     domain = restricted(like.domain, limits, list(named), dtypes)
     if like.reference is None:
-        return without_reference(like, domain, subject, dtypes[0]), None, [_NO_REFERENCE]
+        return _Standard(without_reference(like, domain, subject, dtypes[0]), notes=[_NO_REFERENCE])
     referenced = with_reference(like, domain, subject.backend, dtypes[0])
-    referenced.notes.extend([_FORWARD_REFERENCE] * (referenced.op.knows == "outputs" and not limits.forward_only))
-    return referenced.op, None, referenced.notes
+    if referenced.op.knows == "outputs" and not limits.forward_only:
+        referenced.notes.append(_FORWARD_REFERENCE)
+    baseline = _reference_as_baseline(referenced, subject)
+    return _Standard(referenced.op, baseline, referenced.notes, referenced.not_tested)
+
+
+def _has_backward(triage: Triage, probed: Outcome | Exception) -> bool:
+    """Whether a NumPy or CuPy function returns one. If it raised, other cases may tell."""
+    attempts = itertools.islice(OpSearch(triage).attempts(triage.dtypes[0], Budget(_PROBES)), _PROBES)
+    for attempt in attempts:
+        if isinstance(probed, Outcome) or triage.subject.pending is not None or type(probed).__name__ == "Hang":
+            break
+        probed = probe(triage.subject, attempt.case)
+    return not isinstance(probed, Outcome) or probed.has_backward
 
 
 def _fit_backward(backward: Any, op: Op, options: Iterable[str], outputs: int) -> None:
@@ -183,7 +214,8 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
     callee = replace(fitted.callee, in_place=in_place, backward=request.backward)
     precision = Precision.named(as_list(request.precision, str))
     subject = equipped(make_subject(framework, callee, device, request.path), precision, request.timeout)
-    op, baseline, notes = _op(request, subject, dtypes, fitted.options, limits)
+    standard = _standard(request, subject, dtypes, fitted.options, limits)
+    op = standard.op
     if subject.path in TANGENT_PATHS and (op.knows != "gradients" or limits.forward_only):
         raise UsageError(f"The path {subject.path} needs an op with gradients: of the catalogue, or with a reference.")
     op = replace(op, exempt=exemptions(op, limits), declared_options=declared.domain.options)
@@ -202,16 +234,17 @@ def _in_framework(request: Request, framework: str) -> tuple[Prepared, bool]:
         raise UsageError(
             f"{callee.origin} doesn't fit {op.name}: {str(probed).splitlines()[0]} {expected_call(op.name, op.domain)}"
         )
-    if framework in ("numpy", "cupy") and request.backward is None and isinstance(probed, Outcome):
-        returns_backward = any(is_gradient(slot) and result is not None for slot, result in probed.results.items())
-        limits = replace(limits, forward_only=not returns_backward)
+    deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework, is_users=True)
+    has_own_reference = isinstance(like, Spec) and like.reference is not None
+    triage = Triage(op, subject, precision, deviations, standard.baseline, request.strict, dtypes, has_own_reference)
+    if framework in ("numpy", "cupy") and not limits.forward_only:
+        limits = replace(limits, forward_only=not _has_backward(triage, probed))
     if limits.forward_only and op.knows == "shapes":
         raise UsageError(
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
         )
-    deviations = [] if isinstance(like, Spec) else deviations_for(op.name, framework, is_users=True)
-    triage = Triage(op, subject, precision, deviations, baseline, request.strict, dtypes)
-    prepared = Prepared(triage, not limits.forward_only, [*untested(op, limits), *_left_out(triage, limits)], notes)
+    not_tested = [*untested(op, limits), *standard.not_tested, *_left_out(triage, limits)]
+    prepared = Prepared(triage, not limits.forward_only, not_tested, standard.notes)
     if subject.pending is not None:
         return prepared, True
     if isinstance(probed, Exception) and "numpy" not in str(probed).lower():  # a crash in the backward alone is a fault

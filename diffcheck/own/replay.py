@@ -1,5 +1,6 @@
 """Replays one fixture. A user's function is always handed in: a fixture's own names are never imported."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ def _replay_optimizer(factory: Any, case: Case, path: Path, limits: Limits, **se
         return replay_case(search, search.validated(case, path))
 
 
-def replay_file(path: Path, fn: Any, *, like: str | Spec | None, limits: Limits | None, **request: Any) -> Replayed:
-    stored = fixture.load(path)
+def replay_file(
+    stored: fixture.Fixture, path: Path, fn: Any, *, like: str | Spec | None, limits: Limits | None, **request: Any
+) -> Replayed:
     if fn is None and stored.subject is not None:
         raise UsageError(
             f"{path}: found in {stored.subject!r}, which replay never imports unasked. Pass --subject MODULE:FN."
@@ -54,4 +56,7 @@ def replay_file(path: Path, fn: Any, *, like: str | Spec | None, limits: Limits 
     with quietly():
         prepared = prepare(Request(fn, like or stored_op(stored, path).name, limits=limits, **settings, **request))
     with prepared.triage.subject:
-        return replay_case(prepared.triage, validated(prepared.triage.op, case, path))
+        case = validated(prepared.triage.op, case, path)
+        if not (prepared.gradients or stored.needs_backward):
+            case = replace(case, upstream=())
+        return replay_case(prepared.triage, case)

@@ -2,15 +2,16 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from diffcheck.case import Case
-from diffcheck.errors import UsageError, require_known
-from diffcheck.frameworks.subject import Subject
+from diffcheck.errors import UsageError, exit_as_error, require_known
+from diffcheck.frameworks.subject import Callee, Subject
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.ops.declaration import Op, Rule, make_domain
 from diffcheck.oracle.allowance import widen
@@ -18,6 +19,7 @@ from diffcheck.search.generate import ordinary_case
 from diffcheck.strategies.domain import Domain, Option
 from diffcheck.strategies.formats import FORMATS, is_float
 
+from .growth import affordable
 from .signature import Fitted, fit
 
 REFERENCE_FRAMEWORKS = ("torch", "jax", "numpy")
@@ -48,28 +50,39 @@ class Spec:
 class Referenced:
     op: Op
     notes: list[str]  # how the allowance is computed; they grow as the reference runs
+    framework: str
+    callee: Callee
+    not_tested: list[str]
 
 
 def _in_framework(spec: Spec, domain: Domain, fitted: Fitted, framework: str, dtype: str) -> Referenced:
     notes: list[str] = []
     adapter = importlib.import_module(f"diffcheck.frameworks.{framework}_reference")
-    adapted = adapter.adapt(fitted.callee, notes)
+    differentiable = [place for place, each in enumerate(domain.inputs) if each.name in domain.differentiable]
+    adapted = adapter.adapt(fitted.callee, differentiable, notes)
 
     def reference(xp: Namespace, *args: Tensor, **options: Any) -> Rule:
-        try:
-            rule: Rule = adapted(*args, **options)
-        except Exception as error:
-            shapes = ", ".join(str(list(arg.shape)) for arg in args)
-            raise UsageError(
-                f"The reference {fitted.callee.origin} fails in {framework} on shapes {shapes}: {error!r}. "
-                "It must take all that the spec allows; narrow the spec, or state Limits."
-            ) from error
-        return rule
+        @contextmanager
+        def blamed() -> Iterator[None]:
+            try:
+                with exit_as_error():
+                    yield
+            except Exception as error:
+                shapes = ", ".join(str(list(arg.shape)) for arg in args)
+                raise UsageError(
+                    f"The reference {fitted.callee.origin} fails in {framework} on shapes {shapes}: {error!r}. "
+                    "It must take all that the spec allows; narrow the spec, or state Limits."
+                ) from error
+
+        with blamed():
+            outputs, vjp = adapted(*args, **options)
+        return outputs, vjp and blamed()(vjp)
 
     op = Op(spec.name, domain, reference, knows="outputs")
     case = ordinary_case(op, dtype, gradients=False)
     _, vjp = reference(Namespace(), *map(widen, case.args), **case.options)
-    return Referenced(op if vjp is None else replace(op, knows="gradients"), notes)
+    op, not_tested = affordable(op if vjp is None else replace(op, knows="gradients"))
+    return Referenced(op, notes, framework, fitted.callee, not_tested)
 
 
 def with_reference(spec: Spec, domain: Domain, preferred: str | None, dtype: str) -> Referenced:

@@ -62,6 +62,14 @@ class Results:
         shard = f", shard {self.shard[0]}/{self.shard[1]}" if self.shard else ""
         return f"{stopped}Seed {self.seed}{shard}: {count} finding{'s' * (count != 1)}{problems}."
 
+    def require_a_judged_case(self) -> None:
+        """For a whole run. One shard of it may well hold nothing, or only what its framework refuses."""
+        if self.is_clean and self.shard is None and not any(check["cases"] for check in self.checks):
+            reason = next(
+                (f" {each['name']}: {each['unsupported']}." for each in self.checks if each["unsupported"]), ""
+            )
+            self.problems.append(f"No case was judged.{reason} Choose other names, backends or dtypes, or more time.")
+
     def add_check(self, check: Record) -> None:
         """A hunt comes back to a check many times; its rounds are added up."""
         earlier = self._by_target.setdefault(target(check), check)
@@ -141,4 +149,5 @@ def merged(shards: Mapping[Path, Results]) -> Results:
         whole.notes += each.notes
         whole.interrupted |= each.interrupted
     whole.problems += [f"Shard {n}/{count} is missing." for n in range(1, count + 1) if n not in seen]
+    whole.require_a_judged_case()
     return whole

@@ -21,6 +21,8 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
         cell = Text(f"{errors} FAILED of {cases}", "bold red")
     elif any(check["inconclusive"] for check in checks):
         cell = Text(f"INCONCLUSIVE, {cases} judged", "bold red")
+    elif cases == known:
+        cell = Text(f"{known} known" if known else "not judged", "yellow")
     else:
         cell = Text(f"{cases - known} ok", "green").append(f", {known} known" * (known > 0), "yellow")
     paths = {check["path"] for check in checks if not check["unsupported"]}
@@ -48,6 +50,8 @@ def _table(results: Results) -> Table:
 def _closing_lines(results: Results) -> list[str]:
     counts = results.counts
     lines = [*results.notes, "Cases: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."]
+    if unjudged := {c["name"] for c in results.checks} - {c["name"] for c in results.checks if c["cases"]}:
+        lines.append(f"No case was judged of {', '.join(sorted(unjudged))}.")
     if missed := sum(len(check["missed_triggers"]) for check in results.checks):
         lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
     if known := {finding["deviation"] for finding in results.findings if finding["known"]}:

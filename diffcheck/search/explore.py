@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,9 +15,11 @@ from diffcheck.frameworks.gpu_errors import ContextLost, is_out_of_memory
 from diffcheck.frameworks.paths import FORWARD
 from diffcheck.frameworks.subject import Subject
 from diffcheck.oracle.judge import crash
-from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
+from diffcheck.oracle.verdict import Kind, Mismatch, Status
 from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.recipes import Recipe
 from diffcheck.strategies.triggers import essential_triggers
+from diffcheck.strategies.values import ORDINARY
 
 from .check import Check
 from .diagnose import diagnose
@@ -28,6 +31,8 @@ from .writeup import write_up
 _MAX_FINDINGS = 3
 _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywhere needs no more cases
 _REFUSALS_THAT_SETTLE_IT = 8
+_REDRAWS, _KEEPS_LANDING = 8, 5  # of so many ordinary cases like a doubtful one, so many must be outside too
+_TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
 _OUT_OF_MEMORY = "the GPU ran out of memory ({}). Use fewer workers, or smaller sizes."
 
@@ -76,6 +81,7 @@ class Attempt:
     case: Case
     triggers: tuple[str, ...]
     shrink: Callable[[Assessment], Assessment]
+    drawn_with: Callable[[int], Case] | None = None  # for ordinary values: the same recipe with another seed
 
 
 class Search(Protocol):
@@ -111,8 +117,13 @@ class OpSearch:
             sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
         seed, gradients = f"{budget.seed} {op.name} {dtype}", budget.gradients and self.subject.path != FORWARD
         for dealt in recipes(op.domain, FORMATS[dtype], seed, budget.examples, sharing, budget.start):
-            case = build_case(op, dealt.recipe, gradients=gradients, layouts=self.subject.has_layouts)
-            yield Attempt(case, dealt.recipe.trigger.names, partial(shrink, self._triage, dealt=dealt))
+
+            def drawn_with(seed: int, recipe: Recipe = dealt.recipe) -> Case:
+                return build_case(op, replace(recipe, seed=seed), gradients=gradients, layouts=self.subject.has_layouts)
+
+            trigger, shrunk = dealt.recipe.trigger, partial(shrink, self._triage, dealt=dealt)
+            is_ordinary = trigger.values.trigger == ORDINARY.trigger and trigger.mask is None
+            yield Attempt(drawn_with(dealt.recipe.seed), trigger.names, shrunk, drawn_with if is_ordinary else None)
 
     def essential_triggers(self, dtype: str) -> set[str]:
         return {name for each in essential_triggers(self._triage.op.domain, FORMATS[dtype]) for name in each.names}
@@ -131,30 +142,46 @@ def as_search(searched: Triage | Search) -> Search:
     return OpSearch(searched) if isinstance(searched, Triage) else searched
 
 
-def _why_inconclusive(check: Check, budget: Budget, unexercised: set[str]) -> str:
-    if 2 * check.cases < budget.examples:
-        others = ", ".join(f"{count} {status}" for status, count in check.counts.items() if status not in JUDGED)
-        return f"only {check.cases} cases could be judged ({others})"
-    return f"no case could tell {' or '.join(sorted(unexercised))} from all zeros" if unexercised else ""
+def _borne_out(search: Search, attempt: Attempt, reported: Collection[tuple[Kind, str]]) -> Assessment | None:
+    """A doubtful case as a failure, if most cases of its recipe land outside the allowance in the same result."""
+    if attempt.drawn_with is None:
+        return None
+    found = search.assess(replace(attempt.case, tight=True), reported=reported)
+    if any(each.key in reported for each in found.errors):
+        return found
+    outside = Counter(dict.fromkeys((each.key for each in found.errors), 0))
+    for seed in range(_REDRAWS if outside else 0):
+        again = search.assess(replace(attempt.drawn_with(seed), tight=True))
+        outside.update(each.key for each in again.errors if each.key in outside)
+        ((key, count),) = outside.most_common(1)
+        if count >= _KEEPS_LANDING:
+            found.errors.sort(key=lambda each: each.key != key)
+            return found
+        if count + _REDRAWS - 1 - seed < _KEEPS_LANDING:
+            break
+    return None
 
 
 def lost_context_finding(search: Search, lost: ContextLost) -> Finding:
     verdict = crash(lost.error, Kind.CRASH)
-    return replace(search.write_up(Assessment(lost.case, verdict, verdict.mismatches)), diagnosis=(_CONTEXT_LOST,))
+    return replace(search.write_up(Assessment(lost.case, verdict)), diagnosis=(_CONTEXT_LOST,))
 
 
 class _Exploration:
     def __init__(self, search: Search, check: Check, reported: Reported, on_finding: Callable[[Finding], None]) -> None:
         self._search, self._check, self._reported, self._on_finding = search, check, reported, on_finding
-        self.unexercised: set[str] = set()
-        self._exercised: set[str] = set()
+        self._compared, self._exercised = set[str](), set[str]()
         self.smallest: dict[str, Assessment] = {}
         self.refusal = ""
+        # A framework's own op is there to be described, so its known cases count. A user's is there to be passed.
+        self._is_users = search.subject.callee.origin is not None
 
     def run(self, budget: Budget) -> None:
         check = self._check
         for attempt in itertools.islice(self._search.attempts(check.dtype, budget), 4 * budget.examples + 40):
             assessment = self._search.assess(attempt.case, reported=self._reported.keys)
+            if assessment.verdict.has_doubts and not assessment.errors:
+                assessment = _borne_out(self._search, attempt, self._reported.keys) or assessment
             self._count(attempt, assessment)
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
                 return
@@ -163,14 +190,27 @@ class _Exploration:
                 self._reported.repeats += 1
             elif keys:
                 self._write_up(attempt, assessment)
-            if self._reported.is_enough or (check.cases >= budget.examples and not self.unexercised):
+            is_settled = check.cases >= budget.examples and (self._reported.keys or not self.why_inconclusive(budget))
+            if self._reported.is_enough or is_settled:
                 return
 
+    def why_inconclusive(self, budget: Budget) -> str:
+        counting = (Status.PASSED,) if self._is_users else (Status.PASSED, Status.KNOWN)
+        if 2 * (count := sum(self._check.counts[each] for each in counting)) < budget.examples:
+            others = ", ".join(f"{n} {status}" for status, n in self._check.counts.items() if status not in counting)
+            verb = "passed" if self._check.cases > count else "could be judged"
+            return f"only {count} cases {verb} ({others})"
+        if unexercised := self._compared - self._exercised:
+            return f"no case could tell {' or '.join(sorted(unexercised))} from all zeros"
+        return "" if self._exercised else "there was no result to compare"
+
     def _count(self, attempt: Attempt, assessment: Assessment) -> None:
-        self._check.add(attempt.case, attempt.triggers, assessment.verdict)
-        self.refusal = assessment.verdict.reason or self.refusal
-        self._exercised |= assessment.verdict.exercised
-        self.unexercised = (self.unexercised | assessment.verdict.compared) - self._exercised
+        verdict = assessment.verdict
+        self._check.add(attempt.case, attempt.triggers, verdict)
+        self.refusal = verdict.reason or self.refusal
+        self._compared |= verdict.compared
+        is_evidence = not self._is_users or not (verdict.status is Status.KNOWN or verdict.has_doubts)
+        self._exercised |= verdict.exercised if is_evidence else set()
         for excuse, _ in assessment.excused:
             rivals = (self.smallest.get(excuse, assessment), assessment)
             self.smallest[excuse] = min(rivals, key=lambda each: case_size(each.case))
@@ -178,6 +218,8 @@ class _Exploration:
     def _write_up(self, attempt: Attempt, found: Assessment) -> None:
         shrunk = attempt.shrink(found)
         finding, diagnosis = self._search.write_up(shrunk), self._search.diagnose(shrunk, found)
+        if shrunk.case.tight:
+            diagnosis = (_TIGHT, *diagnosis)
         self._reported.add([*found.errors, *shrunk.errors])
         self.keep(replace(finding, diagnosis=diagnosis, picture=picture(found.errors[0])))
 
@@ -216,5 +258,5 @@ def explore(
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
     elif not reported.keys:
-        check.inconclusive = _why_inconclusive(check, budget, exploration.unexercised)
+        check.inconclusive = exploration.why_inconclusive(budget)
     return check

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from hypothesis import strategies as st
 
@@ -25,6 +25,7 @@ from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, p
 
 from .dealer import Dealer, deal
 
+_ANY = Trigger()
 _BATCH = 40
 _RENEWED_EVERY = 12
 _MOST_IN_TURN = 16  # small signatures at a time; a longer round would push each out of the compiler's cache unused
@@ -53,13 +54,11 @@ def build_case(op: Op, recipe: Recipe, *, gradients: bool = True, layouts: bool 
     return Case(op.name, recipe.fmt.name, inputs, options, upstream, unusual, op.domain.fixed)
 
 
-def ordinary_case(op: Op, dtype: str, *, gradients: bool = True) -> Case:
+def ordinary_case(op: Op, dtype: str, *, gradients: bool = True, trigger: Trigger = _ANY) -> Case:
     """The first choice of everything: small, contiguous, with default options. What fails here fails everywhere."""
-
-    def build(draw: st.DrawFn) -> Recipe:
-        return draw_recipe(draw, op.domain, FORMATS[dtype], draw_signature(draw, op.domain, Extent()), Trigger())
-
-    return build_case(op, deal(Dealer("", itertools.repeat(0)), [build])[0], gradients=gradients)
+    first = cast(st.DrawFn, lambda indices: 0)  # not through Hypothesis, which may be running already
+    recipe = draw_recipe(first, op.domain, FORMATS[dtype], draw_signature(first, op.domain, trigger.extent), trigger)
+    return build_case(op, recipe, gradients=gradients)
 
 
 def _affordable_extents(domain: Domain, fmt: Format, seed: str, count: int) -> list[Extent]:

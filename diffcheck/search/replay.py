@@ -15,7 +15,7 @@ from diffcheck.frameworks.gpu_errors import ContextLost
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.optim import OPTIMIZERS, is_optimizer
-from diffcheck.oracle.verdict import Status
+from diffcheck.oracle.verdict import JUDGED, Status, Verdict
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import is_float
 
@@ -29,7 +29,18 @@ from .triage import Triage, quietly
 @dataclass(frozen=True)
 class Replayed:
     status: Status
-    finding: Finding | None  # the error, or else the known deviation
+    finding: Finding | None  # the error, or else a warning
+    verdict: Verdict | None = None
+
+    def why_no_verdict(self, stored: fixture.Fixture) -> str:
+        """Why the case, although it didn't fail, doesn't show that its fault is gone."""
+        if self.verdict is None or self.status in JUDGED:
+            return ""
+        if self.status is Status.UNSUPPORTED:
+            return f"it can't be run: {self.verdict.reason}"
+        if self.verdict.has_doubts:
+            return "a result is outside its allowance, though not by enough to fail"
+        return "none of its values can be judged" if stored.is_of_values and not self.verdict.has_evidence else ""
 
 
 def own_triage(op: Op, backend: str, device: str, *, path: str | None = None, strict: bool = False) -> Triage:
@@ -93,8 +104,8 @@ def replay_case(searched: Triage | Search, case: Case) -> Replayed:
             return Replayed(Status.FAILED, lost_context_finding(search, lost))
         if assessment.errors or assessment.excused:
             excuse = None if assessment.errors else assessment.excused[0][0]
-            return Replayed(assessment.verdict.status, search.write_up(assessment, excuse))
-    return Replayed(assessment.verdict.status, None)
+            return Replayed(assessment.verdict.status, search.write_up(assessment, excuse), assessment.verdict)
+    return Replayed(assessment.verdict.status, None, assessment.verdict)
 
 
 def own_search(name: str, backend: str, device: str, *, path: str | None = None, strict: bool = False) -> Search:

@@ -91,6 +91,7 @@ def _shrink_recipe(triage: Triage, dealt: Dealt, case: Case, probe: Probe) -> Ca
     def fails(recipe: Recipe) -> bool | None:
         nonlocal best
         candidate = build_case(triage.op, recipe, gradients=bool(case.upstream), layouts=triage.subject.has_layouts)
+        candidate = replace(candidate, tight=case.tight)
         try:
             failed = case_size(candidate) <= case_size(case) and probe.fails(candidate) is not None
         except OutOfBudget:

@@ -61,6 +61,6 @@ class SteeredSearch(OpSearch):
         verdict = assessment.verdict
         if assessment.errors or self._misses > _PATIENCE:
             self._lead, self._record, self._misses = None, _WORTH_FOLLOWING, 0
-        elif not verdict.mismatches and closeness(verdict) > self._record and case_size(case) <= _LARGEST:
+        elif not verdict.excused and closeness(verdict) > self._record and case_size(case) <= _LARGEST:
             self._lead, self._record, self._misses = case, closeness(verdict), 0
         return assessment

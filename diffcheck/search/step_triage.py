@@ -1,22 +1,27 @@
 """Judges a trajectory, and tells new failures from known deviations."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
-from diffcheck.case import Case, Outcome
-from diffcheck.findings.deviation import StepDeviation, is_numeric
+from diffcheck.case import Case
+from diffcheck.findings.deviation import StepDeviation
+from diffcheck.frameworks.backends import own_step_subject
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory, with_steps
 from diffcheck.optim.variants import varied
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.comparison import Comparison
+from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Repeats, Trial
-from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch
+from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch, as_op
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
+from diffcheck.strategies.formats import Array
 from diffcheck.strategies.trajectories import LONG_RUN
 
+from .excuses import Covered, FaultModel, dies_alike, explained_by, left_in_doubt_by
 from .triage import Assessment
 
 
@@ -47,7 +52,7 @@ class StepTriage:
                     return shorter
         for samples in (QUICK_SAMPLES,) if quick else (QUICK_SAMPLES, FULL_SAMPLES):
             is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
-            if is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches):
+            if is_new or (assessment.verdict.status is Status.UNDECIDED and assessment.verdict.has_doubts):
                 assessment = judging.assess(samples)
         return assessment
 
@@ -56,45 +61,48 @@ class Judging:
     """One trial against the reference and the deviations' models. Samples are kept from one round to the next."""
 
     def __init__(self, triage: StepTriage, case: Case, trial: Trial) -> None:
-        self._case, self._trial, self._run = case, trial, Trajectory.of(case)
+        self._triage, self._case, self._trial, self._run = triage, case, trial, Trajectory.of(case)
         self._sound = Model(varied(triage.optimizer, self._run.conventions), triage.precision)
         self._deviations = [each for each in triage.deviations if not triage.strict and each.applies(self._run)]
-        self._expectations: dict[tuple[str, ...], StepExpectation] = {}
+        self._is_users, self._samples = triage.subject.callee.origin is not None, 0
+        self._expectations = {
+            tight: StepExpectation(self._sound, replace(self._run, tight=tight), 0) for tight in (False, True)
+        }
 
-    def _expectation(self, deviations: Sequence[StepDeviation], samples: int) -> StepExpectation:
-        key = tuple(each.name for each in deviations)
-        if key not in self._expectations:
-            model = reduce(lambda model, deviation: deviation.model(model), deviations, self._sound)
-            self._expectations[key] = StepExpectation(model, self._run, samples)
-        self._expectations[key].samples = samples
-        return self._expectations[key]
+    def _judged(self, *, tight: bool) -> Verdict:
+        expectation = self._expectations[tight]
+        expectation.samples, expectation.excuser = self._samples, self._of_elements
+        verdict = self._trial.judge(expectation.compare)
+        verdict.excuse(self._of_failure)
+        return verdict
 
     def assess(self, samples: int) -> Assessment:
-        verdict = self._trial.judge(self._expectation((), samples).compare)
-        assessment = Assessment(self._case, verdict)
-        for mismatch in verdict.mismatches:
-            if excuse := next(self._excuses(mismatch, samples), None):
-                assessment.excused.append((excuse, mismatch))
-            else:
-                assessment.errors.append(mismatch)
-        if verdict.mismatches:
-            verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
-        elif verdict.closeness > 1 and samples >= QUICK_SAMPLES and self._passes_a_model(samples):
-            # A mild deviation would leave case after case undecided, and the check without a verdict.
-            verdict.status, verdict.closeness = Status.KNOWN, 0.0
-        return assessment
+        self._samples = samples
+        verdict = self._judged(tight=self._run.tight)
+        is_in_doubt = verdict.status is Status.UNDECIDED and verdict.has_doubts and samples >= QUICK_SAMPLES
+        # A mild deviation would leave case after case undecided, and go unreported.
+        if is_in_doubt and self._deviations and (closer := self._judged(tight=True)).status is Status.KNOWN:
+            verdict = closer
+        return Assessment(self._case, verdict)
 
-    def _by_models(self, samples: int) -> Iterator[tuple[str, Verdict]]:
+    def _of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
         """By each deviation's model, then by all together."""
         modelled = [each for each in self._deviations if each.excuses is None]
-        if isinstance(outcome := self._trial.first, Outcome):
-            for group in [*([each] for each in modelled), *[modelled] * (len(modelled) > 1)]:
-                yield group[0].name, self._expectation(group, samples).compare(outcome.results)
+        groups = [[each] for each in modelled] + ([modelled] if len(modelled) > 1 else [])
+        with_updates, models = len(expectation.truth) > len(self._run.tracks), []
+        for group in groups:
+            model = reduce(lambda model, deviation: deviation.model(model), group, self._sound)
+            op = as_op(model, self._run, with_updates)
+            models.append(FaultModel(group[0].name, (group[0].name, len(group)), op, model.precision))
+        yield from explained_by(models, expectation, comparison, failing, self._samples)
+        if not self._is_users:
+            yield from left_in_doubt_by(models, expectation, comparison)
 
-    def _passes_a_model(self, samples: int) -> bool:
-        return any(verdict.status is Status.PASSED for _, verdict in self._by_models(samples))
-
-    def _excuses(self, mismatch: Mismatch, samples: int) -> Iterator[str]:
-        yield from (each.name for each in self._deviations if each.excuses and each.excuses(mismatch))
-        if is_numeric(mismatch):
-            yield from (name for name, verdict in self._by_models(samples) if not verdict.mismatches)
+    def _of_failure(self, mismatch: Mismatch) -> str | None:
+        known = next((each.name for each in self._deviations if each.excuses and each.excuses(mismatch)), None)
+        if known is None or not self._is_users:
+            return known
+        ours, subject = self._trial.first, self._triage.subject
+        baseline = own_step_subject(self._triage.optimizer, subject.backend, subject.device)
+        is_shared = isinstance(ours, Exception) and baseline and dies_alike(ours, Trial(baseline, self._case).first)
+        return known if is_shared else None

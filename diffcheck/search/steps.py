@@ -20,7 +20,8 @@ from diffcheck.optim.variants import varied
 from diffcheck.oracle.verdict import Kind
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.layouts import BROADCAST
-from diffcheck.strategies.trajectories import GROUPS, NEW_RATE, Space, essential_step_triggers
+from diffcheck.strategies.streams import ORDINARY_STREAM
+from diffcheck.strategies.trajectories import GROUPS, LONG_RUN, NEW_RATE, Space, StepRecipe, essential_step_triggers
 
 from .explore import Attempt, Budget
 from .step_diagnose import diagnose_steps
@@ -49,8 +50,13 @@ class StepSearch:
     def attempts(self, dtype: str, budget: Budget) -> Iterator[Attempt]:
         fmt, seed = FORMATS[dtype], f"{budget.seed} {self.name} {dtype}"
         for recipe in step_recipes(self.space, fmt, seed, shares=self.subject.compiles, signatures=budget.signatures):
-            case = build_trajectory(self.triage.optimizer, fmt, recipe, self.conventions).case
-            yield Attempt(case, recipe.trigger.names, partial(shrink_steps, self.triage, self.space))
+
+            def drawn_with(seed: int, recipe: StepRecipe = recipe) -> Case:
+                return build_trajectory(self.triage.optimizer, fmt, replace(recipe, seed=seed), self.conventions).case
+
+            is_ordinary = recipe.trigger.stream is ORDINARY_STREAM and (recipe.trigger.steps or 0) <= LONG_RUN
+            shrink = partial(shrink_steps, self.triage, self.space)
+            yield Attempt(drawn_with(recipe.seed), recipe.trigger.names, shrink, drawn_with if is_ordinary else None)
 
     def essential_triggers(self, dtype: str) -> set[str]:
         return {name for each in essential_step_triggers(self.space, FORMATS[dtype]) for name in each.names}

@@ -1,18 +1,17 @@
-"""Judges a case, and tells new failures from known deviations and from those that the framework shares."""
+"""Judges a case, and tells new failures from those that have an excuse."""
 
 import gc
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
 from diffcheck.case import Case, Outcome, Unsupported
-from diffcheck.findings.deviation import Deviation
-from diffcheck.findings.finding import SHARED
+from diffcheck.findings.deviation import Deviation, is_numeric
 from diffcheck.frameworks.backends import why_unavailable
 from diffcheck.frameworks.gpu_errors import context
 from diffcheck.frameworks.paths import TANGENT_PATHS
@@ -20,19 +19,20 @@ from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.processors import HOST, Gpu, Processor
 from diffcheck.ops.declaration import CATALOGUE, Op
-from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.expectation import Expectation
-from diffcheck.oracle.judge import Repeats, Trial
+from diffcheck.oracle.judge import Repeats, Trial, summary
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.oracle.verdict import Kind, Mismatch, Status, Verdict
-from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.formats import FORMATS, Array
+
+from .excuses import Excuses, Grounds
+from .user_reference import in_expected_dtype, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
-
-SHARED_AT = 0.25  # of the allowance: the framework's own op is this far off too
 
 
 @contextmanager
@@ -47,8 +47,14 @@ def quietly() -> Iterator[None]:
 class Assessment:
     case: Case
     verdict: Verdict
-    errors: list[Mismatch] = field(default_factory=list)
-    excused: list[tuple[str, Mismatch]] = field(default_factory=list)  # by a deviation's name, or SHARED
+
+    @property
+    def errors(self) -> list[Mismatch]:
+        return self.verdict.mismatches
+
+    @property
+    def excused(self) -> list[tuple[str, Mismatch]]:
+        return self.verdict.excused
 
     def mismatches_of(self, excuse: str | None) -> tuple[Mismatch, ...]:
         """Those that this excuses, or without one the errors."""
@@ -61,9 +67,10 @@ class Triage:
     subject: Subject
     precision: Precision = STRICT
     deviations: Sequence[Deviation] = ()
-    baseline: Subject | None = None  # the framework's own op, beside a user's
+    baseline: Subject | None = None  # beside a user's function: the framework's own op, or their reference
     strict: bool = False
     dtypes: Sequence[str] = tuple(FORMATS)  # that the subject takes
+    has_own_reference: bool = False  # the op is a user's `Spec`, and the baseline its reference
 
     @cached_property
     def _repeats(self) -> Repeats:
@@ -101,80 +108,45 @@ class Triage:
         if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
-        excuses = _Excuses(self, case, expectation, trial.first)
-        assessment = excuses.sort(trial.judge(expectation.compare), GLANCE_SAMPLES)
-        is_new = assessment.errors and not any(each.key in reported for each in assessment.errors)
-        in_doubt = is_new or (assessment.verdict.closeness > 1 and not assessment.verdict.mismatches)
+        grounds = Grounds(self.op, self.subject, self.precision, self.deviations, self.baseline, self.has_own_reference)
+        excuses = Excuses(grounds, case)
+        if isinstance(expectation, Referenced) and not self.strict:
+            expectation.excuser = excuses.of_elements
+        verdict = self._judged(trial, expectation, excuses)
+        is_new = verdict.mismatches and not any(each.key in reported for each in verdict.mismatches)
+        in_doubt = is_new or (verdict.status is Status.UNDECIDED and verdict.has_doubts)
         if in_doubt and not quick and isinstance(expectation, Referenced):
-            expectation.samples = FULL_SAMPLES
-            assessment = excuses.sort(trial.judge(expectation.compare), FULL_SAMPLES)
-        return assessment
+            expectation.samples = excuses.samples = FULL_SAMPLES
+            verdict = self._judged(trial, expectation, excuses)
+        if self.has_own_reference and isinstance(expectation, Expectation) and isinstance(trial.first, Outcome):
+            truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
+            verdict.excused += unjudged_hazards(truth, trial.first, case, lambda: excuses.theirs)
+        return Assessment(case, verdict)
+
+    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
+        if isinstance(trial.first, Exception):
+            if isinstance(excuses.theirs, Unsupported):
+                return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
+            if _rightly_calls_it_singular(trial.first, expectation):
+                return Verdict(Status.UNDECIDED)
+
+        def compare(results: Mapping[str, Array | None]) -> Verdict:
+            if self.has_own_reference:
+                results = in_expected_dtype(results, expectation.case, lambda: excuses.theirs)
+            return expectation.compare(results)
+
+        verdict = trial.judge(compare)
+        if not self.strict:
+            verdict.excuse(lambda each: None if is_numeric(each) else excuses.of_failure(each, trial.first))
+        if self.has_own_reference and isinstance(trial.first, Exception) and verdict.status is Status.KNOWN:
+            verdict.status, verdict.reason = Status.UNSUPPORTED, f"the reference raises {summary(trial.first)}"
+        return verdict
 
 
-class _Excuses:
-    """What may excuse the failures of one case. Each is worked out once, and only when needed."""
-
-    def __init__(
-        self, triage: Triage, case: Case, expectation: Referenced | Consistency, ours: Outcome | Exception
-    ) -> None:
-        self._triage, self._case, self._expectation, self._ours = triage, case, expectation, ours
-        self._models: dict[tuple[str, str], Referenced] = {}
-
-    @cached_property
-    def _theirs(self) -> Outcome | Exception | None:
-        baseline = self._triage.baseline
-        if baseline is None or any(each.could_kill(baseline, self._case) for each in self._triage.deviations):
-            return None
-        return Trial(baseline, self._case).first
-
-    def sort(self, verdict: Verdict, samples: int) -> Assessment:
-        assessment = Assessment(self._case, verdict)
-        if isinstance(self._ours, Exception) and isinstance(self._theirs, Unsupported):
-            return Assessment(self._case, Verdict(Status.UNSUPPORTED, reason=str(self._theirs)))
-        if self._rightly_calls_it_singular():
-            return Assessment(self._case, Verdict(Status.UNDECIDED))
-        for mismatch in verdict.mismatches:
-            if not self._triage.strict and (excuse := self._excuse(mismatch, samples)):
-                assessment.excused.append((excuse, mismatch))
-            else:
-                assessment.errors.append(mismatch)
-        if verdict.mismatches:
-            verdict.status = Status.FAILED if assessment.errors else Status.KNOWN
-        return assessment
-
-    def _rightly_calls_it_singular(self) -> bool:
-        if "LinAlgError" not in type(self._ours).__name__ or not isinstance(self._expectation, Expectation):
-            return False
-        if not (allowance := self._expectation.allowance).truth:  # tangents have none at extreme scales
-            return True
-        allowance.complete()
-        return not all(np.isfinite(bounds + allowance.truth[slot]).all() for slot, bounds in allowance.bounds.items())
-
-    def _excuse(self, mismatch: Mismatch, samples: int) -> str | None:
-        op, unexplained, path = self._triage.op, mismatch.failing, self._triage.subject.path
-        covering = [
-            d for d in self._triage.deviations if path in d.paths and d.covers_mismatch(op, self._case, mismatch)
-        ]
-        if unmodelled := next((each for each in covering if each.excuses and each.excuses(mismatch)), None):
-            return unmodelled.name
-        if isinstance(self._ours, Exception):
-            return SHARED if type(self._theirs) is type(self._ours) else None
-        if mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or not isinstance(self._expectation, Referenced):
-            return None
-        modelled = [each for each in covering if each.has_model(op)]
-        # Two causes can meet in one element: a faulty algorithm, run in another deviation's arithmetic.
-        pairs = [(a, b) for a in modelled for b in modelled if a.ops[op.name] and b.arithmetic and not a.arithmetic]
-        for deviation, beside in [*((each, each) for each in modelled), *pairs]:
-            if (key := (deviation.name, beside.name)) not in self._models:
-                model = deviation.model(op, beside.model(op, self._triage.precision)[1])
-                self._models[key] = self._triage.expectation_of(*model, self._case)
-            self._models[key].samples = samples
-            # Only elements that are wrong even by the standard of the faulty algorithm remain.
-            left = self._models[key].compare(self._ours.results, only={mismatch.slot}).mismatches
-            if not left or not (unexplained := unexplained & left[0].failing).any():
-                return deviation.name
-        is_shared = (
-            isinstance(self._theirs, Outcome)
-            and self._expectation.closeness(mismatch, self._theirs.results) > SHARED_AT
-        )
-        return SHARED if is_shared else None
+def _rightly_calls_it_singular(error: Exception, expectation: Referenced | Consistency) -> bool:
+    if "LinAlgError" not in type(error).__name__ or not isinstance(expectation, Expectation):
+        return False
+    if not (allowance := expectation.allowance).truth:  # tangents have none at extreme scales
+        return True
+    allowance.complete()
+    return not all(np.isfinite(bounds + allowance.truth[slot]).all() for slot, bounds in allowance.bounds.items())

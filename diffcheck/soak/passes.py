@@ -48,7 +48,7 @@ def _native_pass(backend: str, params: Mapping[str, Array], ids: Array, targets:
 def _torch_pass(device: str, params: Mapping[str, Array], ids: Array, targets: Array) -> Tensors:
     import torch
 
-    from diffcheck.frameworks.torch_precision import gpu_precision
+    from diffcheck.frameworks.torch_modes import gpu_precision
 
     ops, place = _bindings("torch"), partial(torch.as_tensor, device=device)
     leaves = {name: place(each).requires_grad_() for name, each in params.items()}

@@ -62,6 +62,10 @@ class Collector:
             more = f" and {len(left) - _NAMED} more" * (len(left) > _NAMED)
             self._results.problems.append(f"No worker was left to run {', '.join(left[:_NAMED])}{more}.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        if self._results.checks and self._results.is_clean:
+            self._results.require_a_judged_case()
+            if self._results.problems:
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in [*self._results.notes, *self._results.messages(), *self._results.problems]:

@@ -15,7 +15,7 @@ from diffcheck.search.replay import replay_own
 
 
 class FixtureItem(pytest.Item):
-    """A stored case must not fail, except as a known deviation."""
+    """A stored case must pass, or fail only as a known deviation."""
 
     def runtest(self) -> None:
         try:
@@ -29,8 +29,8 @@ class FixtureItem(pytest.Item):
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         if replayed.status is Status.FAILED:
             pytest.fail(f"{replayed.finding}\n  replay: {replay_command(self.path)}", pytrace=False)
-        if replayed.status is Status.UNSUPPORTED:
-            pytest.skip(f"the case is {replayed.status} here")
+        if reason := replayed.why_no_verdict(stored):
+            (pytest.skip if replayed.status is Status.UNSUPPORTED else pytest.fail)(f"no verdict: {reason}")
 
     def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
         return excinfo.value.msg if isinstance(excinfo.value, pytest.fail.Exception) else super().repr_failure(excinfo)

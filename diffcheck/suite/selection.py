@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from diffcheck.errors import UsageError, require_known
+from diffcheck.errors import Exited, UsageError, exit_as_error, require_known
 from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
 from diffcheck.frameworks.paths import (
     PATH_NAMES,
@@ -69,7 +69,12 @@ def import_user_module(name: str) -> Any:
     if os.getcwd() not in sys.path:  # as `python -m` does, and a console script doesn't
         sys.path.insert(0, os.getcwd())
     try:
-        return importlib.import_module(name)
+        with exit_as_error():
+            return importlib.import_module(name)
+    except Exited as error:
+        raise UsageError(
+            f"Can't import {name!r}: {error}. Put a script's own code under `if __name__ == '__main__':`."
+        ) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise UsageError(f"Can't import {name!r} ({cause}). Give a module name that Python finds from here.") from error

@@ -1,4 +1,4 @@
-"""torch's switches for matmuls of reduced precision on a GPU."""
+"""torch's global switches, set as a check needs them whatever its caller has set."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +11,18 @@ def _switch(undo: ExitStack, owner: Any, name: str, value: bool) -> None:
     with suppress(RuntimeError):  # an old switch can't be read once the new ones have been set against it
         undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """Autograd on, and no autocast. A function that wants either otherwise can switch it inside itself."""
+    with ExitStack() as modes:
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.enable_grad())
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @contextmanager

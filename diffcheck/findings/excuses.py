@@ -1,0 +1,26 @@
+"""Why a failure is only a warning: a known deviation's name, or one of these."""
+
+from .known_deviations import DEVIATIONS
+from .known_step_deviations import STEP_DEVIATIONS
+
+SHARED = "shared with the framework"
+REFERENCE = "shared with the reference"
+REFERENCE_NAN = "the reference gives NaN"
+IMPRECISE = "imprecise"
+SAVED_LOGSUMEXP = "saved logsumexp"
+
+_MEANINGS = {
+    REFERENCE: "the reference itself does the same in this dtype. If the function should do better, mend both.",
+    REFERENCE_NAN: "the reference gives NaN although no input is NaN, so nothing was judged there. Guard against it "
+    "in both functions, or narrow the spec.",
+    IMPRECISE: "imprecise, but within a few roundoffs of the magnitudes that the op mixes, as FFT and Winograd "
+    "convolutions and chunked scans are.",
+    SAVED_LOGSUMEXP: "imprecise, as it is where probabilities are rebuilt from a saved logsumexp, whose rounding "
+    "grows with the logits.",
+}
+
+
+def explanation(excuse: str) -> str:
+    if known := next((each for each in (*DEVIATIONS, *STEP_DEVIATIONS) if each.name == excuse), None):
+        return f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
+    return _MEANINGS.get(excuse, excuse)

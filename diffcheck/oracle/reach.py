@@ -1,0 +1,80 @@
+"""The values that a model of a fault can give, element by element."""
+
+import numpy as np
+
+from diffcheck.strategies.formats import Array
+
+from .allowance import CONSTANT, FAILS_AT, Allowance
+from .comparison import Comparison
+
+_WRONG_AT = 0.5  # of the sound allowance: twice as far as a sound sample strays
+
+
+class _Span:
+    """The least and the greatest finite value seen."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.low, self.high = np.full(shape, np.nan), np.full(shape, np.nan)
+
+    def add(self, values: Array) -> None:
+        finite = np.where(np.isfinite(values), values, np.nan)
+        self.low, self.high = np.fmin(self.low, finite), np.fmax(self.high, finite)
+
+    @property
+    def width(self) -> Array:
+        return np.asarray(np.nan_to_num(self.high - self.low, posinf=np.inf))
+
+
+class Reach:
+    """Grows as samples of the model are drawn.
+
+    A sample marks an overflow with NaN, which says where it happens but not what comes of it. So such a sample is drawn
+    again with real infinities: that is how a norm whose squares overflow turns out to give 0.
+    """
+
+    def __init__(self, model: Allowance) -> None:
+        self._model, self._samples = model, 0
+        self._seen = {slot: _Span(truth.shape) for slot, truth in model.truth.items()}
+        self._rounded = {slot: _Span(truth.shape) for slot, truth in model.truth.items()}  # without overflows
+        self._breaks = {slot: np.zeros(truth.shape, bool) for slot, truth in model.truth.items()}
+        for slot, truth in model.truth.items():
+            self._see(slot, truth)
+
+    def _see(self, slot: str, values: Array) -> None:
+        self._seen[slot].add(values)
+        self._breaks[slot] = self._breaks[slot] | ~(np.abs(values) <= self._model.fmt.max)
+
+    def _draw(self) -> None:
+        for slot, values in self._model.draw(self._samples).items():
+            self._see(slot, values)
+            self._rounded[slot].add(values)
+        if self._model.overflowed:
+            for slot, values in self._model.draw(self._samples, keeps_infinities=True).items():
+                self._see(slot, values)
+        self._samples += 1
+
+    def _contains(self, sound: Comparison, widths: float, allowances: float) -> Array:
+        seen, breaks = self._seen[sound.slot], self._breaks[sound.slot]
+        strays = np.fmax(np.abs(seen.low - sound.expected), np.abs(seen.high - sound.expected))
+        is_wrong = breaks | (strays > _WRONG_AT * sound.bounds)
+        slack = widths * self._rounded[sound.slot].width
+        slack = slack + allowances * np.maximum(self._model.bounds[sound.slot], sound.bounds)
+        is_near = (sound.got >= seen.low - slack) & (sound.got <= seen.high + slack)
+        return np.asarray(np.where(np.isfinite(sound.got), is_wrong & is_near, breaks))
+
+    def explains(self, sound: Comparison, wanted: Array, samples: int) -> Array:
+        """Where the model is wrong too, and in the same way. Samples are drawn until all that is `wanted` is so."""
+        if sound.slot not in self._seen:
+            return np.asarray(False)
+        # Noise round the truth is thus allowed CONSTANT times its largest deviation, as in the sound allowance.
+        widths = (CONSTANT - 1) / 2
+        while (wanted & ~(explained := self._contains(sound, widths, 1))).any() and self._samples < samples:
+            for _ in range(min(1 + self._samples // 3, samples - self._samples)):
+                self._draw()
+        return explained
+
+    def leaves_in_doubt(self, sound: Comparison) -> Array:
+        """Where a value isn't explained, but would not fail by the model's standard either."""
+        if sound.slot not in self._seen:
+            return np.asarray(False)
+        return np.asarray(self._breaks[sound.slot] | self._contains(sound, CONSTANT * FAILS_AT, FAILS_AT))

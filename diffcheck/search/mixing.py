@@ -1,0 +1,116 @@
+"""Tells an imprecise result from a wrong one.
+
+An FFT convolution or a chunked scan rounds at the size of all that it mixes, not at that of each element. Which results
+mix elements is found by probing the reference on a small case.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from diffcheck.case import Case, gradient_slot, is_gradient
+from diffcheck.errors import UsageError
+from diffcheck.native.namespace import Namespace
+from diffcheck.ops.declaration import CATALOGUE, Op
+from diffcheck.oracle.allowance import Results, evaluate, widen
+from diffcheck.oracle.blocks import is_large, is_row
+from diffcheck.oracle.comparison import Comparison
+from diffcheck.oracle.expectation import Expectation
+from diffcheck.strategies.domain import is_batch
+from diffcheck.strategies.formats import Array, is_float
+from diffcheck.strategies.spec import SpecError
+from diffcheck.strategies.triggers import Extent, Trigger
+
+from .generate import ordinary_case
+
+_GROUPS = 8  # of an array's elements, nudged in turn
+_NUDGE, _VISIBLE = 1e-6, 1e-12
+
+
+@dataclass(frozen=True)
+class _Mixing:
+    results: frozenset[str] = frozenset()  # those in which an element depends on several of one array
+    linear: frozenset[str] = frozenset()  # the arrays that are mixed so, and in which the op is linear
+
+
+def _differs(first: Array, second: Array) -> Array:
+    return np.asarray(np.abs(first - second) > _VISIBLE * np.abs(first).max(initial=0, where=np.isfinite(first)))
+
+
+def _is_linear(run: Callable[[Array], Results], values: Array) -> bool:
+    other = -1.7 * np.flip(values) + 0.3
+    ends, middle = (run(values), run(other)), run((values + other) / 2)
+    halfway = {slot: (ends[0][slot] + ends[1][slot]) / 2 for slot in middle if not is_gradient(slot)}
+    return all(np.isfinite(each).all() and not _differs(each, middle[slot]).any() for slot, each in halfway.items())
+
+
+def _probe(op: Op, case: Case) -> _Mixing:
+    rng, usual = np.random.default_rng(0), evaluate(op, case, Namespace())
+    results, linear = set[str](), set[str]()
+    for name, values in ((name, array) for name, array in case.arrays.items() if is_float(array)):
+
+        def run(changed: Array, name: str = name) -> Results:
+            return evaluate(op, case.with_array(name, np.asarray(changed)), Namespace())
+
+        groups = rng.permutation(values.size).reshape(values.shape) % _GROUPS
+        nudged = [run(values * (1 - _NUDGE * (groups == group) * rng.random(values.shape))) for group in range(_GROUPS)]
+        sources = {slot: np.max(sum(_differs(usual[slot], each[slot]) for each in nudged), initial=0) for slot in usual}
+        is_linear = name not in case.inputs or _is_linear(run, values)
+        # A gated activation reads two halves of one array, and is elementwise all the same.
+        mixed = {slot for slot, count in sources.items() if count >= (2 if is_linear else 3)}
+        results |= mixed
+        if mixed and is_linear:
+            linear.add(name)
+    return _Mixing(frozenset(results), frozenset(linear))
+
+
+@lru_cache(maxsize=256)
+def _mixing(op: Op, options: tuple[tuple[str, Any], ...]) -> _Mixing:
+    # An FFT mixes a whole row even where a limit leaves the kernel a single tap.
+    declared = CATALOGUE.get(op.name)
+    domain = declared.domain if declared is not None and declared.reference is op.reference else op.domain
+    fixed = {name: (value,) for name, value in options if isinstance(domain.options[name], Sequence)}
+    op = replace(op, domain=replace(domain, options={**domain.options, **fixed}))
+    try:
+        trigger = Trigger(Extent("square"), ids="same")
+        return _probe(op, ordinary_case(op, "float64", gradients=op.knows == "gradients", trigger=trigger))
+    except (UsageError, SpecError):  # the reference refuses the probe, so nothing is known to mix
+        return _Mixing()
+
+
+def _row_shapes(op: Op, case: Case) -> Mapping[str, tuple[int, ...]]:
+    """The leading sizes of each input along which its slices don't affect each other."""
+    shapes = {}
+    for each in op.domain.inputs:
+        shape = case.inputs[each.name].shape
+        labels = (str(dim[0]) for dim in op.domain.axes(each, len(shape), case.options))
+        shapes[each.name] = shape[: len(list(itertools.takewhile(lambda x: is_batch(x) or is_row(op, x), labels)))]
+    return shapes
+
+
+def _largest_by_row(values: Array, rows: tuple[int, ...]) -> Array:
+    sizes = np.abs(np.asarray(widen(values), np.float64))
+    axes = tuple(range(len(rows) if values.shape[: len(rows)] == rows else 0, values.ndim))
+    return np.array(np.broadcast_to(sizes.max(axes, keepdims=True, initial=0, where=np.isfinite(sizes)), values.shape))
+
+
+def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -> Array | None:
+    """For each element of a result, how large the numbers are that its row mixes. None if it mixes none."""
+    case, slot = expectation.case, comparison.slot
+    mixing = _mixing(op, tuple(case.options.items()))
+    if slot not in mixing.results:
+        return None
+    rows = _row_shapes(op, case)
+    leading = rows[op.domain.inputs[0].name]
+    own_rows = next((shape for name, shape in rows.items() if gradient_slot(name) == slot), leading)
+    magnitudes = _largest_by_row(comparison.expected, own_rows)
+    if not is_large(op, case):
+        masked = {each.name for each in op.domain.inputs if each.kind == "logits"}  # a mask of -1e9 is not mixed in
+        for name in mixing.linear.intersection(case.arrays) - masked:
+            case = case.with_array(name, _largest_by_row(case.arrays[name], rows.get(name, leading)))
+        magnitudes = np.maximum(magnitudes, _largest_by_row(evaluate(op, case, Namespace())[slot], own_rows))
+    return magnitudes
