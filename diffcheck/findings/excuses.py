@@ -1,13 +1,13 @@
 """Why a failure is only a warning: a known deviation's name, or one of these."""
 
+from diffcheck.oracle.verdict import IMPRECISE, SAVED_LOGSUMEXP
+
 from .known_deviations import DEVIATIONS
 from .known_step_deviations import STEP_DEVIATIONS
 
 SHARED = "shared with the framework"
 REFERENCE = "shared with the reference"
 REFERENCE_NAN = "the reference gives NaN"
-IMPRECISE = "imprecise"
-SAVED_LOGSUMEXP = "saved logsumexp"
 
 _MEANINGS = {
     REFERENCE: "the reference itself does the same in this dtype. If the function should do better, mend both.",

@@ -112,7 +112,7 @@ class Rounder:
 
     def _headroom(self, most: float) -> float:
         """Where an overflow's symptom is wanted, samples overflow at different points: so do kernels."""
-        return float(most ** (self.sample % 4 / 3)) if self.precision.keeps_infinities else most
+        return float(most ** (self.sample // 4 % 3 / 2)) if self.precision.keeps_infinities else most
 
     def lead_with(self, upstream: Tensor) -> None:
         self._damping[upstream.shape] = self.xp.where(upstream == 0, 1, self.xp.minimum(self.xp.abs(upstream), 1))

@@ -276,7 +276,8 @@ class Expectation:
             verdict.status, verdict.has_doubts = Status.UNDECIDED, True
         elif error.unjudged.any() and verdict.status is Status.PASSED:
             verdict.status = Status.OUT_OF_RANGE if self.allowance.overflowed else Status.UNDECIDED
-        if error.kind is Kind.VALUE and (np.abs(error.expected) > FAILS_AT * error.bounds).any():
+        is_telling = np.abs(error.expected) > FAILS_AT * error.bounds
+        if error.kind is Kind.VALUE and (is_telling if worst <= 1 else is_telling & (error.ratios <= 1)).any():
             verdict.exercised.add(slot)
         verdict.has_evidence = verdict.has_evidence or error.has_evidence
         if worst <= 1 and slot in self.subgradients:

@@ -19,6 +19,7 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
+IMPRECISE, SAVED_LOGSUMEXP = "imprecise", "saved logsumexp"
 JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
 _WORST_FIRST = (Status.FAILED, Status.KNOWN, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
 
@@ -70,14 +71,16 @@ class Verdict:
     worst: tuple[float, float] | None = None  # that error and its allowance, relative to the right value
     samples: int = 0  # of simulated rounding that it took
     compared: set[str] = field(default_factory=set)  # the outputs and gradients
-    exercised: set[str] = field(default_factory=set)  # slots where an all-zero answer would have failed
+    exercised: set[str] = field(default_factory=set)  # slots with a right element where 0 would have failed
     conventions: set[str] = field(default_factory=set)  # which subgradient was chosen at a kink
     reason: str = ""  # why it is unsupported
 
     def settle(self) -> None:
-        """Failures decide the status, and then excuses."""
-        if self.mismatches or self.excused:
-            self.status = Status.FAILED if self.mismatches else Status.KNOWN
+        """Failures decide the status, and then excuses. A case that is merely imprecise has been judged, and passes."""
+        if self.mismatches:
+            self.status = Status.FAILED
+        elif any(excuse not in (IMPRECISE, SAVED_LOGSUMEXP) for excuse, _ in self.excused):
+            self.status = Status.KNOWN
 
     def excuse(self, excuse_of: Callable[[Mismatch], str | None]) -> None:
         """Sets aside the mismatches that have an excuse as a whole."""

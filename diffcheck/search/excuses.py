@@ -9,7 +9,7 @@ import numpy as np
 
 from diffcheck.case import Case, Outcome, is_tangent
 from diffcheck.findings.deviation import Deviation
-from diffcheck.findings.excuses import IMPRECISE, REFERENCE, SAVED_LOGSUMEXP, SHARED
+from diffcheck.findings.excuses import REFERENCE, SHARED
 from diffcheck.frameworks.subject import Subject
 from diffcheck.native.precision import Precision
 from diffcheck.native.rounding import HEADROOM
@@ -18,7 +18,7 @@ from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial, summary
-from diffcheck.oracle.verdict import Kind, Mismatch
+from diffcheck.oracle.verdict import IMPRECISE, SAVED_LOGSUMEXP, Kind, Mismatch
 from diffcheck.strategies.formats import Array
 
 from .mixing import mixed_magnitudes

@@ -209,8 +209,10 @@ class _Exploration:
         self._check.add(attempt.case, attempt.triggers, verdict)
         self.refusal = verdict.reason or self.refusal
         self._compared |= verdict.compared
-        is_evidence = not self._is_users or not (verdict.status is Status.KNOWN or verdict.has_doubts)
-        self._exercised |= verdict.exercised if is_evidence else set()
+        if verdict.status is Status.KNOWN:
+            self._exercised |= set() if self._is_users else verdict.compared
+        elif not verdict.has_doubts:
+            self._exercised |= verdict.exercised
         for excuse, _ in assessment.excused:
             rivals = (self.smallest.get(excuse, assessment), assessment)
             self.smallest[excuse] = min(rivals, key=lambda each: case_size(each.case))

@@ -5,8 +5,9 @@ mix elements is found by probing the reference on a small case.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -31,10 +32,8 @@ _GROUPS = 8  # of an array's elements, nudged in turn
 _NUDGE, _VISIBLE = 1e-6, 1e-12
 
 
-@dataclass(frozen=True)
-class _Mixing:
-    results: frozenset[str] = frozenset()  # those in which an element depends on several of one array
-    linear: frozenset[str] = frozenset()  # the arrays that are mixed so, and in which the op is linear
+# For each result in which an element depends on several of one array: the arrays that it mixes so, and is linear in.
+_Mixing = dict[str, set[str]]
 
 
 def _differs(first: Array, second: Array) -> Array:
@@ -50,7 +49,7 @@ def _is_linear(run: Callable[[Array], Results], values: Array) -> bool:
 
 def _probe(op: Op, case: Case) -> _Mixing:
     rng, usual = np.random.default_rng(0), evaluate(op, case, Namespace())
-    results, linear = set[str](), set[str]()
+    mixing: _Mixing = {}
     for name, values in ((name, array) for name, array in case.arrays.items() if is_float(array)):
 
         def run(changed: Array, name: str = name) -> Results:
@@ -61,11 +60,13 @@ def _probe(op: Op, case: Case) -> _Mixing:
         sources = {slot: np.max(sum(_differs(usual[slot], each[slot]) for each in nudged), initial=0) for slot in usual}
         is_linear = name not in case.inputs or _is_linear(run, values)
         # A gated activation reads two halves of one array, and is elementwise all the same.
-        mixed = {slot for slot, count in sources.items() if count >= (2 if is_linear else 3)}
-        results |= mixed
-        if mixed and is_linear:
-            linear.add(name)
-    return _Mixing(frozenset(results), frozenset(linear))
+        mixed = [slot for slot, count in sources.items() if count >= (2 if is_linear else 3)]
+        for slot in mixed:
+            mixing.setdefault(slot, set()).update([name] if is_linear else [])
+        if is_linear and name in case.differentiable and not all(map(is_gradient, mixed)):
+            # The backward of a linear map is the same kernel transposed, even where each window has its own elements.
+            mixing.setdefault(gradient_slot(name), set()).update(case.arrays.keys() - case.inputs.keys())
+    return mixing
 
 
 @lru_cache(maxsize=256)
@@ -79,7 +80,7 @@ def _mixing(op: Op, options: tuple[tuple[str, Any], ...]) -> _Mixing:
         trigger = Trigger(Extent("square"), ids="same")
         return _probe(op, ordinary_case(op, "float64", gradients=op.knows == "gradients", trigger=trigger))
     except (UsageError, SpecError):  # the reference refuses the probe, so nothing is known to mix
-        return _Mixing()
+        return {}
 
 
 def _row_shapes(op: Op, case: Case) -> Mapping[str, tuple[int, ...]]:
@@ -102,15 +103,21 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
     """For each element of a result, how large the numbers are that its row mixes. None if it mixes none."""
     case, slot = expectation.case, comparison.slot
     mixing = _mixing(op, tuple(case.options.items()))
-    if slot not in mixing.results:
+    if slot not in mixing:
         return None
     rows = _row_shapes(op, case)
     leading = rows[op.domain.inputs[0].name]
     own_rows = next((shape for name, shape in rows.items() if gradient_slot(name) == slot), leading)
     magnitudes = _largest_by_row(comparison.expected, own_rows)
-    if not is_large(op, case):
-        masked = {each.name for each in op.domain.inputs if each.kind == "logits"}  # a mask of -1e9 is not mixed in
-        for name in mixing.linear.intersection(case.arrays) - masked:
-            case = case.with_array(name, _largest_by_row(case.arrays[name], rows.get(name, leading)))
-        magnitudes = np.maximum(magnitudes, _largest_by_row(evaluate(op, case, Namespace())[slot], own_rows))
-    return magnitudes
+    masked = {each.name for each in op.domain.inputs if each.kind == "logits"}  # a mask of -1e9 is not mixed in
+    names = sorted(mixing[slot].intersection(case.arrays) - masked)
+    if not names or is_large(op, case):
+        return magnitudes
+    filled = emptied = case
+    for name in names:
+        filled = filled.with_array(name, _largest_by_row(case.arrays[name], rows.get(name, leading)))
+        emptied = emptied.with_array(name, np.zeros(case.arrays[name].shape))
+    most, none = (evaluate(op, each, Namespace())[slot] for each in (filled, emptied))
+    if np.array_equal(most, none):  # no term reaches the result, as where every window lies in the padding
+        most = most + math.prod(filled.arrays[name].max(initial=0) for name in names)
+    return np.maximum(magnitudes, _largest_by_row(most, own_rows))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.native.simulator import active_rounder
 from diffcheck.ops import (
     norms,
     reductions,
@@ -12,11 +13,26 @@ from diffcheck.ops import (
 from diffcheck.ops.declaration import Reference, Rule, unbroadcast
 
 
+def _scaled_by(xp: Namespace, spread: Tensor, inverse: Tensor, centre: bool) -> Rule:
+    unit = spread * inverse
+
+    def vjp(g: Tensor) -> Tensor:
+        centred = g - xp.mean(g, -1, keepdims=True) if centre else g
+        return (centred - unit * xp.mean(g * unit, -1, keepdims=True)) * inverse
+
+    return unit, vjp
+
+
 def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mean: bool = False) -> Rule:
     def mean(values: Tensor) -> Tensor:
         return xp.mean(values, -1, keepdims=True)
 
     spread = x - mean(x) if centre else x
+    if (rounder := active_rounder()) is not None and rounder.precision.keeps_infinities:
+        # What comes of an overflow depends on the formula. These are the two that don't always make NaN of it.
+        squares_mean = False
+        if rounder.sample % 2 == 0:
+            return _scaled_by(xp, spread, 1 / xp.sqrt(mean(spread * spread) + eps), centre)
     # Welford's algorithm starts from a mean of 0, and so squares the first value, with weight 0.
     inverse = 1 / xp.sqrt(mean(spread * spread) + eps + (0 * mean(x * x) if squares_mean else 0))
 
@@ -53,9 +69,7 @@ def _saving_the_inverse(xp: Namespace, x: Tensor, eps: float, centre: bool) -> R
 def _one_pass(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     middle = xp.mean(x, -1, keepdims=True)
     variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
-    inverse = 1 / xp.sqrt(xp.maximum(variance, 0) + eps)
-    unit = (x - middle) * inverse
-    return unit, lambda g: (g - xp.mean(g, -1, keepdims=True) - unit * xp.mean(g * unit, -1, keepdims=True)) * inverse
+    return _scaled_by(xp, x - middle, 1 / xp.sqrt(xp.maximum(variance, 0) + eps), True)
 
 
 def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: Any) -> Rule:
