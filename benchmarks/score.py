@@ -18,7 +18,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import peers
 from corpus import ENTRIES
 
-import diffcheck
 from diffcheck.search.triage import quietly
 
 PEERS = {
@@ -31,15 +30,14 @@ PEERS = {
 def run_one(job):
     index, framework, bug, seed, tool = job
     entry, size = ENTRIES[index], None
-    function = entry.build(framework, bug)
     start = time.perf_counter()
     if tool == "diffcheck":
-        report = diffcheck.check(function, entry.like, framework=framework, seed=seed)
-        flagged = bool(report.findings) if bug else not report.ok
+        report = entry.check(framework, bug, seed)
+        flagged = entry.is_judged_rightly(report, bug) == bug
         size = sum(array.size for array in report.findings[0].case.args) if report.findings else None
     else:
         with quietly():
-            flagged = PEERS[tool](function, entry.like, framework, seed)
+            flagged = PEERS[tool](entry.build(framework, bug), entry.like, framework, seed)
     return job, flagged, time.perf_counter() - start, size
 
 

@@ -6,6 +6,9 @@ import cupy_stand_in
 import pytest
 from hypothesis import settings
 
+from diffcheck.findings import fixture
+from diffcheck.findings.known_deviations import DEVIATIONS
+from diffcheck.search.replay import replay_own
 from diffcheck.search.triage import quietly
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,6 +29,19 @@ def torch():
 @pytest.fixture
 def jax():
     return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def live():
+    """For a test that shows a real fault of a framework. It has nothing to show once that is fixed upstream."""
+
+    def require(name):
+        deviation = next(each for each in DEVIATIONS if each.name == name)
+        pytest.importorskip(deviation.backend)
+        if replay_own(fixture.load(deviation.fixture), deviation.fixture, strict=True).finding is None:
+            pytest.skip(f"{name} doesn't reproduce with this version or processor")
+
+    return require
 
 
 @pytest.fixture

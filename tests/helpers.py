@@ -61,3 +61,11 @@ def softmax(x):
 def naive_softmax(x):
     y = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
     return y, lambda g: y * (g - (g * y).sum(-1, keepdims=True))
+
+
+def with_gradient(x, change):
+    """The torch tensor x itself, whose gradient goes through `change`."""
+    same = x.clone()
+    if same.requires_grad:
+        same.register_hook(lambda g: change(g.float()).to(g.dtype))
+    return same

@@ -96,7 +96,9 @@ def test_numpy_with_a_separate_backward_or_none():
     assert "gradients" in check(np.tanh, "tanh", framework="numpy", **QUICK).not_tested
 
 
-def test_a_failure_that_the_framework_shares_is_a_warning_unless_strict(torch):
+def test_a_failure_that_the_framework_shares_is_a_warning_unless_strict(torch, live):
+    live("torch-backward-from-rounded-logsumexp")
+
     def logsumexp(x):
         return torch.logsumexp(x, -1)
 
@@ -105,7 +107,8 @@ def test_a_failure_that_the_framework_shares_is_a_warning_unless_strict(torch):
     assert not check(logsumexp, "logsumexp", strict=True, **QUICK).ok
 
 
-def test_sharing_needs_no_known_deviation_and_hides_no_other_failure(torch, monkeypatch):
+def test_sharing_needs_no_known_deviation_and_hides_no_other_failure(torch, live, monkeypatch):
+    live("torch-backward-from-rounded-logsumexp")
     monkeypatch.setattr("diffcheck.own.prepare.deviations_for", lambda op, backend, is_users: [])
     report = check(lambda x: torch.logsumexp(x, -1), "logsumexp", **QUICK)
     assert report.ok and "shared with the framework" in str(report)
@@ -176,3 +179,23 @@ def test_a_users_op_joins_the_catalogue(tmp_path, cli):
 def test_misuse_is_an_error_and_never_a_finding(function, like, settings, message):
     with pytest.raises(UsageError, match=message):
         check(function, like, **settings)
+
+
+@pytest.mark.parametrize("mode", ["inference_mode", "no_grad", "autocast"])
+def test_the_callers_modes_of_torch_change_nothing(mode, torch):
+    def matmul(a, b):
+        return torch.matmul(a, b)
+
+    with torch.autocast("cpu") if mode == "autocast" else getattr(torch, mode)():
+        for like in ("matmul", diffcheck.Spec("a[M, K], b[K, N]", matmul)):
+            report = check(matmul, like, **QUICK)
+            assert report.ok and not report.warnings and "gradients" not in str(report), report
+            assert check(lambda a, b: matmul(a, b.detach()), like, **QUICK).findings
+        assert diffcheck.check_optimizer(lambda params, lr: torch.optim.SGD(params, lr), "sgd", **QUICK).ok
+        assert torch.is_autocast_enabled("cpu") == (mode == "autocast")
+        assert torch.is_grad_enabled() == (mode == "autocast")
+
+
+@pytest.mark.parametrize("timeout", [1e9, float("inf")])
+def test_a_timeout_may_be_endless(timeout):
+    assert check(np.tanh, "tanh", framework="numpy", isolate=True, timeout=timeout, **QUICK).ok

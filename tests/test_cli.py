@@ -81,7 +81,8 @@ def test_a_finding_is_printed_saved_and_replayed_by_the_printed_command(cli, tmp
     assert (cli(*command).returncode, cli(*command, FIXED="1").returncode) == (1, 0)
 
 
-def test_strict_shows_a_known_deviation_with_the_other_backends_beside_it(cli, torch):
+def test_strict_shows_a_known_deviation_with_the_other_backends_beside_it(cli, live):
+    live("torch-half-precision-accumulator")
     arguments = ("run", "embedding", "--backends=torch", "--dtypes=bfloat16", "-n0", "--examples=40")
     assert cli(*arguments).returncode == 0
     result = cli(*arguments, "--strict")

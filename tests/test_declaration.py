@@ -113,3 +113,26 @@ def test_only_a_matrix_that_is_as_good_as_singular_may_be_called_so():
     settings = {"framework": "numpy", "dtypes": ["float32"], "examples": 60}
     assert diffcheck.check(lambda a, b: np.linalg.solve(a, b), "solve", **settings).ok
     assert "crashes with LinAlgError" in str(diffcheck.check(picky, "solve", **settings).findings[0])
+
+
+@pytest.mark.parametrize("requires", [lambda N: N >= 2, lambda n: n >= 2], ids=["dimension", "option"])
+@pytest.mark.parametrize("names_it", [True, False])
+def test_a_size_option_follows_a_dimension_that_had_to_grow(requires, names_it, monkeypatch):
+    monkeypatch.setitem(CATALOGUE, "scaled", None)  # so that it is removed afterwards
+    del CATALOGUE["scaled"]
+
+    @diffcheck.op("x[M, N]", n=diffcheck.SizeOf("N"), requires=requires)
+    def scaled(xp, x, n):
+        assert n == x.shape[1] >= 2
+        return x / n, lambda g: g / n
+
+    kernel = (lambda x, n: x / n) if names_it else (lambda x: x / x.shape[1])
+    assert diffcheck.check(kernel, "scaled", framework="numpy", dtypes="float32").ok
+    assert diffcheck.check(lambda x, n: x, "scaled", framework="numpy").findings[0].case.options == {"n": 2}
+
+
+def test_a_requirement_that_can_not_be_asked_is_an_error_and_no_hang():
+    with pytest.raises(diffcheck.UsageError, match="chosen after the shapes"):
+        make_domain("x[N]", {"k": diffcheck.FromShape(lambda shape: [1])}, requires=lambda N, k: k <= N)
+    with pytest.raises(ZeroDivisionError):
+        next(recipes(make_domain("x[N]", {}, requires=lambda N: N / 0), FORMATS["float32"], "", 1))

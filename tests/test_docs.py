@@ -29,7 +29,9 @@ def test_the_readme_shows_what_its_example_prints(python, tmp_path, torch):
     assert python("example.py").stdout == shown
 
 
-def test_the_manual_shows_a_finding_as_it_is_printed(cli, torch, jax):
+def test_the_manual_shows_a_finding_as_it_is_printed(cli, live):
+    live("torch-half-precision-accumulator")
+    live("jax-half-precision-accumulator")
     page = (ROOT / "docs" / "running.md").read_text()
     command, shown = re.search(r"```\n\$ diffcheck (.*?)\n(.*?)```", page, re.DOTALL).groups()
     assert shown in cli(*shlex.split(command)).stdout

@@ -155,8 +155,8 @@ def test_a_known_crash_does_not_mask_another_on_its_very_case(monkeypatch):
         ("jax", "hypot", "float16", "jax-division-derivative-squares"),
     ],
 )
-def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, op, dtype, deviation):
-    pytest.importorskip(backend)
+def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, op, dtype, deviation, live):
+    live(deviation)
     check = explore(own_triage(CATALOGUE[op], backend, "cpu"), dtype, Budget(100, signatures=2))
     assert deviation in check.excused
     assert (check.cases, check.findings) == (100, [])
@@ -209,7 +209,8 @@ def test_the_reference_has_the_right_value(case, slot, right):
     "name",
     ["torch-group-norm-one-pass-variance", "torch-half-precision-accumulator", "jax-norm-powers-leave-the-range"],
 )
-def test_the_repro_of_a_framework_fault_runs_without_diffcheck(name, tmp_path, python):
+def test_the_repro_of_a_framework_fault_runs_without_diffcheck(name, tmp_path, python, live):
+    live(name)
     triage, case = triage_and_case(next(each for each in DEVIATIONS if each.name == name))
     finding = replay_case(replace(triage, strict=True), case).finding
     result = python("-c", WITHOUT_DIFFCHECK, finding.save(tmp_path).with_suffix(".py"))

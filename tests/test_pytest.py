@@ -50,7 +50,8 @@ def test_the_plugin_loads_nothing_heavy_and_claims_no_common_option(pytester):
     pytester.runpytest_subprocess("--seed=1").assert_outcomes(passed=1)
 
 
-def test_files_in_regressions_are_tests(pytester, torch):
+def test_files_in_regressions_are_tests(pytester, live):
+    live("torch-half-precision-accumulator")
     pytester.makeconftest('pytest_plugins = ["diffcheck.suite.plugin"]')
     folder = pytester.mkdir("regressions")
     shutil.copy(next(each.fixture for each in DEVIATIONS if each.name == "torch-half-precision-accumulator"), folder)

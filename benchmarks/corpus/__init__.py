@@ -1,16 +1,28 @@
 """Faulty kernels with their repaired twins, and sound kernels that are built unlike the references."""
 
-from . import faults_formula, faults_heads, faults_layers, faults_memory, faults_numerics, faults_shape, sound
+from . import (
+    faults_excusable,
+    faults_formula,
+    faults_heads,
+    faults_layers,
+    faults_memory,
+    faults_numerics,
+    faults_shape,
+    imprecise,
+    sound,
+)
 from .kit import ENTRIES, Entry
 
 __all__ = [
     "ENTRIES",
     "Entry",
+    "faults_excusable",
     "faults_formula",
     "faults_heads",
     "faults_layers",
     "faults_memory",
     "faults_numerics",
     "faults_shape",
+    "imprecise",
     "sound",
 ]

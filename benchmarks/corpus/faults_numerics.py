@@ -108,14 +108,6 @@ def layer_norm_variance_in_one_pass(xp, bug, x, weight, bias, eps):
     return (x - mean) * inverse * weight + bias, parts.layer_norm_backward(xp, (x - mean) * inverse, inverse, weight)
 
 
-@entry("cross_entropy", CANCELLATION)
-def cross_entropy_backward_from_a_rounded_logsumexp(xp, bug, logits, target):
-    top, hot = keep(xp.max, logits), parts.is_target(xp, logits, target)
-    log_sum = xp.log(keep(xp.sum, xp.exp(logits - top)))
-    logs = logits - (top + log_sum) if bug else logits - top - log_sum
-    return -xp.sum(xp.where(hot, logs, 0)) / len(target), lambda g: (xp.exp(logs) - 1.0 * hot) * (g / len(target))
-
-
 @entry("softplus", CANCELLATION)
 def softplus_gradient_from_its_output(xp, bug, x):
     y = xp.logaddexp(x, xp.zeros_like(x))

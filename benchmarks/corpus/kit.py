@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
 
+import diffcheck
+
 _SHARED = """abs clip cumsum exp expm1 log log1p logaddexp maximum mean minimum moveaxis ones_like sqrt stack sum tanh
 where zeros_like"""
 
@@ -85,10 +87,20 @@ class Entry:
     autodiff: bool
     widens: bool  # half types are cast to float32 on the way in, and back on the way out
     needs: int  # the fewest input elements that can show the fault, where that is over 8
+    settings: dict  # for `check`, where the kernel exists in one dtype or size only
+    warns: str | None  # of a sound kernel: words that one of its warnings must have
 
     @property
     def name(self):
         return self.kernel.__name__
+
+    def check(self, framework, bug, seed):
+        return diffcheck.check(self.build(framework, bug), self.like, framework=framework, seed=seed, **self.settings)
+
+    def is_judged_rightly(self, report, bug):
+        if bug:
+            return bool(report.findings)
+        return report.ok and (self.warns is None or any(self.warns in str(each) for each in report.warnings))
 
     def build(self, framework, bug=False):
         xp = namespace(framework)
@@ -120,9 +132,9 @@ class Entry:
 ENTRIES = []
 
 
-def entry(like, kind=None, *, jax=False, autodiff=False, widens=True, needs=0):
+def entry(like, kind=None, *, jax=False, autodiff=False, widens=True, needs=0, warns=None, **settings):
     def register(kernel):
-        ENTRIES.append(Entry(kernel, like, kind, ("torch", "jax")[: 1 + jax], autodiff, widens, needs))
+        ENTRIES.append(Entry(kernel, like, kind, ("torch", "jax")[: 1 + jax], autodiff, widens, needs, settings, warns))
         return kernel
 
     return register

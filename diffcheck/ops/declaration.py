@@ -130,6 +130,8 @@ def make_domain(
     domain = Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced, requires=requires)
     for name in domain.constrained:
         require_known("dimension or option", name, [*dims, *options])
+        if isinstance(options.get(name), FromShape):
+            raise UsageError(f"requires can't name {name}, which is chosen after the shapes. Narrow its choices instead.")
     return domain
 
 

@@ -133,7 +133,7 @@ def deal(dealer: Dealer, builders: Sequence[Callable[[st.DrawFn], T]]) -> list[T
             dealer.start_over()
             try:
                 values.append(build(draw))
-            except ValueError as error:  # Hypothesis would try to shrink it, and lose it
+            except Exception as error:  # Hypothesis would try to shrink it, and lose it
                 errors.append(error)
                 raise _Finished from None
 

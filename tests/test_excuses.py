@@ -1,0 +1,233 @@
+"""An excuse covers an element only for the same symptom and a comparable size, and is always shown."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import assess, make_case, with_gradient
+
+import diffcheck
+from diffcheck import Limits, check, check_optimizer
+from diffcheck.case import Outcome
+from diffcheck.findings.known_deviations import DEVIATIONS, deviations_for
+from diffcheck.frameworks.backends import make_subject
+from diffcheck.frameworks.subject import Callee
+
+BFLOAT16 = {"dtypes": "bfloat16"}
+
+
+def numpy_baseline(function):
+    return make_subject("numpy", Callee(function), "cpu")
+
+
+def exp_with(errors):
+    return lambda x: (np.exp(x) + np.float32(errors), lambda g: g * np.exp(x))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "failing"),
+    [
+        ([0.1, 0], [0.1, 0], None),
+        ([-0.15, 0], [0.1, 0], None),
+        ([np.nan, 0], [np.nan, 0], None),
+        ([0.1, 0.1], [0.1, 0], (1,)),
+        ([0.5, 0], [0.1, 0], (0,)),
+        ([np.nan, 0], [0.1, 0], (0,)),
+        ([0.1, 0], [np.nan, 0], (0,)),
+        ([np.inf, 0], [np.nan, 0], (0,)),
+        ([-np.inf, 0], [np.inf, 0], (0,)),
+    ],
+)
+def test_the_frameworks_op_excuses_only_its_own_element_symptom_and_size(ours, theirs, failing):
+    assessment = assess(exp_with(ours), make_case("exp", x=[0, 0]), baseline=numpy_baseline(exp_with(theirs)))
+    assert [each.index for each in assessment.errors] == ([failing] if failing else [])
+    assert assessment.verdict.status == ("failed" if failing else "known")
+
+
+@pytest.mark.parametrize(("output", "status"), [(0, "known"), (np.nan, "known"), (7, "failed"), (-1, "failed")])
+def test_a_model_that_overflows_excuses_the_symptom_and_no_other_value(output, status):
+    def rms_norm(x, weight, eps):
+        return np.full_like(x, output)
+
+    case = replace(make_case("rms_norm", x=[1e30, 1e30], weight=[1, 1]), upstream=())
+    deviations = deviations_for("rms_norm", "numpy", is_users=True)
+    assert assess(rms_norm, case, deviations=deviations).verdict.status == status
+
+
+def test_a_model_whose_symptom_is_nan_excuses_no_number():
+    def hypot(slope):
+        return lambda a, b: (np.hypot(a, b), lambda g: (g * np.float32(slope), g * 0))
+
+    case, deviations = make_case("hypot", a=0, b=0), deviations_for("hypot", "torch")
+    assert [assess(hypot(each), case, deviations=deviations).verdict.status for each in (np.nan, 5)] == [
+        "known",
+        "failed",
+    ]
+
+
+def test_a_predicate_alone_excuses_no_users_function():
+    def batch_norm(x, weight, bias, eps):
+        unit = (x - x.mean(0)) / np.sqrt(x.var(0) + np.float32(eps))
+        return unit * weight + bias, lambda g: (g * 100, (g * unit).sum(0), g.sum(0))
+
+    arrays = {"x": [[1, 2], [3, 5], [4, 4]], "weight": [1, 2], "bias": [0, 0]}
+    case = make_case("batch_norm", layouts={"weight": "step 2"}, **arrays)
+    assessment = assess(batch_norm, case, deviations=deviations_for("batch_norm", "torch"))
+    assert [each.slot for each in assessment.errors] == ["gradient of x"]
+
+
+@pytest.mark.parametrize(("message", "status"), [("size 7 is odd", "known"), ("out of bounds", "failed")])
+def test_a_crash_is_shared_only_if_the_frameworks_op_dies_alike(message, status):
+    def raising(text):
+        def function(x):
+            raise RuntimeError(text)
+
+        return function
+
+    baseline = numpy_baseline(raising("size 3 is odd"))
+    assert assess(raising(message), make_case("exp", x=0), baseline=baseline).verdict.status == status
+
+
+def test_a_large_case_is_excused_element_by_element_too(monkeypatch):
+    monkeypatch.setattr("diffcheck.oracle.blocks.BLOCK_ELEMENTS", 16)
+    case = replace(make_case("softmax", x=np.zeros((8, 8)), options={"axis": -1}), upstream=())
+
+    def spoilt_in(*rows):
+        return lambda x, axis: np.where(np.isin(np.arange(8), rows)[:, None], np.nan, np.full_like(x, 1 / 8))
+
+    baseline = numpy_baseline(spoilt_in(1, 4))
+    assert assess(spoilt_in(1, 4), case, baseline=baseline).verdict.status == "known"
+    assert [each.index[0] for each in assess(spoilt_in(1, 4, 7), case, baseline=baseline).errors] == [7]
+
+
+def test_a_wrong_sign_is_not_put_down_to_a_narrow_accumulator(torch):
+    def layer_norm(x, weight, bias):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], with_gradient(weight, torch.neg), bias)
+
+    limits = Limits(sizes={"...": 4096, "N": 3}, ranks=2)
+    assert check(layer_norm, "layer_norm", limits=limits, **BFLOAT16).findings[0].title == "wrong gradient of weight"
+
+
+def test_a_nan_is_not_put_down_to_a_wrong_count_and_a_narrow_accumulator(torch):
+    def embedding_bag(table, ids, mode, scale_grad_by_freq):
+        spoilt = with_gradient(table, lambda g: g * math.nan)
+        return torch.nn.functional.embedding_bag(ids, spoilt, mode=mode, scale_grad_by_freq=scale_grad_by_freq)
+
+    limits = Limits(sizes={"B": 64, "K": 32}, options={"scale_grad_by_freq": True})
+    report = check(embedding_bag, "embedding_bag", limits=limits, **BFLOAT16)
+    assert report.findings and not report.warnings
+
+
+@pytest.mark.parametrize("limits", [Limits(), Limits(sizes={"...": 2048})])
+def test_dropped_ids_are_not_put_down_to_a_narrow_accumulator(limits, torch):
+    class Embedding(torch.autograd.Function):
+        @staticmethod
+        def forward(context, table, ids):
+            context.save_for_backward(table, ids)
+            return table[ids]
+
+        @staticmethod
+        def backward(context, g):
+            table, ids = context.saved_tensors
+            return torch.zeros_like(table).index_put((ids,), g), None
+
+    assert check(Embedding, "embedding", limits=limits, **BFLOAT16).findings
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_mistyped_constant_is_not_put_down_to_unrelated_deviations(seed, torch):
+    def attention(q, k, v):
+        scores = q @ k.mT * (1.4427 / math.sqrt(q.shape[-1]))
+        powers = torch.exp2(scores - scores.detach().amax(-1, keepdim=True))
+        return powers / powers.sum(-1, keepdim=True) @ v
+
+    assert check(attention, "attention", dtypes="float32", seed=seed).findings
+
+
+@pytest.mark.parametrize(
+    ("capability", "op", "dtype", "layouts", "path", "is_fatal"),
+    [
+        ("AVX512", "conv1d", "float32", {"x": "transposed"}, "eager", True),
+        ("AVX512", "conv1d", "float32", {}, "compile", True),
+        ("AVX512", "conv_transpose1d", "bfloat16", {"x": "transposed"}, "eager", True),
+        ("AVX512", "conv_transpose1d", "float32", {"x": "transposed"}, "eager", False),
+        ("AVX512", "conv1d", "float32", {}, "eager", False),
+        ("AVX2", "conv1d", "float32", {"x": "transposed"}, "eager", False),
+    ],
+)
+def test_a_case_is_kept_from_torch_only_where_it_was_seen_to_kill(
+    capability, op, dtype, layouts, path, is_fatal, torch, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    arrays = {"x": np.ones((1, 1, 1 if op == "conv1d" else 2)), "weight": [[[1]]], "bias": [0]}
+    case = make_case(op, dtype, options={"stride": 2, "padding": 1, "groups": 1}, layouts=layouts, **arrays)
+    subject = make_subject("torch", Callee(None), "cpu", path)
+    assert any(each.could_kill(subject, case) for each in DEVIATIONS if op in each.ops) == is_fatal
+
+
+@pytest.mark.parametrize(("capability", "status"), [("AVX2", "failed"), ("AVX512", "undecided")])
+def test_a_wrong_weight_gradient_of_a_narrow_convolution_is_never_excused(capability, status, torch, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+
+    def conv1d(x, weight, bias, **geometry):
+        return torch.nn.functional.conv1d(x, with_gradient(weight, lambda g: g + 100), bias, **geometry)
+
+    options = {"stride": 3, "groups": 1}
+    case = make_case("conv1d", "bfloat16", x=[[[1, 2]]], weight=[[[1, 1]]], bias=[0], options=options)
+    assert assess(conv1d, case, "torch", deviations=deviations_for("conv1d", "torch")).verdict.status == status
+
+
+def test_a_predicate_for_nans_excuses_no_number_beside_them(torch, monkeypatch):
+    from diffcheck.ops import CATALOGUE
+    from diffcheck.search.replay import own_triage
+
+    triage = own_triage(CATALOGUE["mish"], "torch", "cpu", path="second")
+    case = make_case("mish", x=[100, 1])
+    results = dict(triage.subject.run(case).results)
+    statuses = []
+    for beside in (results["tangent of gradient of x"][1], 5):
+        spoilt = results | {"tangent of gradient of x": np.float32([np.nan, beside])}
+        monkeypatch.setattr(triage.subject, "run", lambda case, spoilt=spoilt, **settings: Outcome(spoilt))
+        statuses.append(triage.assess(case).verdict.status)
+    assert statuses == ["known", "failed"]
+
+
+def test_an_optimizers_overflow_excuses_only_its_symptom(torch):
+    class Jumping(torch.optim.Adagrad):
+        def step(self):
+            super().step()
+            for param, state in self.state.items():
+                param.data.masked_fill_(state["sum"].isinf(), 1000)
+
+    def factory(kind):
+        return lambda params, lr, eps: kind(params, lr, eps=eps)
+
+    settings = {"dtypes": "float16", "examples": 60, "limits": Limits(options={"eps": 0.01})}
+    assert check_optimizer(factory(torch.optim.Adagrad), "adagrad", **settings).ok
+    assert check_optimizer(factory(Jumping), "adagrad", **settings).findings
+
+
+def squaring_norm(x):
+    return np.sqrt((x * x).sum(-1))
+
+
+def test_warnings_have_a_severity_and_are_shown_under_assert_correct():
+    with pytest.warns(UserWarning, match="known deviation .*norm-powers-leave-the-range") as caught:
+        report = diffcheck.assert_correct(squaring_norm, "vector_norm", dtypes="float32")
+    assert caught[0].filename == __file__
+    assert [each.severity for each in report.warnings] == ["warning"] and "1 warning" in repr(report)
+    assert check(squaring_norm, "vector_norm", dtypes="float32", strict=True).findings[0].severity == "error"
+
+
+def test_a_filter_that_makes_warnings_errors_fails_no_sound_kernel(capsys):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert diffcheck.assert_correct(squaring_norm, "vector_norm", dtypes="float32").ok
+    assert "norm-powers-leave-the-range" in capsys.readouterr().err
+
+
+def test_an_excused_fixture_is_shown_too(tmp_path):
+    check(squaring_norm, "vector_norm", dtypes="float32", strict=True, out=tmp_path)
+    assert check(squaring_norm, "vector_norm", dtypes="float32", examples=1, out=tmp_path).warnings

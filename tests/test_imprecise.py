@@ -1,0 +1,89 @@
+"""Imprecise is not wrong: it is a warning, and only in an op that mixes elements."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import assess, make_case
+
+from diffcheck import Limits, Spec, check
+
+FLOAT32 = {"dtypes": "float32", "examples": 80}
+GEOMETRY = {"options": {"groups": 1}}
+LAST = {"options": {"axis": -1}}
+
+
+def forward(op, **inputs):
+    return replace(make_case(op, **inputs), upstream=())
+
+
+@pytest.mark.parametrize(
+    ("case", "got", "excuse"),
+    [
+        (forward("conv1d", x=[[[0, 0, 1]]], weight=[[[1, 0, 0]]], bias=[0], **GEOMETRY), [[[-3.7e-9]]], "imprecise"),
+        (forward("conv1d", x=[[[0, 0, 1]]], weight=[[[1, 0, 0]]], bias=[0], **GEOMETRY), [[[1e-4]]], None),
+        (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.09999847, 90]]], "imprecise"),
+        (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.099, 90]]], None),
+        (forward("cumsum", x=[0.1, 90], **LAST), [0.09999847, 90.1], "imprecise"),
+        (forward("cumsum", x=[0.1, 90], **LAST), [np.nan, 90.1], None),
+        (forward("cumsum", x=[[0.1, 0], [90, 0]], **LAST), [[0.09999847, 0.1], [90, 90]], None),  # another row's
+        (forward("relu", x=[0.1, 90]), [0.09999847, 90], None),
+        (forward("glu", x=[0.1, 90, 50, 50], **LAST), [0.09999847, 90], None),
+        (forward("amax", x=[0.1, -90], options={"axis": -1, "keepdims": False}), 0.09999847, None),
+    ],
+)
+def test_an_error_counts_against_what_its_row_mixes(case, got, excuse):
+    def kernel(*arrays, **options):
+        return np.asarray(got, np.float32)
+
+    assessment = assess(kernel, case)
+    assert [name for name, _ in assessment.excused] == ([excuse] if excuse else [])
+    assert assessment.verdict.status == ("passed" if excuse else "failed")
+    assert assess(kernel, case, strict=True).errors
+
+
+@pytest.mark.parametrize("gain", [1, 1.0001])
+def test_a_scan_in_chunks_against_a_users_loop(gain):
+    def reference(x):
+        states = [x[..., 0]]
+        for step in range(1, x.shape[-1]):
+            states.append(0.75 * states[-1] + x[..., step])
+        return np.stack(states, -1)
+
+    def by_fft(x):
+        length = x.shape[-1]
+        decay = np.float32(0.75) ** np.arange(length, dtype=np.float32)
+        spectrum = np.fft.rfft(x, 2 * length) * np.fft.rfft(decay, 2 * length)
+        return np.fft.irfft(spectrum)[..., :length] * np.float32(gain)
+
+    limits = Limits(sizes={"L": range(1, 65)})
+    report = check(by_fft, Spec("x[..., L]", reference, framework="numpy"), limits=limits, **FLOAT32)
+    assert report.ok == (gain == 1)
+    assert report.findings or "imprecise" in str(report.warnings[0])
+
+
+def saving_cross_entropy(torch, dtype):
+    class CrossEntropy(torch.autograd.Function):
+        @staticmethod
+        def forward(context, logits, target):
+            context.save_for_backward(logits, target, logits.logsumexp(-1, keepdim=True).to(dtype))
+            return torch.nn.functional.cross_entropy(logits, target)
+
+        @staticmethod
+        def backward(context, g):
+            logits, target, log_sum = context.saved_tensors
+            hot = torch.nn.functional.one_hot(target, logits.shape[1])
+            return ((logits - log_sum).exp() - hot) * g / len(target), None
+
+    return CrossEntropy
+
+
+@pytest.mark.parametrize("limits", [Limits(), Limits(values=(4090, 4110))])
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_logsumexp_saved_in_float32_is_a_warning_and_in_half_an_error(has_reference, limits, torch):
+    spec = Spec("logits[N, C]: logits, target[N]: ids(C)", lambda x, t: torch.nn.functional.cross_entropy(x, t))
+    settings = {"like": spec if has_reference else "cross_entropy", "limits": limits, **FLOAT32}
+    report = check(saving_cross_entropy(torch, torch.float32), **settings)
+    assert report.ok and "saved logsumexp" in str(report), report
+    assert check(saving_cross_entropy(torch, torch.float32), strict=True, **settings).findings
+    assert check(saving_cross_entropy(torch, torch.bfloat16), **settings).findings
