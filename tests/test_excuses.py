@@ -147,22 +147,20 @@ def test_a_mistyped_constant_is_not_put_down_to_unrelated_deviations(seed, torch
 
 
 @pytest.mark.parametrize(
-    ("capability", "op", "dtype", "layouts", "path", "is_fatal"),
+    ("op", "dtype", "layouts", "path", "is_fatal"),
     [
-        ("AVX512", "conv1d", "float32", {"x": "transposed"}, "eager", True),
-        ("AVX512", "conv1d", "float32", {}, "compile", True),
-        ("AVX512", "conv_transpose1d", "bfloat16", {"x": "transposed"}, "eager", True),
-        ("AVX512", "conv_transpose1d", "float32", {"x": "transposed"}, "eager", False),
-        ("AVX512", "conv1d", "float32", {}, "eager", False),
-        ("AVX2", "conv1d", "float32", {"x": "transposed"}, "eager", False),
+        ("conv1d", "float32", {"x": "transposed"}, "eager", True),
+        ("conv1d", "float32", {}, "compile", True),
+        ("conv_transpose1d", "bfloat16", {"x": "transposed"}, "eager", True),
+        ("conv_transpose1d", "float32", {"x": "transposed"}, "eager", False),
+        ("conv1d", "float32", {}, "eager", False),
+        ("conv1d", "float32", {"x": "padded rows", "bias": "step 2"}, "eager", False),
     ],
 )
-def test_a_case_is_kept_from_torch_only_where_it_was_seen_to_kill(
-    capability, op, dtype, layouts, path, is_fatal, torch, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    arrays = {"x": np.ones((1, 1, 1 if op == "conv1d" else 2)), "weight": [[[1]]], "bias": [0]}
-    case = make_case(op, dtype, options={"stride": 2, "padding": 1, "groups": 1}, layouts=layouts, **arrays)
+def test_a_case_is_kept_from_torch_only_where_it_was_seen_to_kill(op, dtype, layouts, path, is_fatal, torch):
+    x, weight = (np.ones((1, 2, 1)), np.ones((1, 2, 1))) if op == "conv1d" else (np.ones((1, 2, 2)), np.ones((2, 1, 1)))
+    options = {"stride": 2, "padding": 1, "groups": 1}
+    case = make_case(op, dtype, options=options, layouts=layouts, x=x, weight=weight, bias=[0])
     subject = make_subject("torch", Callee(None), "cpu", path)
     assert any(each.could_kill(subject, case) for each in DEVIATIONS if op in each.ops) == is_fatal
 

@@ -63,7 +63,10 @@ def _has_avx512(subject: Subject, case: Case) -> bool:
 
 
 def _may_pick_the_channels_last_kernel(subject: Subject, case: Case) -> bool:
-    return (bool(case.layouts) or subject.path == "compile") and _has_avx512(subject, case)
+    is_channels_last = any(
+        _strides(case, name)[1] <= _strides(case, name)[-1] for name in case.layouts if name != "bias"
+    )
+    return subject.device == "cpu" and (is_channels_last or subject.path == "compile")
 
 
 def _refuses_its_own_weight_gradient(mismatch: Mismatch) -> bool:
@@ -116,7 +119,7 @@ TORCH_DEVIATIONS = (
     Deviation(
         "torch-convolution-of-only-padding-reads-out-of-bounds",
         "Where every window along the last axis lies in the padding, the channels-last kernel, which torch.compile "
-        "also picks, returns arbitrary values or kills the process. It was seen on an AMD processor with AVX-512.",
+        "also picks, returns arbitrary values or kills the process. It was seen on AMD processors with AVX2 and AVX-512.",
         "torch",
         dict.fromkeys(CONVOLUTIONS),
         TORCH_SEEN,

@@ -94,6 +94,10 @@ class Rounder:
         """In the dtype itself, so that NumPy's own arithmetic rounds them."""
         return values.astype(self._fmt.dtype)
 
+    def order(self, terms: int) -> Any:
+        """In which a running sum takes its terms: as they come, or as a sort or threads have left them."""
+        return slice(None) if self.sample % 2 == 0 else np.random.default_rng(self.sample).permutation(terms)
+
     def saw_maximum(self, top: Tensor) -> None:
         if self.precision.saved_logsumexp:
             self._shift, self._has_exponentials = top, False

@@ -123,7 +123,7 @@ def multiplied_along(rounder: Rounder, reduce: Callable[[Tensor], Tensor], value
 def _running_sum(rounder: Rounder, values: Array, axis: int | tuple[int, ...] | None) -> Array:
     axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
     terms = np.moveaxis(values, axes, range(len(axes))).reshape(math.prod(values.shape[each] for each in axes), -1)
-    return np.asarray(np.add.accumulate(rounder.stored(terms))[-1], np.float64)
+    return np.asarray(np.add.accumulate(rounder.stored(terms[rounder.order(len(terms))]))[-1], np.float64)
 
 
 def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kwargs: dict[str, Any]) -> Any:
@@ -144,9 +144,10 @@ def _reduction(rounder: Rounder, ufunc: np.ufunc, method: str, values: Array, kw
 def scatter_add(rounder: Rounder, target: Tensor, index: Any, values: Any) -> None:
     xp = rounder.xp
     if rounder.precision.running_sums:
-        totals = rounder.stored(target)
-        xp.add.at(totals, index, rounder.stored(xp.asarray(values)))
-        target[...] = totals
+        places, totals = np.arange(target.size).reshape(target.shape)[index], rounder.stored(target).reshape(-1)
+        order, added = rounder.order(places.size), rounder.stored(np.broadcast_to(values, places.shape))
+        np.add.at(totals, places.reshape(-1)[order], added.reshape(-1)[order])
+        target[...] = totals.reshape(target.shape)
         return
     magnitude, terms = xp.abs(target), xp.zeros_like(target)
     xp.add.at(target, index, values)

@@ -131,7 +131,7 @@ def make_domain(
     for name in domain.constrained:
         require_known("dimension or option", name, [*dims, *options])
         if isinstance(options.get(name), FromShape):
-            raise UsageError(f"requires can't name {name}, which is chosen after the shapes. Narrow its choices instead.")
+            raise UsageError(f"requires can't name {name}, which is chosen after the shapes. Narrow its choices.")
     return domain
 
 

@@ -1,6 +1,6 @@
 """Judges a large case block by block."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import replace
 from functools import cached_property
 
@@ -25,12 +25,15 @@ _Found = dict[tuple[str, Kind, str], Mismatch]  # by excuse, which is empty for 
 class _Part(Expectation):
     """Of one block, the results that are its alone."""
 
-    def __init__(self, whole: "Blockwise", block: Block) -> None:
-        self._left_out, self._places = whole.blocks.summed, block.places
-        super().__init__(whole.op, block.case, whole.precision, whole.samples, whole.processor)
+    def __init__(self, op: Op, block: Block, precision: Precision, processor: Processor, left_out: Set[str]) -> None:
+        self._block, self._left_out = block, left_out
+        super().__init__(op, block.case, precision, processor=processor)
+
+    def sibling(self, op: Op, precision: Precision) -> Expectation:
+        return _Part(op, self._block, precision, HOST, self._left_out)
 
     def share_of(self, results: Mapping[str, Array | None]) -> Mapping[str, Array | None]:
-        return {slot: each[self._places[slot]] for slot, each in results.items() if each is not None}
+        return {slot: each[self._block.places[slot]] for slot, each in results.items() if each is not None}
 
     def _evaluate(self, xp: Namespace) -> Results:
         return {slot: each for slot, each in super()._evaluate(xp).items() if slot not in self._left_out}
@@ -105,7 +108,8 @@ class Blockwise:
             yield self._sums, dict.fromkeys(self.shapes, ()), {slot: given[slot] for slot in self.blocks.summed}
         if own := [slot for slot in self.shapes if slot not in self.blocks.summed]:
             for block in self.blocks:
-                part = _Part(self, block)
+                part = _Part(self.op, block, self.precision, self.processor, self.blocks.summed)
+                part.samples = self.samples
                 yield part, block.places, {slot: given[slot][block.places[slot]] for slot in own}
                 vars(part).clear()  # it and its allowance refer to each other, and would wait for the collector
 

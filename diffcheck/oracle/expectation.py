@@ -66,6 +66,8 @@ class Expectation:
         self.samples = samples  # the most that may be drawn; it can be raised later
         self.excuser: Excuser = no_excuse
         self._reaches: dict[tuple[object, Kind], Reach] = {}
+        self._standards: dict[object, Expectation] = {}
+        self._results: Mapping[str, Array | None] = {}  # those being compared
         xp = processor.namespace()
         self.truth, self._least = self._truth_and_least(xp)
         self._has_kinks = xp.met_kink
@@ -86,6 +88,15 @@ class Expectation:
             allowance = model._invariants if kind is Kind.INVARIANT else model.allowance
             self._reaches[name, kind] = Reach(allowance)
         return self._reaches[name, kind]
+
+    def tolerated_by(self, name: object, op: Op, precision: Precision, comparison: Comparison, samples: int) -> Array:
+        """Where the compared values would not fail if this model were the reference. It is kept under this name."""
+        if name not in self._standards:
+            self._standards[name] = self.sibling(op, precision)
+        standard = self._standards[name]
+        standard.samples = samples
+        left = standard._compare(self._results, {comparison.slot}).mismatches
+        return np.asarray(~left[0].failing if left else True)
 
     @cached_property
     def has_softmax(self) -> bool:
@@ -134,6 +145,10 @@ class Expectation:
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         """`only` restricts the comparison to some slots and invariants."""
+        return self._compare(results, only)
+
+    def _compare(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
+        self._results = results
         verdict = Verdict(Status.PASSED, self._wrong_forms(results), compared=set(self.truth))
         if verdict.mismatches:
             verdict.status = Status.FAILED

@@ -4,7 +4,7 @@ import numpy as np
 
 from diffcheck.strategies.formats import Array
 
-from .allowance import CONSTANT, FAILS_AT, Allowance
+from .allowance import CONSTANT, Allowance
 from .comparison import Comparison
 
 _WRONG_AT = 0.5  # of the sound allowance: twice as far as a sound sample strays
@@ -53,12 +53,13 @@ class Reach:
                 self._see(slot, values)
         self._samples += 1
 
-    def _contains(self, sound: Comparison, widths: float, allowances: float) -> Array:
+    def _contains(self, sound: Comparison) -> Array:
         seen, breaks = self._seen[sound.slot], self._breaks[sound.slot]
         strays = np.fmax(np.abs(seen.low - sound.expected), np.abs(seen.high - sound.expected))
         is_wrong = breaks | (strays > _WRONG_AT * sound.bounds)
-        slack = widths * self._rounded[sound.slot].width
-        slack = slack + allowances * np.maximum(self._model.bounds[sound.slot], sound.bounds)
+        # Noise round the truth is thus allowed CONSTANT times its largest deviation, as in the sound allowance.
+        slack = (CONSTANT - 1) / 2 * self._rounded[sound.slot].width
+        slack = slack + np.maximum(self._model.bounds[sound.slot], sound.bounds)
         is_near = (sound.got >= seen.low - slack) & (sound.got <= seen.high + slack)
         return np.asarray(np.where(np.isfinite(sound.got), is_wrong & is_near, breaks))
 
@@ -66,15 +67,7 @@ class Reach:
         """Where the model is wrong too, and in the same way. Samples are drawn until all that is `wanted` is so."""
         if sound.slot not in self._seen:
             return np.asarray(False)
-        # Noise round the truth is thus allowed CONSTANT times its largest deviation, as in the sound allowance.
-        widths = (CONSTANT - 1) / 2
-        while (wanted & ~(explained := self._contains(sound, widths, 1))).any() and self._samples < samples:
+        while (wanted & ~(explained := self._contains(sound))).any() and self._samples < samples:
             for _ in range(min(1 + self._samples // 3, samples - self._samples)):
                 self._draw()
         return explained
-
-    def leaves_in_doubt(self, sound: Comparison) -> Array:
-        """Where a value isn't explained, but would not fail by the model's standard either."""
-        if sound.slot not in self._seen:
-            return np.asarray(False)
-        return np.asarray(self._breaks[sound.slot] | self._contains(sound, CONSTANT * FAILS_AT, FAILS_AT))

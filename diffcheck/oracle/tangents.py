@@ -108,7 +108,7 @@ class TangentExpectation(Expectation):
         verdict = self.values.compare({slot: each for slot, each in results.items() if not is_tangent(slot)}, only)
         if any(each.kind not in (Kind.VALUE, Kind.INVARIANT) for each in verdict.mismatches):
             return verdict
-        moved = self._compare_tangents({slot: each for slot, each in results.items() if is_tangent(slot)}, only)
+        moved = self._compare({slot: each for slot, each in results.items() if is_tangent(slot)}, only)
         verdict.absorb(moved)
         verdict.mismatches += moved.mismatches
         verdict.excused += moved.excused
@@ -117,12 +117,12 @@ class TangentExpectation(Expectation):
         verdict.exercised |= {_ANY} if moved.exercised else set()
         return verdict
 
-    def _compare_tangents(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
+    def _compare(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
         if not is_moderate(self.case):
             return Verdict(Status.OUT_OF_RANGE)
         if self._has_kinks or self._is_on_a_bound() or not self.op.is_derivative(self.case.options):
             return Verdict(Status.UNDECIDED)
-        verdict = super().compare(results, only)
+        verdict = super()._compare(results, only)
         if (found := verdict.mismatches) and not (left := [each for each in found if self._stands(each, results)]):
             verdict.status, verdict.mismatches = Status.UNDECIDED, []
         elif found:

@@ -42,10 +42,14 @@ def explained_by(
         yield model.excuse, reach.explains(comparison, failing, samples)
 
 
-def left_in_doubt_by(models: Iterable[FaultModel], expectation: Expectation, comparison: Comparison) -> Covered:
-    """For a framework's own op. A model is our guess at its code, so what is only near the model is no finding."""
+def left_in_doubt_by(
+    models: Iterable[FaultModel], expectation: Expectation, comparison: Comparison, samples: int
+) -> Covered:
+    """For a framework's own op. A model is our guess at its code, so what the model can't rule out is no finding."""
     for model in models:
-        yield None, expectation.reach(model.key, model.op, model.precision, comparison.kind).leaves_in_doubt(comparison)
+        # Nor do we know in which order it sums.
+        precision = replace(model.precision, narrow_sums=model.precision.running_sums, running_sums=False)
+        yield None, expectation.tolerated_by(model.key, model.op, precision, comparison, samples)
 
 
 def dies_alike(ours: Exception, theirs: Outcome | Exception | None) -> bool:
@@ -101,7 +105,7 @@ class Excuses:
         yield from explained_by(models, expectation, comparison, failing, self.samples)
         if not self._is_users:
             yield from _by_predicates(covering, comparison, failing)
-            yield from left_in_doubt_by(models, expectation, comparison)
+            yield from left_in_doubt_by(models, expectation, comparison, self.samples)
             return
         if isinstance(self.theirs, Outcome):
             theirs = expectation.values_of(self.theirs.results, comparison)

@@ -96,7 +96,7 @@ class Judging:
             models.append(FaultModel(group[0].name, (group[0].name, len(group)), op, model.precision))
         yield from explained_by(models, expectation, comparison, failing, self._samples)
         if not self._is_users:
-            yield from left_in_doubt_by(models, expectation, comparison)
+            yield from left_in_doubt_by(models, expectation, comparison, self._samples)
 
     def _of_failure(self, mismatch: Mismatch) -> str | None:
         known = next((each.name for each in self._deviations if each.excuses and each.excuses(mismatch)), None)
