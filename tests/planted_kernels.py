@@ -114,7 +114,5 @@ def crash_on_matrices(x):
 
 
 def unnormalised_gradient(x):
-    top = x.max(-1, keepdims=True)
-    total = np.exp(x - top).sum(-1, keepdims=True)
-    y = np.where(np.isinf(top), top, top + np.log(total))
-    return y[..., 0], lambda g: g[..., None] * (np.exp(x - y) if is_faulty() else np.exp(x - top) / total)
+    is_top = (x == x.max(-1, keepdims=True)).astype(x.dtype)
+    return x.max(-1), lambda g: g[..., None] * is_top / (1 if is_faulty() else is_top.sum(-1, keepdims=True))

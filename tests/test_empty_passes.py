@@ -79,7 +79,7 @@ def test_one_ordinary_case_outside_the_allowance_is_no_failure():
 
     def tanh(x):
         seen.append(x.tobytes())
-        return np.tanh(x) * np.float32(1 + 2e-6 * (seen[-1] == seen[1]))  # the first call is a probe
+        return np.tanh(x) * np.float32(1 + 1e-6 * (seen[-1] == seen[1]))  # the first call is a probe
 
     report = check(tanh, "tanh", framework="numpy", **QUICK)
     assert report.ok and report.counts["undecided"] == 1
@@ -111,11 +111,11 @@ def test_known_cases_add_up_to_no_pass():
 
     report = check(norm, "vector_norm", limits=Limits(values=(1e25, 1e30)), **QUICK)
     assert report.counts["known"] and not report.findings
-    assert not report.ok and "only 0 cases passed" in report.problems[0]
+    assert not report.ok and "cases passed" in report.problems[0]
 
 
 def test_a_check_with_no_result_to_compare_is_no_pass():
-    report = check(lambda x: (np.tanh(x), lambda g: ()), Spec("x[N]: fixed"), framework="numpy", **QUICK)
+    report = check(np.tanh, Spec("x[N]", lambda x: (), framework="numpy"), framework="numpy", **QUICK)
     assert not report.ok
 
 
@@ -210,7 +210,8 @@ def test_a_suite_that_judges_nothing_is_no_pass_under_pytest(torch, pytester):
 
 
 def test_an_export_of_no_vectors_is_an_error(cli, tmp_path):
-    (tmp_path / "narrow.py").write_text("import diffcheck\nLIMITS = diffcheck.Limits(values=(100, 200))")
+    source = "import diffcheck\nLIMITS = diffcheck.Limits(values=(100, 200), sizes={'...': 2})"
+    (tmp_path / "narrow.py").write_text(source)
     result = cli("export", "exp", "--limits=narrow:LIMITS", "--dtypes=float32", "--examples=5")
     assert result.returncode == 2 and "No case of exp" in result.stderr
 

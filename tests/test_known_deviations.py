@@ -123,7 +123,7 @@ def test_a_fatal_case_is_run_only_when_strict_and_never_beside_another_subject(d
 )
 def test_only_a_convolution_that_ignores_its_input_is_kept_from_torch(op, size, taps, stride, padding, is_fatal):
     geometry = {"stride": stride, "padding": padding, "groups": 1}
-    case = make_case(op, x=np.ones((1, 1, size)), weight=np.ones((1, 1, taps)), bias=[0], options=geometry)
+    case = make_case(op, "bfloat16", x=np.ones((1, 1, size)), weight=np.ones((1, 1, taps)), bias=[0], options=geometry)
     assert any(each.when(case) for each in DEVIATIONS if each.is_fatal and op in each.ops) == is_fatal
     assert Expectation(CATALOGUE[op], case).truth["output"].any() != is_fatal
 

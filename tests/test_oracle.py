@@ -128,7 +128,7 @@ def test_a_long_search_seldom_compiles_a_signature_again(jax, monkeypatch):
 
     def compile_nothing(subject, case):
         compiled.append(repr(([array.shape for array in case.args], case.options)))
-        return lambda *arguments: ((), None)
+        return lambda *arguments: [((), None)]
 
     monkeypatch.setattr(JaxSubject, "_compile", compile_nothing)
     search = OpSearch(own_triage(CATALOGUE["cross_entropy"], "jax", "cpu"))

@@ -119,7 +119,8 @@ TORCH_DEVIATIONS = (
     Deviation(
         "torch-convolution-of-only-padding-reads-out-of-bounds",
         "Where every window along the last axis lies in the padding, the channels-last kernel, which torch.compile "
-        "also picks, returns arbitrary values or kills the process. It was seen on AMD processors with AVX2 and AVX-512.",
+        "also picks, returns arbitrary values or kills the process. It was seen on AMD processors with AVX2 and "
+        "AVX-512.",
         "torch",
         dict.fromkeys(CONVOLUTIONS),
         TORCH_SEEN,

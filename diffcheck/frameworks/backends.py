@@ -69,6 +69,10 @@ def require_available(backend: str, device: str, path: str | None = None) -> Non
     require_known("device", device, DEVICES)
     if reason := why_unavailable(require_known("backend", backend, BACKENDS), device, path):
         raise UsageError(reason)
+    if path == "compile":
+        from .torch_compiler import require_working_compiler
+
+        require_working_compiler(device)
 
 
 def native_backend(device: str) -> str:

@@ -17,7 +17,6 @@ from diffcheck.strategies.layouts import GUARD
 from .gpu_errors import context
 from .paths import FORWARD, SECOND
 from .subject import Buffers, Passes, Subject, by_slot_with_tangents, decoy, fits_upstream
-from .torch_compiler import require_working_compiler
 from .torch_modes import gpu_precision, plain_modes
 
 _BFLOAT16 = FORMATS["bfloat16"].dtype
@@ -138,7 +137,6 @@ class TorchSubject(Subject):
     def _function(self, case: Case) -> Callable[..., Any]:
         if self.path != "compile":
             return self.callee
-        require_working_compiler(self.device)
         signature = repr((case.op, self.callee.origin, case.dtype, [each.shape for each in case.args], case.options))
         if signature not in _compiled and len(_compiled) >= _KEPT_PROGRAMS:
             torch.compiler.reset()

@@ -44,6 +44,6 @@ def write_up(triage: Triage, assessment: Assessment, excuse: str | None = None) 
     """The finding for an assessment's errors or, given an excuse, for what that excuses."""
     mismatches = assessment.mismatches_of(excuse)
     compared = excuse is None and mismatches[0].kind in (Kind.VALUE, Kind.INVARIANT)
-    compared = compared and not is_large(triage.op, assessment.case)
+    compared = compared and not triage.has_own_reference and not is_large(triage.op, assessment.case)
     peers = _peer_values(triage, assessment.case, mismatches[0]) if compared else {}
     return OpFinding(triage.subject, assessment.case, mismatches, triage.precision, excuse, peers, op=triage.op)
