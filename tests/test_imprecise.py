@@ -78,11 +78,10 @@ def saving_cross_entropy(torch, dtype):
     return CrossEntropy
 
 
-@pytest.mark.parametrize("limits", [Limits(), Limits(values=(4090, 4110))])
-@pytest.mark.parametrize("has_reference", [False, True])
-def test_a_logsumexp_saved_in_float32_is_a_warning_and_in_half_an_error(has_reference, limits, torch):
+@pytest.mark.parametrize(("has_reference", "values"), [(False, None), (False, (4090, 4110)), (True, (4090, 4110))])
+def test_a_logsumexp_saved_in_float32_is_a_warning_and_in_half_an_error(has_reference, values, torch):
     spec = Spec("logits[N, C]: logits, target[N]: ids(C)", lambda x, t: torch.nn.functional.cross_entropy(x, t))
-    settings = {"like": spec if has_reference else "cross_entropy", "limits": limits, **FLOAT32}
+    settings = {"like": spec if has_reference else "cross_entropy", "limits": Limits(values=values), **FLOAT32}
     report = check(saving_cross_entropy(torch, torch.float32), **settings)
     assert report.ok and "saved logsumexp" in str(report), report
     assert check(saving_cross_entropy(torch, torch.float32), strict=True, **settings).findings

@@ -121,7 +121,7 @@ def test_a_quadratic_reference_keeps_the_lengths_that_fit():
         lengths.add(len(x))
         return (x[:, None] > x).sum(1).astype(x.dtype)
 
-    report = check(rank, Spec("x[N]", rank, framework="numpy"), dtypes="float16", examples=30)
+    report = check(rank, Spec("x[N]", rank, framework="numpy"), framework="numpy", dtypes="float16", examples=30)
     assert report.ok and max(lengths) == 4099 and "sizes of N above 5,792" in str(report)
 
 

@@ -26,7 +26,7 @@ PLANTED = [
     ("wrong_dtype", "tanh", "torch", 1, "wrong dtype of output"),
     ("no_gradient", "tanh", "torch", 1, "no gradient of x"),
     ("crash_on_matrices", "tanh", "torch", 1, "crashes with RuntimeError"),
-    ("unnormalised_gradient", "max", "numpy", 2, "sums to the upstream gradient"),
+    ("unnormalised_gradient", "amax", "numpy", 2, "sums to the upstream gradient"),
 ]
 
 
