@@ -244,3 +244,12 @@ def test_a_forward_only_kernel_that_raises_on_some_shapes_is_not_asked_for_gradi
         return np.tanh(x)
 
     assert [each.title for each in check(tanh, "tanh", framework="numpy").findings] == ["crashes with AssertionError"]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_reentrant_checkpoint_is_no_finding_and_no_pass(is_reentrant, torch):
+    from torch.utils.checkpoint import checkpoint
+
+    report = check(lambda x: checkpoint(torch.tanh, x, use_reentrant=is_reentrant), "tanh", **QUICK)
+    assert not report.findings and report.ok != is_reentrant
+    assert ("Pass use_reentrant=False" in str(report)) == is_reentrant

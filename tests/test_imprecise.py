@@ -17,6 +17,10 @@ def forward(op, **inputs):
     return replace(make_case(op, **inputs), upstream=())
 
 
+SKIPS_THE_INPUT = {"groups": 1, "stride": 3, "padding": 2}
+ONLY_PADDING = forward("conv1d", x=np.ones((1, 32, 1)), weight=np.ones((1, 32, 1)), bias=[0], options=SKIPS_THE_INPUT)
+
+
 @pytest.mark.parametrize(
     ("case", "got", "excuse"),
     [
@@ -24,7 +28,10 @@ def forward(op, **inputs):
         (forward("conv1d", x=[[[0, 0, 1]]], weight=[[[1, 0, 0]]], bias=[0], **GEOMETRY), [[[1e-4]]], None),
         (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.09999847, 90]]], "imprecise"),
         (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.099, 90]]], None),
+        (ONLY_PADDING, [[[0, -2e-6]]], "imprecise"),
+        (ONLY_PADDING, [[[0, 1e-3]]], None),
         (forward("cumsum", x=[0.1, 90], **LAST), [0.09999847, 90.1], "imprecise"),
+        (forward("cumsum", x=[0.1, 0, 90], **LAST), [0.09999847, 0.1000002, 90.1], "imprecise"),  # the second by less
         (forward("cumsum", x=[0.1, 90], **LAST), [np.nan, 90.1], None),
         (forward("cumsum", x=[[0.1, 0], [90, 0]], **LAST), [[0.09999847, 0.1], [90, 90]], None),  # another row's
         (forward("relu", x=[0.1, 90]), [0.09999847, 90], None),

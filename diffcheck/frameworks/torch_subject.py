@@ -1,5 +1,6 @@
 """Runs a case on torch."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from diffcheck.case import Case, Outcome
+from diffcheck.case import Case, Outcome, Unsupported
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.strategies.layouts import GUARD
@@ -27,6 +28,8 @@ ATTENTION_KERNELS = {
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 forward_ad: Any = torch.autograd.forward_ad
+_NEEDS_BACKWARD = re.compile(r"(in|not )compatible with \.grad\(\)")
+_REENTRANT = "a reentrant checkpoint gives no gradient to torch.autograd.grad. Pass use_reentrant=False to checkpoint."
 _KEPT_PROGRAMS = 64
 _compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
 
@@ -60,7 +63,12 @@ def _gradients(
     if not pairs:
         return [None] * len(leaves)
     ys, gs = zip(*pairs, strict=True)
-    return torch.autograd.grad(ys, leaves, gs, allow_unused=True, create_graph=create_graph)
+    try:
+        return torch.autograd.grad(ys, leaves, gs, allow_unused=True, create_graph=create_graph)
+    except RuntimeError as error:
+        if _NEEDS_BACKWARD.search(str(error)):  # no fault of the function: it trains, with backward()
+            raise Unsupported(_REENTRANT) from error
+        raise
 
 
 def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:

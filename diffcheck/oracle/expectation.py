@@ -265,14 +265,14 @@ class Expectation:
         """Returns the ratios of the elements that have no excuse."""
         ratios, failing = comparison.ratios, np.asarray(comparison.ratios > comparison.fails_at)
         excused = []
-        for excuse, covered in self.excuser(self, comparison, failing):
-            if not (covered := np.asarray(covered & failing)).any():
+        for excuse, reached in self.excuser(self, comparison, failing):
+            if not (covered := np.asarray(reached & failing)).any():
                 continue
             if excuse is None:
                 verdict.status, verdict.has_doubts = Status.UNDECIDED, True
             else:
                 excused.append((excuse, comparison.mismatch(covered)))
-            ratios = np.where(covered, 0, ratios)
+            ratios = np.where(reached & (ratios > 1), 0, ratios)  # it clears the doubtful elements too
             failing &= ~covered  # in place: the excuser sees what is left
             if not failing.any():
                 verdict.excused += excused

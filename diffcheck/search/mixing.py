@@ -119,5 +119,6 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
         emptied = emptied.with_array(name, np.zeros(case.arrays[name].shape))
     most, none = (evaluate(op, each, Namespace())[slot] for each in (filled, emptied))
     if np.array_equal(most, none):  # no term reaches the result, as where every window lies in the padding
-        most = most + math.prod(filled.arrays[name].max(initial=0) for name in names)
+        factors = [filled.arrays[name] for name in names]
+        most = most + min(each.size for each in factors) * math.prod(each.max(initial=0) for each in factors)
     return np.maximum(magnitudes, _largest_by_row(most, own_rows))
