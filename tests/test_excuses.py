@@ -56,6 +56,20 @@ def test_a_model_that_overflows_excuses_the_symptom_and_no_other_value(output, s
     assert assess(rms_norm, case, deviations=deviations).verdict.status == status
 
 
+def test_terms_that_cancel_need_not_overflow_in_a_model(torch):
+    def batch_norm(x, weight, bias, eps):
+        centred = x - x.mean(0)
+        return centred * torch.rsqrt((centred * centred).mean(0) + eps) * weight + bias
+
+    case = make_case("batch_norm", upstream=[[-2], [-1]], x=[[4e19], [3e19]], weight=[-3e19], bias=[0])
+    assert assess(batch_norm, case, "torch", deviations=deviations_for("batch_norm", "torch")).verdict.status == "known"
+
+
+def test_an_overflow_in_a_narrower_part_of_a_model_has_its_symptom_too(torch):
+    limits = Limits(ranks=2, options={"ns_steps": 1})
+    assert check_optimizer(torch.optim.Muon, "muon", dtypes="float32", limits=limits, examples=120).ok
+
+
 def test_a_model_whose_symptom_is_nan_excuses_no_number():
     def hypot(slope):
         return lambda a, b: (np.hypot(a, b), lambda g: (g * np.float32(slope), g * 0))

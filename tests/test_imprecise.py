@@ -19,6 +19,8 @@ def forward(op, **inputs):
 
 SKIPS_THE_INPUT = {"groups": 1, "stride": 3, "padding": 2}
 ONLY_PADDING = forward("conv1d", x=np.ones((1, 32, 1)), weight=np.ones((1, 32, 1)), bias=[0], options=SKIPS_THE_INPUT)
+ONES = np.ones((1, 1024, 1))
+LONG_SUM = forward("conv1d", x=ONES, weight=ONES, bias=[0], options={"groups": 1, "padding": 1})
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,8 @@ ONLY_PADDING = forward("conv1d", x=np.ones((1, 32, 1)), weight=np.ones((1, 32, 1
         (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.099, 90]]], None),
         (ONLY_PADDING, [[[0, -2e-6]]], "imprecise"),
         (ONLY_PADDING, [[[0, 1e-3]]], None),
+        (LONG_SUM, [[[0, 1024, 0.004]]], "imprecise"),
+        (LONG_SUM, [[[0, 1024, 0.1]]], None),
         (forward("cumsum", x=[0.1, 90], **LAST), [0.09999847, 90.1], "imprecise"),
         (forward("cumsum", x=[0.1, 0, 90], **LAST), [0.09999847, 0.1000002, 90.1], "imprecise"),  # the second by less
         (forward("cumsum", x=[0.1, 90], **LAST), [np.nan, 90.1], None),

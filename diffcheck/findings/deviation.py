@@ -102,6 +102,7 @@ class StepDeviation(Known):
     dtypes: tuple[str, ...] = tuple(FORMATS)
     when: Callable[[Trajectory], bool] = lambda run: True
     algorithm: Variant | None = None
+    guarded: Variant | None = None  # the same with the usual guard: it shows the error that the other's NaN hides
     arithmetic: Mapping[str, Any] = field(default_factory=dict)
     scalars: str | None = None  # the format in which bias corrections and the like are computed
     is_customary: bool = False  # sound optimizers of both frameworks do it, so it is a warning in any user's

@@ -105,6 +105,7 @@ STEP_DEVIATIONS = (
                 seen,
                 when=_is_centered,
                 algorithm=faulty.CANCELLING_VARIANCE,
+                guarded=faulty.CLAMPED_VARIANCE,
                 harm=Harm.PRECISION,
             ),
             StepDeviation(

@@ -37,7 +37,7 @@ def _factor_pool(xp: Any, roundoff: float) -> Tensor:
     return 1 + _noise_pool(xp) * roundoff
 
 
-def _error_growth(xp: Any, terms: Any) -> Any:
+def error_growth(xp: Any, terms: Any) -> Any:
     """How a sum's error grows with its length. Errors cancel like a random walk, unless the terms are all alike."""
     if isinstance(terms, int):
         return max(math.sqrt(terms), terms / 32)
@@ -186,14 +186,21 @@ class Rounder:
         is_in_range = not magnitude.size or magnitude.ravel()[magnitude.argmax()] <= limit
         finite = magnitude if is_in_range else self.xp.where(self.xp.isinf(magnitude), 0, magnitude)
         bound = finite * self._sums.roundoff
-        bound = bound * _error_growth(self.xp, terms)
+        bound = bound * error_growth(self.xp, terms)
         if self._flushes:  # any term may have been flushed on its way in
             bound = bound + self.xp.minimum(magnitude, self._fmt.accumulator.tiny * terms)
         result = self.xp.asarray(exact + self.noise(exact.shape) * bound)
         if is_in_range:
             return self.rounded(result, (result,))
+        if self.precision.keeps_infinities and limit == self._sums.max:  # in a lucky order, the terms cancel in time
+            magnitude = self.xp.abs(exact)
         overflows = (magnitude > limit) & ((terms > 1) | self.xp.isinf(magnitude)) & self.xp.logical_not(infinite)
         return self.rounded(self._overflowing(result, overflows), (result,))
+
+    @property
+    def constant_error(self) -> float:
+        """The relative error of a constant that is rounded once, and so is the same at each use in this sample."""
+        return float(_noise_pool(np)[self.sample]) * self._fmt.accumulator.roundoff
 
     def accumulator_jitter(self, shape: tuple[int, ...]) -> Tensor:
         return 1 + self.noise(shape) * self._fmt.accumulator.roundoff

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -45,9 +45,12 @@ def active_rounder() -> Rounder | None:
 @contextmanager
 def computing_in(name: str) -> Iterator[None]:
     """For the part of an algorithm that is meant to run in a narrower format."""
-    rounder = active_rounder()
-    with nullcontext() if rounder is None else rounding_with(rounder.narrowed(name)):
+    if (rounder := active_rounder()) is None:
         yield
+        return
+    with rounding_with(narrower := rounder.narrowed(name)):
+        yield
+    rounder.overflowed |= narrower.overflowed
 
 
 def _plain(value: Any) -> Any:

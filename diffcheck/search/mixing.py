@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ import numpy as np
 from diffcheck.case import Case, gradient_slot, is_gradient
 from diffcheck.errors import UsageError
 from diffcheck.native.namespace import Namespace
+from diffcheck.native.rounding import error_growth
 from diffcheck.ops.declaration import CATALOGUE, Op
-from diffcheck.oracle.allowance import Results, evaluate, widen
+from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, widen
 from diffcheck.oracle.blocks import is_large, is_row
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
@@ -113,12 +114,19 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
     names = sorted(mixing[slot].intersection(case.arrays) - masked)
     if not names or is_large(op, case):
         return magnitudes
-    filled = emptied = case
-    for name in names:
-        filled = filled.with_array(name, _largest_by_row(case.arrays[name], rows.get(name, leading)))
-        emptied = emptied.with_array(name, np.zeros(case.arrays[name].shape))
-    most, none = (evaluate(op, each, Namespace())[slot] for each in (filled, emptied))
+
+    def with_all(fill: Callable[[str], Array]) -> Array:
+        changed = reduce(lambda case, name: case.with_array(name, fill(name)), names, case)
+        return evaluate(op, changed, Namespace())[slot]
+
+    largest = {name: _largest_by_row(case.arrays[name], rows.get(name, leading)) for name in names}
+    most, none = with_all(largest.__getitem__), with_all(lambda name: np.zeros(largest[name].shape))
+    terms = np.asarray(min(each.size for each in largest.values()))  # in one sum, at most
     if np.array_equal(most, none):  # no term reaches the result, as where every window lies in the padding
-        factors = [filled.arrays[name] for name in names]
-        most = most + min(each.size for each in factors) * math.prod(each.max(initial=0) for each in factors)
+        magnitudes = magnitudes + terms * math.prod(each.max(initial=0) for each in largest.values())
+    else:
+        counted = with_all(lambda name: np.ones(largest[name].shape)) - none
+        terms = np.minimum(terms, _largest_by_row(counted, own_rows))
+    # A long sum that doesn't cancel has more than a few roundoffs of error, and a transform spreads them over its row.
+    magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, 1)
     return np.maximum(magnitudes, _largest_by_row(most, own_rows))

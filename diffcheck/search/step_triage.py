@@ -89,11 +89,16 @@ class Judging:
         """By each deviation's model, then by all together."""
         modelled = [each for each in self._deviations if each.excuses is None]
         groups = [[each] for each in modelled] + ([modelled] if len(modelled) > 1 else [])
+        groups += [
+            [replace(each, algorithm=each.guarded or each.algorithm) for each in group]
+            for group in groups
+            if any(each.guarded for each in group)
+        ]
         with_updates, models = len(expectation.truth) > len(self._run.tracks), []
-        for group in groups:
+        for number, group in enumerate(groups):
             model = reduce(lambda model, deviation: deviation.model(model), group, self._sound)
             op = as_op(model, self._run, with_updates)
-            models.append(FaultModel(group[0].name, (group[0].name, len(group)), op, model.precision))
+            models.append(FaultModel(group[0].name, number, op, model.precision))
         yield from explained_by(models, expectation, comparison, failing, self._samples)
         if not self._is_users:
             yield from left_in_doubt_by(models, expectation, comparison, self._samples)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.native.simulator import active_rounder
 from diffcheck.optim.adam import radam, rectifier
 from diffcheck.optim.declaration import StepRule
 from diffcheck.optim.parts import Settings, State, Step, average, mean_square
@@ -11,8 +12,21 @@ from diffcheck.optim.variants import adjusting, around, with_rule
 
 
 def _difference_of_squares(xp: Namespace, state: State, g: Tensor, alpha: float) -> Tensor:
-    variance = mean_square(state, "square_avg", g * g, alpha) - average(state, "grad_avg", g, alpha) ** 2
+    square = mean_square(state, "square_avg", g * g, alpha)
+    if (rounder := active_rounder()) is not None and alpha < 1:
+        # Under a steady gradient each step rounds alike, so errors add up over the averages' whole memory: once in
+        # the mean square, and twice in the squared mean.
+        square = square * (1 + 3 * rounder.constant_error / (1 - alpha))
+    return square - average(state, "grad_avg", g, alpha) ** 2
+
+
+def _unguarded_variance(xp: Namespace, *others: Any) -> Tensor:
+    variance = _difference_of_squares(xp, *others)
     return xp.abs(variance) * xp.sign(variance)  # below 0 wherever rounding can take it there
+
+
+def _clamped_variance(xp: Namespace, *others: Any) -> Tensor:
+    return xp.maximum(_difference_of_squares(xp, *others), 0)
 
 
 def _with_corrected_square(h: Settings) -> dict[str, Any]:
@@ -56,7 +70,8 @@ STILL_AT_ZERO_SUM = around("", _still_where_the_sum_is_zero)
 RADAM_BY_RECIPROCAL = with_rule("", _radam_by_reciprocal)
 NORMALISED_BUFFER = around("", _normalising_the_buffer)
 SQUARED_FLOOR = adjusting("", lambda h: {"floored_root": _root_of_floored})
-CANCELLING_VARIANCE = adjusting("", lambda h: {"variance": _difference_of_squares})
+CANCELLING_VARIANCE = adjusting("", lambda h: {"variance": _unguarded_variance})
+CLAMPED_VARIANCE = adjusting("", lambda h: {"variance": _clamped_variance})
 LATE_RPROP = with_rule("", _late_rprop)
 SIGN_OF_PRODUCT = adjusting("", lambda h: {"agreement": lambda xp, g, previous: xp.sign(g * previous)})
 UNSCALED_NORM = adjusting("", lambda h: {"norm": lambda xp, values: xp.sqrt(xp.sum(values * values))})
