@@ -7,6 +7,8 @@ import pytest
 from helpers import assess, make_case
 
 from diffcheck import Limits, Spec, check
+from diffcheck.native.namespace import Namespace
+from diffcheck.ops import CATALOGUE
 
 FLOAT32 = {"dtypes": "float32", "examples": 80}
 GEOMETRY = {"options": {"groups": 1}}
@@ -97,3 +99,16 @@ def test_a_logsumexp_saved_in_float32_is_a_warning_and_in_half_an_error(has_refe
     assert report.ok and "saved logsumexp" in str(report), report
     assert check(saving_cross_entropy(torch, torch.float32), strict=True, **settings).findings
     assert check(saving_cross_entropy(torch, torch.bfloat16), **settings).findings
+
+
+@pytest.mark.parametrize(("got", "status"), [(-60, "passed"), (-6000, "failed")])
+def test_scores_that_a_backward_computes_again_may_round_differently(got, status):
+    keys = [[[[-32766.744, -32768.082], [-32767.908, -32768.215]]]]
+    case = make_case("attention", q=[[[[-1.6, -1.6]]]], k=keys, v=[[[[0, 1.6], [-0.8, -0.94]]]], upstream=[0.78, -1.1])
+    y, vjp = CATALOGUE["attention"].reference(Namespace(), *case.args, **case.options)
+    by_q, by_k, by_v = (each.astype(np.float32) for each in vjp(*case.upstream))
+
+    def kernel(q, k, v, **options):
+        return y.astype(np.float32), lambda g: (np.full_like(by_q, got), by_k, by_v)
+
+    assert assess(kernel, case).verdict.status == status

@@ -21,6 +21,7 @@ class Namespace:
         side: Literal["low", "high"] | None = None,
         exact: Callable[[Tensor], Tensor] = lambda array: array,
         inexact: Callable[[Tensor], Tensor] = lambda array: array,
+        recomputes: bool = False,
     ) -> None:
         self._module = module
         self._special = special
@@ -28,6 +29,7 @@ class Namespace:
         self.met_kink = False
         self.exact = exact  # an input without the simulator's jitter, for tests such as "is a whole number"
         self.inexact = inexact  # for what kernels compute in the accumulator's type whatever the dtype
+        self.recomputes = recomputes  # a backward computes scores again, and they round differently
 
     def __getattr__(self, name: str) -> Any:
         if name not in SPECIAL_FUNCTIONS:

@@ -36,6 +36,7 @@ class Processor:
         return Namespace(
             exact=lambda x: x if (found := exact(x)) is None else found,
             inexact=lambda x: np.asarray(x) * rounder.accumulator_jitter(x.shape),
+            recomputes=rounder.precision.saved_logsumexp,
         )
 
 
@@ -60,6 +61,7 @@ class Gpu(Processor):
             *map(WrappedModule, (self.xp, self._special)),
             exact=lambda x: x if (found := exact(x)) is None else Wrapped(found, is_simulated=False),
             inexact=lambda x: Wrapped(x.array * rounder.accumulator_jitter(x.shape), is_simulated=False),
+            recomputes=rounder.precision.saved_logsumexp,
         )
 
 

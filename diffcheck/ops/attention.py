@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
@@ -32,10 +33,12 @@ def _attend(
     xp: Namespace, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, bias: Tensor, scale: float | None, weights: Weights
 ) -> Rule:
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    p = weights(xp, lambda: q @ k.mT * scale + bias, kept)
-    y = p @ v
+    weigh = partial(weights, xp, lambda: q @ k.mT * scale + bias, kept)
+    forward_weights = weigh()
+    y = forward_weights @ v
 
     def vjp(g: Tensor) -> tuple[Tensor, ...]:
+        p = weigh() if xp.recomputes else forward_weights
         by_scores = p * (g @ v.mT - xp.sum(g * y, -1, keepdims=True))
         by_scores = through_maximum(xp, p, by_scores, 0, -1)
         return by_scores @ k * scale, by_scores.mT @ q * scale, p.mT @ g

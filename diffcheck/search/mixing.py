@@ -129,4 +129,4 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
         terms = np.minimum(terms, _largest_by_row(counted, own_rows))
     # A long sum that doesn't cancel has more than a few roundoffs of error, and a transform spreads them over its row.
     magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, 1)
-    return np.maximum(magnitudes, _largest_by_row(most, own_rows))
+    return np.asarray(np.maximum(magnitudes, _largest_by_row(most, own_rows)))
