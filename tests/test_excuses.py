@@ -14,6 +14,8 @@ from diffcheck.case import Outcome
 from diffcheck.findings.known_deviations import DEVIATIONS, deviations_for
 from diffcheck.frameworks.backends import make_subject
 from diffcheck.frameworks.subject import Callee
+from diffcheck.ops import CATALOGUE
+from diffcheck.search.replay import own_triage
 
 BFLOAT16 = {"dtypes": "bfloat16"}
 
@@ -243,3 +245,25 @@ def test_a_filter_that_makes_warnings_errors_fails_no_sound_kernel(capsys):
 def test_an_excused_fixture_is_shown_too(tmp_path):
     check(squaring_norm, "vector_norm", dtypes="float32", strict=True, out=tmp_path)
     assert check(squaring_norm, "vector_norm", dtypes="float32", examples=1, out=tmp_path).warnings
+
+
+@pytest.mark.parametrize(
+    ("rows", "gain", "status"), [(65_520, 1, "known"), (65_520, 0.5, "failed"), (65_519, 1, "failed")]
+)
+def test_a_count_that_overflows_excuses_only_the_smoothing_term_that_is_left(rows, gain, status):
+    def cross_entropy(logits, target, label_smoothing, **options):
+        return np.float16(gain * label_smoothing * np.log(2))
+
+    inputs = {"logits": np.zeros((rows, 2)), "target": np.zeros(rows)}
+    case = replace(make_case("cross_entropy", "float16", options={"label_smoothing": 0.5}, **inputs), upstream=())
+    deviations = [each for each in DEVIATIONS if each.name == "torch-float16-loss-count-overflows"]
+    assert assess(cross_entropy, case, deviations=deviations).verdict.status == status
+
+
+@pytest.mark.parametrize(("first", "status"), [(0.7500175, "known"), (0.76, "failed")])
+def test_an_excused_nan_in_a_tangent_leaves_the_other_elements_their_own_standard(first, status, torch, monkeypatch):
+    triage = own_triage(CATALOGUE["logcumsumexp"], "torch", "cpu", path="second")
+    case = make_case("logcumsumexp", upstream=[1, 0], x=[-1000, -1000], options={"axis": -1})
+    results = {**triage.subject.run(case).results, "tangent of output": np.float32([first, np.nan])}
+    monkeypatch.setattr(triage.subject, "run", lambda case, **settings: Outcome(results))
+    assert triage.assess(case).verdict.status == status

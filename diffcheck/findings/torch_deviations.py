@@ -56,6 +56,11 @@ def _meets_only_padding(case: Case) -> bool:
     return not any(0 <= window * stride + tap * dilation - padding < image for window in range(windows) for tap in taps)
 
 
+def _counts_beyond_float16(case: Case) -> bool:
+    count = (case.inputs["target"] != case.options["ignore_index"]).sum()
+    return case.options["reduction"] == "mean" and bool(count >= 65_520)  # which rounds to infinity
+
+
 def _has_avx512(subject: Subject, case: Case) -> bool:
     from diffcheck.frameworks.torch_subject import cpu_capability
 
@@ -253,6 +258,18 @@ TORCH_DEVIATIONS = (
         TORCH_SEEN,
         dtypes=FLOAT16,
         arithmetic=NARROW_RANGE,
+        harm=Harm.RANGE,
+    ),
+    Deviation(
+        "torch-float16-loss-count-overflows",
+        "A mean loss keeps its number of targets in float16, so from 65,520 targets on the loss and its gradient are 0.",
+        "torch",
+        dict.fromkeys(("nll_loss", "linear_cross_entropy"))
+        | {"cross_entropy": exponentials.cross_entropy_over_an_infinite_count},
+        TORCH_SEEN,
+        dtypes=FLOAT16,
+        when=_counts_beyond_float16,
+        excuses=lambda mismatch: is_numeric(mismatch) and mismatch.got == 0,
         harm=Harm.RANGE,
     ),
     Deviation(

@@ -86,12 +86,14 @@ class TangentExpectation(Expectation):
         moved = [(self._inputs[each.name], each) for each in self.op.domain.inputs if each.name in self._inputs]
         return any((np.isin(x, bounds(each, self.case.format)) & np.isfinite(x)).any() for x, each in moved)
 
-    def _stands(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> bool:
+    def _standing(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> Mismatch | None:
         """Rounding that is allowed in a gradient is allowed in the outputs' tangents, which have the same terms."""
-        if mismatch.kind is not Kind.VALUE or "gradient" in mismatch.slot or not np.isfinite(mismatch.got):
-            return True
+        if mismatch.kind is not Kind.VALUE or "gradient" in mismatch.slot:
+            return mismatch
         got = self._filled(mismatch.slot, results[mismatch.slot])
         pull = np.where(mismatch.failing & np.isfinite(got), np.sign(got - self.truth[mismatch.slot]), 0)
+        if not pull.any():
+            return mismatch
         outputs = [slot for slot in self.truth if "gradient" not in slot]
         upstream = tuple(pull if slot == mismatch.slot else np.zeros(self.truth[slot].shape) for slot in outputs)
         pulled = replace(self.case, dtype=self._fmt.name, upstream=upstream)
@@ -101,7 +103,10 @@ class TangentExpectation(Expectation):
         parts = [(gradient_slot(name), tangent) for name, tangent in self._tangents.items()]
         expected = sum((allowance.truth[slot] * tangent).sum() for slot, tangent in parts)
         allowed = sum((allowance.bounds[slot] * np.abs(tangent)).sum() for slot, tangent in parts)
-        return not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= FAILS_AT * allowed
+        if not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= FAILS_AT * allowed:
+            return mismatch
+        broken = np.asarray(mismatch.failing & ~np.isfinite(got))
+        return replace(mismatch, failing=broken) if broken.any() else None
 
     def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
         self.values.samples, self.values.excuser = self.samples, self.excuser
@@ -123,8 +128,8 @@ class TangentExpectation(Expectation):
         if self._has_kinks or self._is_on_a_bound() or not self.op.is_derivative(self.case.options):
             return Verdict(Status.UNDECIDED)
         verdict = super()._compare(results, only)
-        if (found := verdict.mismatches) and not (left := [each for each in found if self._stands(each, results)]):
-            verdict.status, verdict.mismatches = Status.UNDECIDED, []
-        elif found:
-            verdict.mismatches = left
+        found = verdict.mismatches
+        verdict.mismatches = [left for each in found if (left := self._standing(each, results)) is not None]
+        if found and not verdict.mismatches:
+            verdict.status = Status.UNDECIDED
         return verdict

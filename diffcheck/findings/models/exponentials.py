@@ -53,6 +53,15 @@ def cross_entropy_with_one_smoothing_sum(xp: Namespace, logits: Tensor, target: 
     return y, vjp
 
 
+def cross_entropy_over_an_infinite_count(xp: Namespace, logits: Tensor, target: Tensor, **options: Any) -> Rule:
+    """Only the smoothing term is left of the mean, as it is divided by a count of its own."""
+    if options["reduction"] != "mean":  # a block of a large case is summed
+        return cross_entropy.cross_entropy(xp, logits, target, **options)
+    share = options["label_smoothing"]
+    y, vjp = cross_entropy.cross_entropy(xp, logits, target, **options | {"label_smoothing": float(share > 0)})
+    return share * y, lambda g: vjp(share * g)
+
+
 def weighted_logsumexp_masking_zeros(xp: Namespace, x: Tensor, b: Tensor, axis: int) -> Rule:
     y, vjp = softmax.weighted_logsumexp(xp, x, b, axis)
     return y, lambda g: (vjp(g)[0], xp.where(b == 0, 0, vjp(g)[1]))
