@@ -262,7 +262,7 @@ TORCH_DEVIATIONS = (
     ),
     Deviation(
         "torch-float16-loss-count-overflows",
-        "A mean loss keeps its number of targets in float16, so from 65,520 targets on the loss and its gradient are 0.",
+        "A mean loss keeps its number of targets in float16, so from 65,520 on the loss and its gradient are 0.",
         "torch",
         dict.fromkeys(("nll_loss", "linear_cross_entropy"))
         | {"cross_entropy": exponentials.cross_entropy_over_an_infinite_count},
