@@ -267,3 +267,13 @@ def test_an_excused_nan_in_a_tangent_leaves_the_other_elements_their_own_standar
     results = {**triage.subject.run(case).results, "tangent of output": np.float32([first, np.nan])}
     monkeypatch.setattr(triage.subject, "run", lambda case, **settings: Outcome(results))
     assert triage.assess(case).verdict.status == status
+
+
+@pytest.mark.parametrize(("size", "status"), [(1e16, "known"), (1e3, "failed")])
+def test_a_norms_gradient_may_vanish_only_where_its_inverse_cube_does(size, status):
+    def cosine_similarity(a, b, **options):
+        return np.float32(1 / size), lambda g: (np.float32([0, 1]), np.float32([1 / size, 0]))
+
+    case = make_case("cosine_similarity", a=[1, 0], b=[1, size], options={"axis": -1})
+    deviations = deviations_for("cosine_similarity", "jax")
+    assert assess(cosine_similarity, case, deviations=deviations).verdict.status == status

@@ -126,13 +126,15 @@ def normalize_in_steps(xp: Namespace, x: Tensor, axis: int, eps: float, squares_
 
 
 def _normalize_by_inverse_square(xp: Namespace, x: Tensor, axis: int, eps: float) -> Rule:
-    size, direction = reductions.length(xp, x, axis)
+    size, _ = reductions.length(xp, x, axis)
     divisor = xp.maximum(size, eps)
     inverse_square = 1 / (divisor * divisor)
-    return (
-        x / divisor,
-        lambda g: g / divisor - (size > eps) * direction * xp.sum(g * inverse_square * x, axis, keepdims=True),
-    )
+
+    def vjp(g: Tensor) -> Tensor:
+        by_size = (size > eps) * xp.sum(g * inverse_square * x, axis, keepdims=True)
+        return g / divisor - x * (by_size / divisor)  # the root's derivative divides a third time, before x scales it
+
+    return x / divisor, vjp
 
 
 def _normalize_clamped_unseen(xp: Namespace, x: Tensor, axis: int, eps: float) -> Rule:
