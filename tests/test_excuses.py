@@ -277,3 +277,23 @@ def test_a_norms_gradient_may_vanish_only_where_its_inverse_cube_does(size, stat
     case = make_case("cosine_similarity", a=[1, 0], b=[1, size], options={"axis": -1})
     deviations = deviations_for("cosine_similarity", "jax")
     assert assess(cosine_similarity, case, deviations=deviations).verdict.status == status
+
+
+@pytest.mark.parametrize(("logit", "status"), [(400, "known"), (4, "failed")])
+def test_a_weighted_smoothing_sum_excuses_an_infinity_only_where_it_overflows(logit, status):
+    inputs = {"logits": [[logit, 0]], "target": [0], "weight": [200, 200]}
+    case = make_case("weighted_cross_entropy", "float16", options={"label_smoothing": 0.1}, **inputs)
+    deviations = deviations_for("weighted_cross_entropy", "torch")
+    assessment = assess(
+        lambda *arrays, **options: np.float16(np.inf), replace(case, upstream=()), deviations=deviations
+    )
+    assert assessment.verdict.status == status
+
+
+@pytest.mark.parametrize(("tangent", "is_error"), [(0.75, False), (3, True)])
+def test_forward_mode_may_take_any_slope_that_a_gradient_may(tangent, is_error, torch, monkeypatch):
+    triage = own_triage(CATALOGUE["clip"], "torch", "cpu", path="forward")
+    case = replace(make_case("clip", x=0, options={"min": 0.0, "max": 0.0}), upstream=())
+    results = {"output": np.zeros((), np.float32), "tangent of output": np.full((), tangent, np.float32)}
+    monkeypatch.setattr(triage.subject, "run", lambda case, **settings: Outcome(results))
+    assert bool(triage.assess(case).errors) == is_error

@@ -81,6 +81,12 @@ def test_a_sign_may_flip_only_within_rounding_of_zero(second, expected, monkeypa
     assert searched.assess(make_trajectory("lion", [0], [[1], [second]]).case).verdict.status is expected
 
 
+def test_one_factor_may_vanish_while_another_survives_as_a_subnormal():
+    gradients = np.array([[3e-14, 4e10, -6e10, -2e14, 3e-8], [9e-18, -3e-18, -0.002, 2e6, -7e-15]])[..., None]
+    run = make_trajectory("adafactor", np.zeros((5, 1)), gradients, eps=(1e-30, 1e-3))
+    assert not search("adafactor").assess(run.case).errors
+
+
 def test_only_the_step_that_makes_a_parameter_nan_is_blamed(monkeypatch):
     searched = search("adam")
     tamper(searched, monkeypatch, lambda slot, values, _: values * np.nan)

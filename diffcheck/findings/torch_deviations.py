@@ -249,12 +249,10 @@ TORCH_DEVIATIONS = (
         "torch-float16-reduction-overflows",
         "A running product, a loss before its mean, or a sum of exponentials or rows is kept in float16 and overflows.",
         "torch",
-        dict.fromkeys(
-            ("log_softmax", "logsumexp", "prod", "scatter_reduce", "weighted_cross_entropy", "soft_cross_entropy")
-        )
+        dict.fromkeys(("log_softmax", "logsumexp", "prod", "scatter_reduce", "soft_cross_entropy"))
         | dict.fromkeys(("embedding_bag", "kl_div", "nll_loss", "mse_loss", "l1_loss", "huber_loss"))
         | {"binary_cross_entropy_with_logits": None}
-        | {"cross_entropy": exponentials.cross_entropy_with_one_smoothing_sum},
+        | dict.fromkeys(("cross_entropy", "weighted_cross_entropy"), exponentials.cross_entropy_with_one_smoothing_sum),
         TORCH_SEEN,
         dtypes=FLOAT16,
         arithmetic=NARROW_RANGE,

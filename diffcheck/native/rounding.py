@@ -222,6 +222,8 @@ class Rounder:
         if not small.any():  # only exact zeros
             return result
         spaced = self.xp.copysign(self.xp.abs(size + noise * fmt.subnormal / 2), result)
+        if self._nearest and not keeps_subnormals:  # some numbers vanish, while larger ones survive as subnormals
+            spaced = self.xp.where(size < fmt.subnormal / 2, result * 0, spaced)
         result = self.xp.where(small & (size < fmt.tiny), spaced, result)
         if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
             return self.xp.where(

@@ -87,7 +87,7 @@ class TangentExpectation(Expectation):
         return any((np.isin(x, bounds(each, self.case.format)) & np.isfinite(x)).any() for x, each in moved)
 
     def _standing(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> Mismatch | None:
-        """Rounding that is allowed in a gradient is allowed in the outputs' tangents, which have the same terms."""
+        """What is allowed in a gradient is allowed in the outputs' tangents, which have the same terms."""
         if mismatch.kind is not Kind.VALUE or "gradient" in mismatch.slot:
             return mismatch
         got = self._filled(mismatch.slot, results[mismatch.slot])
@@ -97,13 +97,18 @@ class TangentExpectation(Expectation):
         outputs = [slot for slot in self.truth if "gradient" not in slot]
         upstream = tuple(pull if slot == mismatch.slot else np.zeros(self.truth[slot].shape) for slot in outputs)
         pulled = replace(self.case, dtype=self._fmt.name, upstream=upstream)
-        allowance = Expectation(self.op, pulled, self._precision).allowance
+        reverse = Expectation(self.op, pulled, self._precision)
+        allowance = reverse.allowance
         while allowance.refine(self.samples):
             pass
         parts = [(gradient_slot(name), tangent) for name, tangent in self._tangents.items()]
         expected = sum((allowance.truth[slot] * tangent).sum() for slot, tangent in parts)
-        allowed = sum((allowance.bounds[slot] * np.abs(tangent)).sum() for slot, tangent in parts)
-        if not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= FAILS_AT * allowed:
+        at_kinks = {slot: 2 * radius for slot, (_, _, radius) in reverse.subgradients.items()}
+        allowed = sum(
+            ((FAILS_AT * allowance.bounds[slot] + at_kinks.get(slot, 0)) * np.abs(tangent)).sum()
+            for slot, tangent in parts
+        )
+        if not abs(np.where(pull == 0, 0, pull * got).sum() - expected) <= allowed:
             return mismatch
         broken = np.asarray(mismatch.failing & ~np.isfinite(got))
         return replace(mismatch, failing=broken) if broken.any() else None

@@ -45,12 +45,17 @@ def softmax_by_inverse_square(xp: Namespace, x: Tensor, axis: int) -> Rule:
     return y, lambda g: powers * (vjp(g)[0] + xp.sum(vjp(g)[1], axis, keepdims=True))
 
 
-def cross_entropy_with_one_smoothing_sum(xp: Namespace, logits: Tensor, target: Tensor, **options: Any) -> Rule:
-    """The smoothing term is summed over all rows and classes before it is divided by their number."""
-    y, vjp = cross_entropy.cross_entropy(xp, logits, target, **options)
-    if options["label_smoothing"] and options["reduction"] != "none":
-        y = y + 0 * xp.sum(softmax.log_softmax(xp, logits, -1)[0][target != options["ignore_index"]])
-    return y, vjp
+def cross_entropy_with_one_smoothing_sum(
+    xp: Namespace, logits: Tensor, target: Tensor, *weight: Tensor, **options: Any
+) -> Rule:
+    """The smoothing term is summed over the classes, and then the rows, before it is divided by their number."""
+    sound = cross_entropy.weighted_cross_entropy if weight else cross_entropy.cross_entropy
+    y, vjp = sound(xp, logits, target, *weight, **options)
+    if not options["label_smoothing"]:
+        return y, vjp
+    terms = softmax.log_softmax(xp, logits, -1)[0]
+    sums = xp.where(target != options["ignore_index"], xp.sum(terms * weight[0] if weight else terms, -1), 0)
+    return y + 0 * (sums if options["reduction"] == "none" else xp.sum(sums)), vjp
 
 
 def cross_entropy_over_an_infinite_count(xp: Namespace, logits: Tensor, target: Tensor, **options: Any) -> Rule:
