@@ -147,6 +147,7 @@ JAX_DEVIATIONS = (
         dict.fromkeys(("softmax", "log_softmax", "logsumexp", "multiply", "pow", "matmul", "rsqrt", "geglu"))
         | {name: normalization.UNSCALED_LENGTHS[name] for name in ("vector_norm", "std")}
         | {
+            "cumprod": None,
             "sigmoid": elementwise.sigmoid_by_reciprocal,
             "silu": elementwise.silu_by_reciprocal,
             "glu": elementwise.glu_by_reciprocal,

@@ -21,6 +21,7 @@ from .slopes import is_moderate
 from .verdict import Kind, Mismatch, Status, Verdict
 
 _STEP, _LEAST_STEP = 2.0**-14, 2.0**-34  # the first is relative to the smallest input
+_FINE = 1 / 8  # of a step
 _SMOOTH_SAMPLES_FROM = 8  # the earlier ones include those that round to nearest, which have no derivative
 _ANY = "a tangent"
 _FLOAT32, _FLOAT64 = FORMATS["float32"], FORMATS["float64"]
@@ -48,7 +49,7 @@ class TangentExpectation(Expectation):
     def values(self) -> Expectation:
         return Expectation(self.op, self.case, self._precision)
 
-    def _at(self, steps: int, run: Callable[[Case], Results]) -> Results:
+    def _at(self, steps: float, run: Callable[[Case], Results]) -> Results:
         moved = {name: np.asarray(x + steps * self._step * self._tangents[name]) for name, x in self._inputs.items()}
         results = run(replace(self.case, inputs={**self.case.inputs, **moved}))
         return {tangent_slot(slot): np.asarray(values, np.float64) for slot, values in results.items()}
@@ -56,19 +57,22 @@ class TangentExpectation(Expectation):
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
         if not is_moderate(self.case):
             return {}, {}
-        points = {k: self._at(k, partial(evaluate, self.op, xp=Namespace() if k else xp)) for k in range(-2, 3)}
+        steps = (-2, -1, -_FINE, 0, _FINE, 1, 2)
+        points = {k: self._at(k, partial(evaluate, self.op, xp=Namespace() if k else xp)) for k in steps}
         reach = 1 + max(map(_largest, self._inputs.values()))
         pull = max(map(_largest, map(widen, self.case.upstream)), default=1) * reach ** min(len(self._inputs), 3)
         truth, least = {}, {}
         for slot, middle in points[0].items():
-            near, far = ((points[k][slot] - points[-k][slot]) / (2 * k * self._step) for k in (1, 2))
+            fine, near, far = ((points[k][slot] - points[-k][slot]) / (2 * k * self._step) for k in (_FINE, 1, 2))
             bends = [points[k][slot] + points[-k][slot] - 2 * middle for k in (1, 2)]
             # Second differences grow with the square of the step where the function is smooth, and linearly at a kink.
             doubt = np.abs(near - far) + np.abs(4 * bends[0] - bends[1]) / (2 * self._step)
             noise = own_roundoff(np.asarray(_largest(middle)), _FLOAT64) / self._step
             # A backward's own backward cancels in ways that the reference can't show, at the size of inputs' products.
             floor = own_roundoff(np.asarray(pull if "gradient" in slot else 1.0), self._fmt) + noise
-            truth[slot] = np.where(doubt <= 0.01 * np.abs(near) + floor, near + (near - far) / 3, np.nan)
+            # Two steps that are both too long can agree by chance, so a far shorter one must confirm them.
+            has_settled = (doubt <= 0.01 * np.abs(near) + floor) & (np.abs(fine - near) <= doubt + floor / _FINE)
+            truth[slot] = np.where(has_settled, near + (near - far) / 3, np.nan)
             spread = _largest(truth[slot]) * max(1, reach * _FLOAT64.roundoff / self._step / self._fmt.roundoff)
             least[slot] = np.asarray(
                 np.nan_to_num(CONSTANT * doubt) + floor + own_roundoff(np.asarray(spread), self._fmt)
@@ -85,6 +89,14 @@ class TangentExpectation(Expectation):
     def _is_on_a_bound(self) -> bool:
         moved = [(self._inputs[each.name], each) for each in self.op.domain.inputs if each.name in self._inputs]
         return any((np.isin(x, bounds(each, self.case.format)) & np.isfinite(x)).any() for x, each in moved)
+
+    def _stands_still_at_a_singularity(self) -> bool:
+        """Differences can't see that a derivative is undefined by an element that they don't move."""
+        if all(tangent.all() for tangent in self._tangents.values()):
+            return False
+        upstream = tuple(np.ones(values.shape) for slot, values in self.truth.items() if "gradient" not in slot)
+        slopes = evaluate(self.op, replace(self.case, upstream=upstream), Namespace())
+        return any(np.isnan(slopes[gradient_slot(name)][each == 0]).any() for name, each in self._tangents.items())
 
     def _standing(self, mismatch: Mismatch, results: Mapping[str, Array | None]) -> Mismatch | None:
         """What is allowed in a gradient is allowed in the outputs' tangents, which have the same terms."""
@@ -130,7 +142,8 @@ class TangentExpectation(Expectation):
     def _compare(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
         if not is_moderate(self.case):
             return Verdict(Status.OUT_OF_RANGE)
-        if self._has_kinks or self._is_on_a_bound() or not self.op.is_derivative(self.case.options):
+        is_rough = self._has_kinks or self._is_on_a_bound() or self._stands_still_at_a_singularity()
+        if is_rough or not self.op.is_derivative(self.case.options):
             return Verdict(Status.UNDECIDED)
         verdict = super()._compare(results, only)
         found = verdict.mismatches

@@ -1,6 +1,7 @@
 """Faulty norms."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -45,12 +46,16 @@ def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mea
     return spread * inverse, vjp
 
 
+def _inverse_deviation(xp: Namespace, x: Tensor, eps: float) -> Tensor:
+    shifted = x - x[..., :1]  # Welford's variance of a constant row is exactly 0
+    return 1 / xp.sqrt(xp.mean(xp.square(shifted - xp.mean(shifted, -1, keepdims=True)), -1, keepdims=True) + eps)
+
+
 def _uncentred(xp: Namespace, x: Tensor, eps: float, centre: bool, terms: slice = slice(2)) -> Rule:
     def mean(values: Tensor) -> Tensor:
         return xp.mean(values, -1, keepdims=True)
 
-    middle, shifted = mean(x), x - x[..., :1]  # Welford's variance of a constant row is exactly 0
-    inverse = 1 / xp.sqrt(mean(xp.square(shifted - mean(shifted))) + eps)
+    middle, inverse = mean(x), _inverse_deviation(xp, x, eps)
 
     def vjp(g: Tensor) -> Tensor:
         slope = (mean(g) * middle - mean(g * x)) * inverse * inverse * inverse
@@ -72,6 +77,23 @@ def _one_pass(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     return _scaled_by(xp, x - middle, 1 / xp.sqrt(xp.maximum(variance, 0) + eps), True)
 
 
+def _with_the_weight_folded(
+    layer: Reference, xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, **options: Any
+) -> Tensor:
+    """The output of a norm over channels, which first multiplies the weight by the inverse deviation."""
+
+    def laid_out(statistic: Callable[[Tensor], Tensor], factor: Tensor, term: Tensor) -> Tensor:
+        def norm(xp: Namespace, rows: Tensor, eps: float, centre: bool) -> Rule:
+            return statistic(rows) * xp.ones_like(rows), lambda g: g
+
+        return layer(xp, x, factor, term, **options, norm=norm)[0]
+
+    ones, zeros = xp.ones_like(weight), xp.zeros_like(bias)
+    scale = laid_out(lambda rows: _inverse_deviation(xp, rows, options["eps"]), weight, zeros)
+    middle = laid_out(lambda rows: xp.mean(rows, -1, keepdims=True), ones, zeros)
+    return x * scale + (laid_out(xp.zeros_like, ones, bias) - middle * scale)
+
+
 def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: Any) -> Rule:
     """The weight's gradient, too, is a difference of two sums: one over x, one over the mean."""
     y, vjp = layer(xp, *args, **options, norm=_uncentred)
@@ -81,7 +103,7 @@ def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: 
         by_x, _, by_bias = vjp(g)
         return by_x, sum(unbroadcast(xp, part(g)[1], args[1].shape) for part in parts), by_bias
 
-    return y, late_vjp
+    return y if layer is norms.layer_norm else _with_the_weight_folded(layer, xp, *args, **options), late_vjp
 
 
 def _one_pass_in_steps(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
