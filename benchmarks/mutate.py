@@ -15,19 +15,20 @@ import os
 import sys
 from dataclasses import replace
 
+from diffcheck.ops.kernel import native_kernel
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 import numpy as np
 
 import diffcheck
-from diffcheck.frameworks.native_subject import native_kernel
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops import CATALOGUE
 from diffcheck.oracle.allowance import evaluate
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.search import explore
-from diffcheck.search.generate import build_case, recipes
+from diffcheck.search.calls.generate import build_case, recipes
 from diffcheck.search.triage import quietly
 from diffcheck.strategies.formats import FORMATS
 

@@ -14,13 +14,13 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from diffcheck.case import Unsupported
-from diffcheck.frameworks.backends import make_subject, own_subject
-from diffcheck.frameworks.subject import Callee
+from diffcheck.checking.limits import Limits, restricted
+from diffcheck.core.case import Unsupported
 from diffcheck.ops import CATALOGUE
-from diffcheck.own.limits import Limits, restricted
+from diffcheck.running.registry import find_backend, own_subject
+from diffcheck.running.subject import Callee
+from diffcheck.search.calls.generate import build_case
 from diffcheck.search.dealer import Dealer, deal
-from diffcheck.search.generate import build_case
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.recipes import draw_recipe
 from diffcheck.strategies.signatures import draw_signature
@@ -48,7 +48,8 @@ def _random_cases(function, like, dtypes, count, signatures, random_seed):
 
 
 def _differs(function, like, framework):
-    ours = make_subject(framework, Callee(function, "kernel", _options(function, like)), "cpu")
+    backend = find_backend(framework)
+    ours = backend.subject(Callee(function, "kernel", _options(function, like)), "cpu", backend.route())
     theirs = own_subject(CATALOGUE[like], framework)
 
     def differs(case):
@@ -99,7 +100,7 @@ def plain_hypothesis(function, like, framework, random_seed):
         case = templates[data.draw(st.integers(0, len(templates) - 1))]
         for name in case.differentiable:
             values = data.draw(hnp.arrays(np.float32, case.inputs[name].shape, elements=st.floats(-1e3, 1e3, width=32)))
-            case = case.with_array(name, case.format.round(values))
+            case = case.with_inputs({name: case.format.round(values)})
         assert not differs(case)
 
     try:

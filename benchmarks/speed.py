@@ -13,6 +13,11 @@ import time
 import tracemalloc
 from functools import partial
 
+from diffcheck.core.protocols import Budget
+from diffcheck.core.slot import UPSTREAM, Slot
+from diffcheck.running.registry import find_backend
+from diffcheck.search.replay import own_search
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
@@ -21,11 +26,9 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from diffcheck.case import Case
-from diffcheck.frameworks.backends import bound
+from diffcheck.core.case import Case
 from diffcheck.ops import CATALOGUE
-from diffcheck.search.explore import Budget, OpSearch, explore
-from diffcheck.search.replay import own_triage
+from diffcheck.search.explore import explore
 from diffcheck.search.triage import quietly
 
 OPS = ("gelu", "softmax", "logsumexp", "layer_norm", "matmul", "embedding", "cross_entropy", "attention")
@@ -80,7 +83,7 @@ def jax_passes(function, case):
 
 def hypothesis_loop(name, backend, templates):
     """The usual test: `arrays` in the templates' shapes, float32 beside float64. Its alarms don't stop it."""
-    function, passes = bound(CATALOGUE[name].bindings[backend], backend), {"torch": torch_passes, "jax": jax_passes}
+    function, passes = find_backend(backend).own_function(CATALOGUE[name]), {"torch": torch_passes, "jax": jax_passes}
 
     @seed(0)
     @settings(
@@ -93,9 +96,9 @@ def hypothesis_loop(name, backend, templates):
     @given(st.data())
     def agrees(data):
         case = templates[data.draw(st.integers(0, len(templates) - 1))]
-        for key in [*case.differentiable, "upstream"]:
-            drawn = hnp.arrays(np.float32, case.arrays[key].shape, elements=st.floats(-1e3, 1e3, width=32))
-            case = case.with_array(key, data.draw(drawn))
+        for key in [*map(Slot.input, case.differentiable), UPSTREAM]:
+            drawn = hnp.arrays(np.float32, case.values[key].array.shape, elements=st.floats(-1e3, 1e3, width=32))
+            case = case.with_value(key, array=data.draw(drawn))
         ran.append(case)
         try:
             passes[backend](function, case)
@@ -108,13 +111,13 @@ def hypothesis_loop(name, backend, templates):
 
 def throughput(backend, examples, peer_examples, target):
     ours, theirs = np.zeros(2), np.zeros(2)  # seconds, cases
-    explore(own_triage(CATALOGUE["add"], backend, "cpu"), "float32", Budget(4))  # the imports
+    explore(own_search("add", backend), "float32", Budget(4))  # the imports
     for name in OPS:
-        triage, checks = own_triage(CATALOGUE[name], backend, "cpu"), []
-        taken = seconds(lambda: checks.append(explore(triage, "float32", Budget(examples))))  # noqa: B023
+        search, checks = own_search(name, backend), []
+        taken = seconds(lambda: checks.append(explore(search, "float32", Budget(examples))))  # noqa: B023
         ours += taken, checks[0].cases
         # The sizes that diffcheck draws where a new shape is free.
-        attempts = OpSearch(own_triage(CATALOGUE[name], "numpy", "cpu")).attempts("float32", Budget(EXAMPLES))
+        attempts = own_search(name, "numpy").source.draws("float32", Budget(EXAMPLES))
         with quietly():
             templates = [each.case for each in itertools.islice(attempts, EXAMPLES)]
             theirs += hypothesis_loop(name, backend, templates[:: EXAMPLES // peer_examples])
@@ -124,20 +127,20 @@ def throughput(backend, examples, peer_examples, target):
 
 def softmax_case(rows, columns):
     x, upstream = np.random.default_rng(0).standard_normal((2, rows, columns), np.float32)
-    return Case("softmax", "float32", {"x": x}, {"axis": -1}, (upstream,))
+    return Case.of("softmax", "float32", {"x": x}, {"axis": -1}).with_upstream([upstream])
 
 
-def judge(triage, case):
+def judge(oracle, case):
     with quietly():
-        assert triage.assess(case).verdict.status == "passed"
+        assert oracle.assess(case).verdict.status == "passed"
 
 
 def gradient():
     import torch
 
-    case, triage = softmax_case(37, 133), own_triage(CATALOGUE["softmax"], "torch", "cpu")
+    case, oracle = softmax_case(37, 133), own_search("softmax", "torch").oracle
     x = torch.tensor(case.args[0], dtype=torch.float64, requires_grad=True)
-    ours = seconds(partial(judge, triage, case), 20)
+    ours = seconds(partial(judge, oracle, case), 20)
     for name, fast_mode, target in (("gradcheck", False, 100), ("its fast_mode", True, None)):
         checker = partial(torch.autograd.gradcheck, partial(torch.softmax, dim=-1), x, fast_mode=fast_mode)
         theirs = seconds(checker, 20 if fast_mode else 1)
@@ -146,11 +149,11 @@ def gradient():
 
 
 def scaling():
-    triage, times, peaks = own_triage(CATALOGUE["softmax"], "torch", "cpu"), [], []
+    oracle, times, peaks = own_search("softmax", "torch").oracle, [], []
     for case in (softmax_case(rows, 1000) for rows in (100, 1000, 10_000)):
-        times.append(seconds(partial(judge, triage, case), 7))
+        times.append(seconds(partial(judge, oracle, case), 7))
         tracemalloc.start()
-        judge(triage, case)
+        judge(oracle, case)
         peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
         tracemalloc.stop()
     for what, values, unit in (("time", times, "{:.3f} s"), ("memory", peaks, "{:.0f} MiB")):

@@ -4,18 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from diffcheck.checking.api import assert_correct, check
+    from diffcheck.checking.limits import Intended, Limits
+    from diffcheck.checking.optimizer import check_optimizer
+    from diffcheck.checking.report import Report
+    from diffcheck.checking.spec import Spec
     from diffcheck.errors import UsageError
     from diffcheck.findings.finding import Finding
-    from diffcheck.frameworks.output_buffers import output_buffer
     from diffcheck.ops.declaration import Invariant, op
-    from diffcheck.own.api import assert_correct, check
-    from diffcheck.own.limits import Intended, Limits
-    from diffcheck.own.optimizer import check_optimizer
-    from diffcheck.own.report import Report
-    from diffcheck.own.spec import Spec
+    from diffcheck.running.output_buffers import output_buffer
     from diffcheck.stability.api import check_stability
     from diffcheck.strategies.domain import Axis, FromShape, SizeOf
-    from diffcheck.tracing.api import NonFiniteError, check_numerics, read_trace, trace, traced
+    from diffcheck.tracing.api import check_numerics, trace, traced
+    from diffcheck.tracing.error import NonFiniteError
+    from diffcheck.tracing.log import read_trace
 
 __all__ = [
     "Axis",
@@ -44,13 +46,13 @@ __all__ = [
 _HOMES = {
     "errors": ("UsageError",),
     "findings.finding": ("Finding",),
-    "frameworks.output_buffers": ("output_buffer",),
+    "running.output_buffers": ("output_buffer",),
     "ops.declaration": ("Invariant", "op"),
-    "own.api": ("assert_correct", "check"),
-    "own.limits": ("Intended", "Limits"),
-    "own.optimizer": ("check_optimizer",),
-    "own.report": ("Report",),
-    "own.spec": ("Spec",),
+    "checking.api": ("assert_correct", "check"),
+    "checking.limits": ("Intended", "Limits"),
+    "checking.optimizer": ("check_optimizer",),
+    "checking.report": ("Report",),
+    "checking.spec": ("Spec",),
     "stability.api": ("check_stability",),
     "strategies.domain": ("Axis", "FromShape", "SizeOf"),
     "tracing.api": ("NonFiniteError", "check_numerics", "read_trace", "trace", "traced"),

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from diffcheck.checking import scope
 from diffcheck.errors import UsageError
-from diffcheck.own import scope
 
 _SCOPE = pytest.StashKey[scope.Scope]()
 _FOLDER = "diffcheck_out"

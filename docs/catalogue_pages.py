@@ -5,14 +5,12 @@ import re
 from pathlib import Path
 
 from diffcheck.findings import fixture
-from diffcheck.findings.deviation import Harm
-from diffcheck.findings.known_deviations import DEVIATIONS
-from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
+from diffcheck.findings.deviation import Harm, all_deviations
 from diffcheck.findings.wording import describe_case
-from diffcheck.frameworks.paths import usual_path
 from diffcheck.ops import CATALOGUE
 from diffcheck.optim import OPTIMIZERS
 from diffcheck.report.listing import listing
+from diffcheck.running.registry import find_backend
 
 FOLDER = Path(__file__).parent
 CATALOGUE_INTRODUCTION = """# The catalogue
@@ -31,7 +29,7 @@ DEVIATIONS_INTRODUCTION = """# Known deviations of torch, jax and optax
 
 Generated from the declarations and their fixtures by `python docs/catalogue_pages.py`. Each entry is one cause. Its
 name leads to the minimal case, which `diffcheck replay --strict FILE` runs. Every right value is confirmed without
-diffcheck's references, by mpmath or by hand, in `tests/test_right_values.py`. An optimizer's step starts from the
+diffcheck's references, by mpmath or by hand, in `tests/findings/test_right_values.py`. An optimizer's step starts from the
 framework's own previous parameter. Nothing here says whether upstream knows of a fault.
 """
 MEANINGS = {
@@ -79,7 +77,7 @@ def example(deviation):
     case, failure = stored.case, json.loads(deviation.fixture.read_text())["about"]["failure"]
     defaults = OPTIMIZERS[case.op].defaults if case.op in OPTIMIZERS else {}
     options = {name: value for name, value in case.options.items() if (name, value) not in defaults.items()}
-    path = f" ({stored.path})" * (stored.path != usual_path(stored.backend))
+    path = "" if stored.path == find_backend(stored.backend).route().name else f" ({stored.path})"
     call = f"{case.op}{path}, {case.dtype}: `{'; '.join(describe_case(case, options))}`"
     numbers = re.match(r"(.*): got (\S+), expected (\S+),", failure)
     return (call, f"{numbers[1]}: {numbers[2]}", numbers[3]) if numbers else (call, failure, "none of that")
@@ -90,8 +88,8 @@ def deviations():
     for harm in Harm:
         lines += ["", f"## {harm.capitalize()}", "", MEANINGS[harm], ""]
         lines += ["| Deviation | Cause | Minimal input | Got | Right | Seen with |", "|---|---|---|---|---|---|"]
-        for each in (each for each in (*DEVIATIONS, *STEP_DEVIATIONS) if each.harm is harm):
-            name = f"[{each.name}](../diffcheck/findings/known/{each.name}.json)"
+        for each in (each for each in all_deviations() if each.harm is harm):
+            name = f"[{each.name}](../diffcheck/backends/{each.backend}/known/{each.name}.json)"
             cause = each.cause + f" In {', '.join(each.ops)}." * (len(each.ops) > 1)
             lines.append(f"| {' | '.join(map(cell, (name, cause, *example(each), each.seen)))} |")
     return "\n".join(lines) + "\n"

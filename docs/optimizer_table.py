@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
-from diffcheck.findings.repro import binding_source
+from diffcheck.findings.deviation import all_deviations
+from diffcheck.findings.script import binding_source
 from diffcheck.optim import OPTIMIZERS
+from diffcheck.running.registry import find_backend
 
 PAGE = Path(__file__).with_name("optimizer-conventions.md")
 INTRODUCTION = """# The same optimizer in torch and optax
@@ -16,7 +17,11 @@ hyperparameter that its call leaves out.
 
 
 def code(binding):
-    body = [line.removeprefix("    ") for line in binding_source(binding)[-1].splitlines()[1:] if line.strip()]
+    body = [
+        line.removeprefix("    ")
+        for line in binding_source(binding, find_backend("jax").modules_of(binding))[-1].splitlines()[1:]
+        if line.strip()
+    ]
     return (
         f"`{body[0].removeprefix('return ')}`"
         if len(body) == 1
@@ -27,7 +32,7 @@ def code(binding):
 def in_optax(optimizer):
     own = optimizer.conventions.get("jax")
     differences = [own.name + f" ({own.detail})" * bool(own.detail)] if own else []
-    differences += [each.name for each in STEP_DEVIATIONS if (each.backend, each.ops) == ("jax", (optimizer.name,))]
+    differences += [each.name for each in all_deviations() if (each.backend, each.ops) == ("jax", (optimizer.name,))]
     remedy = f". This matches torch:<br>{code(optimizer.exact_optax)}" if optimizer.exact_optax else ""
     return code(optimizer.bindings["jax"]), ("; ".join(differences) or "nothing") + remedy
 

@@ -81,6 +81,11 @@ class Domain:
     def fixed(self) -> frozenset[str]:
         return frozenset(each.name for each in self.inputs if each.is_fixed)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some input has a dtype of its own."""
+        return any(each.dtype for each in self.inputs)
+
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
         return tuple(name for name in self.floats if name not in self.fixed)

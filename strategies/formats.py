@@ -1,8 +1,8 @@
-"""The floating-point formats under test."""
+"""How numbers are stored. The format in which a step is computed is a separate matter."""
 
 import importlib
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,15 +15,20 @@ Shape: TypeAlias = tuple[int, ...]
 @dataclass(frozen=True)
 class Format:
     name: str
-    roundoff: float
-    max: float
-    tiny: float  # the smallest normal number
-    subnormal: float
+    roundoff: float = 0.0  # this and what follows are 0 for integers and booleans
+    max: float = 0.0
+    tiny: float = 0.0  # the smallest normal number
+    subnormal: float = 0.0
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether kernels do inexact arithmetic in it. They only store integers and floats of 8 bits."""
+        return self.name in FORMATS
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         # Importing ml_dtypes can take a second, which `diffcheck list` has no need to spend.
-        module = importlib.import_module("ml_dtypes") if self.name == "bfloat16" else np
+        module = importlib.import_module("ml_dtypes") if self.name.startswith(("bfloat", "float8")) else np
         dtype: np.dtype[Any] = np.dtype(getattr(module, self.name))
         return dtype
 
@@ -45,7 +50,26 @@ def _format(name: str, digits: int, top_exponent: int) -> Format:
 
 
 _BINARY = (("float64", 53, 1023), ("float32", 24, 127), ("bfloat16", 8, 127), ("float16", 11, 15))
-FORMATS = {each[0]: _format(*each) for each in _BINARY}
+FORMATS = {each[0]: _format(*each) for each in _BINARY}  # those that can be under test
+_FLOAT8 = (Format("float8_e4m3fn", 2.0**-4, 448.0, 2.0**-6, 2.0**-9), _format("float8_e5m2", 3, 15))
+FLOATS = FORMATS | {each.name: each for each in _FLOAT8}
+STORED = FLOATS | {name: Format(name) for name in ("int64", "int32", "int16", "int8", "uint8", "bool")}
+
+
+@cache
+def format_of(dtype: Any) -> Format:
+    """Of a dtype of any framework."""
+    return STORED.get(format_name(dtype)) or Format(format_name(dtype))
+
+
+@cache
+def coarsest(*formats: Format) -> Format:
+    """Of those in which kernels compute: the fewest digits, with the narrowest range."""
+    computed = [each for each in formats if each.is_computed]
+    fewest, narrowest = max(computed, key=lambda each: each.roundoff), min(computed, key=lambda each: each.max)
+    if narrowest.tiny <= fewest.tiny:
+        return fewest
+    return replace(fewest, max=narrowest.max, tiny=narrowest.tiny, subnormal=narrowest.subnormal)
 
 
 def format_name(dtype: Any) -> str:

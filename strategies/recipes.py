@@ -27,6 +27,7 @@ _DRAWN_AT_ONCE = 2**22  # elements; drawing takes several float64 arrays of that
 
 def bounds(each: Input, fmt: Format) -> tuple[float, float]:
     """The closed interval in which an input's values lie."""
+    fmt = each.stored_in(fmt)
     natural = {
         "positive": (fmt.tiny, math.inf),
         "nonnegative": (0.0, math.inf),
@@ -35,6 +36,11 @@ def bounds(each: Input, fmt: Format) -> tuple[float, float]:
     }
     low, high = natural.get(each.kind, (-math.inf, math.inf))
     return max(low, each.low), min(high, each.high)
+
+
+def is_within(each: Input, fmt: Format, values: Array) -> bool:
+    (low, high), wide = bounds(each, fmt), values.astype(np.float64)
+    return not ((wide < low) | (wide > high)).any()
 
 
 def _definite(values: Array, fmt: Format) -> Array:
@@ -105,13 +111,14 @@ class Recipe:
         return arrays
 
     def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
+        fmt = each.stored_in(self.fmt)
         if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite":
-            rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), self.fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
+            rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
             for part in np.split(rows, range(step, len(rows), step)):
                 part[...] = self._floats(each, part.shape, rng, {})
             return rows.reshape(shape)
         recipe = self.trigger.values if each.name in self.targets else ORDINARY
-        values = np.clip(recipe.expand(rng, shape), -self.fmt.max, self.fmt.max)
+        values = np.clip(recipe.expand(rng, shape), -fmt.max, fmt.max)
         if self.opposed and each.name in self.targets[1::2]:
             values = -values
         if each.kind == "weight" and shape:  # as an initialiser would, so that ordinary cases don't saturate
@@ -122,7 +129,7 @@ class Recipe:
         if each.kind == "logits" and self.trigger.mask is not None:
             pattern, fill = self.trigger.mask
             values = np.where(expand_mask(pattern, rng, shape), fill, values)
-        return _into_domain(np.asarray(values), each, self.fmt, rng)
+        return _into_domain(np.asarray(values), each, fmt, rng)
 
     def _discrete(self, each: Input, shape: Shape, rng: Generator) -> Array:
         if each.kind == "mask":
@@ -132,17 +139,17 @@ class Recipe:
             ids[rng.random(shape) < self.ignored_share] = self.signature.options[each.ignored]
         return ids
 
-    def upstream(self, shapes: Sequence[Shape]) -> tuple[Array, ...]:
-        """A gradient for each output. The op's reference knows their shapes; a recipe doesn't."""
+    def upstream(self, outputs: Sequence[tuple[Shape, Format]]) -> tuple[Array, ...]:
+        """A gradient for each output. The op's reference knows their shapes and formats; a recipe doesn't."""
         rng = np.random.default_rng([self.seed, 1])
-        gradients = [self.fmt.round(self._upstream(shape, rng)) for shape in shapes]
+        gradients = [fmt.round(self._upstream(shape, fmt, rng)) for shape, fmt in outputs]
         if self.upstream_layout == BROADCAST:
             gradients = [repeat_along_some_axes(gradient, rng) for gradient in gradients]
         return tuple(gradients)
 
-    def _upstream(self, shape: Shape, rng: Generator) -> Array:
+    def _upstream(self, shape: Shape, fmt: Format, rng: Generator) -> Array:
         values = np.asarray(rng.standard_normal(shape))
-        loss_scale = self.fmt.max ** (1 / 8) if self.fmt.max < 1e6 else 2.0**20
+        loss_scale = fmt.max ** (1 / 8) if fmt.max < 1e6 else 2.0**20
         match self.upstream_kind:
             case "positive":
                 return np.asarray(rng.uniform(0.5, 1.0, shape))

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from .formats import FLOATS, Format
+
 BATCH = "..."  # any number of axes, the same in every input
 BROADCAST_BATCH = "*"  # the same axes, but each input may drop leading ones or give them size 1
 MAX_SPEC_LENGTH = 2000
@@ -18,9 +20,14 @@ FLOAT_KINDS = ("real", "logits", "weight", "positive", "nonnegative", "base", "p
 _GRAMMAR = (
     'A spec looks like "x[..., N], scale[N]: positive, ids[B]: ids(N)". A dimension is a name, a number, a product '
     f"such as 4*H, ... (any axes) or * (axes that broadcast). Domains: {', '.join(FLOAT_KINDS)}, "
-    'between(low, high), mask, ids(N). "fixed" before a domain, or alone, means that the input has no gradient.'
+    'between(low, high), mask, ids(N). "fixed" before a domain, or alone, means that the input has no gradient. '
+    f"A dtype before a domain, or alone, is the one that the input always has: {', '.join(FLOATS)}."
 )
-_INPUT = re.compile(r"\s*(\w+)\s*\[([^\[\]]*)\]\s*(?::\s*(fixed\s+)?(\w+)\s*(?:\(([^()]*)\))?\s*)?(?:[,;]\s*|$)")
+_INPUT = re.compile(
+    r"\s*(\w+)\s*\[([^\[\]]*)\]\s*"
+    rf"(?::\s*(?=\w)(fixed\b\s*)?(?:({'|'.join(FLOATS)})\b\s*)?(?:(\w+)\s*(?:\(([^()]*)\))?\s*)?)?"
+    r"(?:[,;]\s*|$)"
+)
 
 
 class SpecError(ValueError):
@@ -37,12 +44,17 @@ class Input:
     low: float = -math.inf
     high: float = math.inf
     is_fixed: bool = False  # floating-point, yet without a gradient: a target, a table of angles
+    dtype: str = ""  # if it is not the one under test
 
     def __str__(self) -> str:
         kind = {"real": "", "ids": f"ids({self.bound})"}.get(self.kind, self.kind)
-        kind = kind or f"between({self.low:g}, {self.high:g})" * (self.low > -math.inf or self.high < math.inf)
-        domain = f": {'fixed ' * self.is_fixed}{kind}".rstrip(": ")
-        return f"{self.name}[{', '.join('*'.join(map(str, dim)) for dim in self.dims)}]{domain}"
+        if not kind and (self.low > -math.inf or self.high < math.inf):
+            kind = f"between({self.low:g}, {self.high:g})"
+        words = " ".join(filter(None, ("fixed" if self.is_fixed else "", self.dtype, kind)))
+        return f"{self.name}[{', '.join('*'.join(map(str, dim)) for dim in self.dims)}]: {words}".rstrip(": ")
+
+    def stored_in(self, under_test: Format) -> Format:
+        return FLOATS.get(self.dtype, under_test)
 
     @property
     def is_coupled(self) -> bool:
@@ -52,6 +64,11 @@ class Input:
     @property
     def is_float(self) -> bool:
         return self.kind in FLOAT_KINDS
+
+    @property
+    def is_free(self) -> bool:
+        """Whether any element may be moved a little."""
+        return self.is_float and not self.is_coupled
 
     @property
     def batch(self) -> str | None:
@@ -85,24 +102,26 @@ def _parse_interval(name: str, text: str) -> tuple[float, float]:
     return low, high
 
 
-def _parse_input(name: str, dims_text: str, fixed: str | None, kind: str | None, arguments: str | None) -> Input:
+def _parse_input(name: str, dims_text: str, fixed: str, dtype: str, kind: str, arguments: str | None) -> Input:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise _malformed(f"{name!r} can't name an argument")
     dims = tuple(_parse_dim(text.strip()) for text in dims_text.split(",")) if dims_text.strip() else ()
     if sum(dim in ((BATCH,), (BROADCAST_BATCH,)) for dim in dims) > 1:
         raise _malformed(f"{name} has more than one of ... and *")
+    if dtype and kind in ("ids", "mask"):
+        raise _malformed(f"{name} holds no floating-point numbers, so it can't be {dtype}")
     if kind == "ids" and arguments:
         bound, _, ignored = arguments.partition(",")
         return Input(name, dims, kind, bound.strip(), ignored.strip())
-    is_fixed, kind = bool(fixed) or kind == "fixed", None if kind == "fixed" else kind
+    is_fixed = bool(fixed) or dtype.startswith("float8")  # frameworks give no gradient in 8 bits
     if kind == "between" and arguments:
         low, high = _parse_interval(name, arguments)
-        return Input(name, dims, low=low, high=high, is_fixed=is_fixed)
+        return Input(name, dims, low=low, high=high, is_fixed=is_fixed, dtype=dtype)
     if kind == "definite" and (len(dims) < 2 or dims[-1] != dims[-2]):
         raise _malformed(f"{name} is definite, so its last two dimensions must be the same")
-    if arguments is not None or kind not in (None, "mask", *FLOAT_KINDS):
+    if arguments is not None or kind not in ("", "mask", *FLOAT_KINDS):
         raise _malformed(f"{name} has the unknown or incomplete domain {kind!r}")
-    return Input(name, dims, kind or "real", is_fixed=is_fixed)
+    return Input(name, dims, kind or "real", is_fixed=is_fixed, dtype=dtype)
 
 
 def dimension_names(inputs: tuple[Input, ...]) -> tuple[str, ...]:
@@ -123,7 +142,8 @@ def parse_spec(spec: str, counted: Collection[str] = ()) -> tuple[Input, ...]:
             raise _malformed(f"Can't read the spec from {spec[position:]!r} on")
         if any(each.name == match[1] for each in inputs):
             raise _malformed(f"The spec names {match[1]} twice")
-        inputs.append(_parse_input(*match.groups()))
+        name, dims, fixed, dtype, kind, _ = match.groups("")
+        inputs.append(_parse_input(name, dims, fixed, dtype, kind, match[6]))
         position = match.end()
     for each in inputs:
         if each.kind == "ids" and each.bound not in {*dimension_names(tuple(inputs)), *counted} - {BATCH}:

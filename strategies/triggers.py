@@ -133,7 +133,7 @@ def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[T
     hard += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
     # Essential values go to all inputs at once. Some faults need them in one alone.
     essential = {values.trigger: values for values in reversed(hard_values(fmt)) if values.essential}
-    kinds = [essential[kind] for kind in ("offset", "zeros", "huge scale", "tiny scale")] * (len(domain.floats) > 1)
+    kinds = [essential[kind] for kind in ("offset", "zeros", "huge scale", "tiny scale") if len(domain.floats) > 1]
     alone = [Trigger(values=values, target=name) for values in kinds for name in domain.floats]
     ordinary = [Trigger(values=replace(ORDINARY, level=scale)) for scale in (1.0, 3.0, 1.0, 0.3) * 2]
     hard, shaped = rng.sample(hard, len(hard)), _further_shapes(domain, rng)

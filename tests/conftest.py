@@ -4,10 +4,10 @@ import sys
 
 import cupy_stand_in
 import pytest
+from helpers import DEVIATIONS
 from hypothesis import settings
 
 from diffcheck.findings import fixture
-from diffcheck.findings.known_deviations import DEVIATIONS
 from diffcheck.search.replay import replay_own
 from diffcheck.search.triage import quietly
 

@@ -9,9 +9,9 @@ from diffcheck.errors import Exited, UsageError, exit_as_error
 from diffcheck.suite.defaults import project_defaults
 
 from .catalogue import list_ops, run
+from .checking import check_function, export, replay
 from .options import INTERRUPTED, WRONG_USAGE
 from .outputs import merge, report
-from .own import check_function, export, replay
 from .soak import soak
 from .stability import stability
 from .tracing import compare, trace

@@ -8,17 +8,17 @@ import click
 from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
-from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.running.registry import path_names
 from diffcheck.suite.selection import EFFORTS, import_user_module, select
 
-from .options import CLEAN, FINDINGS, INTERRUPTED, module_option, out_option, strict_option
+from .options import CLEAN, FINDINGS, INTERRUPTED, backends_option, module_option, out_option, strict_option
 from .outputs import Outputs, output_options
 
 
 @click.command()
 @click.argument("ops", metavar="[NAME]...", nargs=-1)
-@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
-@click.option("--paths", help=f"{', '.join(PATH_NAMES)}, or all.  [default: by effort]")
+@backends_option
+@click.option("--paths", help=f"{', '.join(path_names())}, or all.  [default: by effort]")
 @click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
 @click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
 @click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")

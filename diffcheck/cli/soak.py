@@ -9,6 +9,8 @@ from click.exceptions import Exit
 from diffcheck.errors import require_known
 from diffcheck.suite.selection import chosen_backends
 
+from .options import backends_option
+
 _OPTIMIZERS = ("adamw", "adam", "sgd")
 _LINES = 20  # of progress, and one more whenever so many seconds have passed without
 _QUIET_SECONDS = 10
@@ -19,7 +21,7 @@ _QUIET_SECONDS = 10
 @click.option("--steps", type=click.IntRange(1), default=200)
 @click.option("--batch", type=click.IntRange(1, 64), default=4)
 @click.option("--tokens", type=click.IntRange(1, 512), default=16, help="In each sequence.")
-@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@backends_option
 @click.option("--device", default="cpu", help="cpu or cuda.")
 @click.option("--optimizer", default=_OPTIMIZERS[0], help=f"{', '.join(_OPTIMIZERS)}.")
 @click.option("--lr", type=float, default=0.003)

@@ -7,8 +7,10 @@ import click
 from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
+from diffcheck.running.registry import find_backend
 from diffcheck.suite.selection import chosen_backends, imported, listed
 
+from .options import backends_option
 from .outputs import Outputs, output_options, write_text
 
 
@@ -25,7 +27,7 @@ def _hyperparameter(text: str) -> tuple[str, Any]:
 @click.command()
 @click.argument("optimizers", metavar="[NAME | MODULE:FACTORY]...", nargs=-1)
 @click.option("--scenario", "scenarios", multiple=True, help="By name; may be given again.  [default: all]")
-@click.option("--backends", help="numpy, cupy, torch, jax, separated by commas.  [default: those installed]")
+@backends_option
 @click.option("--like", metavar="NAME", help="The built-in optimizer that your factory implements.")
 @click.option("--lr", type=float, help="Short for --set lr=...")
 @click.option("--set", "values", metavar="NAME=VALUE", multiple=True, help="A hyperparameter, by torch's name.")
@@ -62,7 +64,7 @@ def stability(
             entrants.append((name, imported(name), chosen[0] if backends else None))
         else:
             completed(find_optimizer(name), given)  # before the others have run
-            bound = [each for each in chosen if each in ("numpy", "cupy", *OPTIMIZERS[name].bindings)]
+            bound = [each for each in chosen if find_backend(each).implements(OPTIMIZERS[name])]
             if named and not bound:
                 raise UsageError(f"{name} has no {' or '.join(chosen)} binding. Choose another backend.")
             entrants += [(name, name, each) for each in bound]

@@ -50,13 +50,12 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
 
     What follows SCRIPT is passed to it.
     """
-    from diffcheck.frameworks.backends import is_installed
     from diffcheck.tracing import api
     from diffcheck.tracing.settings import read_settings
     from diffcheck.tracing.tracer import Tracer
 
     tracer, status = Tracer(read_settings(**options)), 0
-    block = api.Trace(tracer, is_installed("torch"), warns_if_idle=False)
+    block = api.Trace(tracer, warns_if_idle=False)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:

@@ -1,9 +1,8 @@
 """Why a failure is only a warning: a known deviation's name, or one of these."""
 
-from diffcheck.oracle.verdict import IMPRECISE, SAVED_LOGSUMEXP
+from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP
 
-from .known_deviations import DEVIATIONS
-from .known_step_deviations import STEP_DEVIATIONS
+from .deviation import all_deviations
 
 SHARED = "shared with the framework"
 REFERENCE = "shared with the reference"
@@ -21,6 +20,6 @@ _MEANINGS = {
 
 
 def explanation(excuse: str) -> str:
-    if known := next((each for each in (*DEVIATIONS, *STEP_DEVIATIONS) if each.name == excuse), None):
+    if known := next((each for each in all_deviations() if each.name == excuse), None):
         return f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
     return _MEANINGS.get(excuse, excuse)

@@ -1,34 +1,33 @@
 """A failure, with all that it takes to understand and reproduce it."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from diffcheck.case import Case, tangent_slot
-from diffcheck.frameworks.backends import version
-from diffcheck.frameworks.paths import TANGENT_PATHS, usual_path
-from diffcheck.frameworks.subject import Subject
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Mismatch
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import COURSE
-from diffcheck.oracle.verdict import Mismatch
+from diffcheck.running.registry import find_backend
+from diffcheck.running.subject import Subject
 
 from . import fixture, store
 from .excuses import explanation
 from .picture import Picture
 from .repro import repro_script
-from .step_repro import step_repro_script
 from .wording import describe_array, describe_case, describe_mismatch, number, title
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Finding(ABC):
+class Finding:
     """Public: `case`, `severity`, `diagnosis`, `repro()`, `save()` and `str()`."""
 
+    declared: Op | Optimizer
     subject: Subject
     case: Case
     mismatches: tuple[Mismatch, ...]  # the first is the one that was shrunk
@@ -46,10 +45,9 @@ class Finding(ABC):
     def headline(self) -> str:
         subject, case = self.subject, self.case
         who = f"{subject.callee.origin} as {case.op}" if subject.callee.origin not in (None, case.op) else case.op
-        unusual = ", ".join(
-            each for each in (subject.path, subject.device) if each not in ("cpu", usual_path(subject.backend))
-        )
-        return f"{who} on {subject.backend}{f' ({unusual})' * bool(unusual)}, {case.dtype}: {self.title}"
+        usual = ("cpu", find_backend(subject.backend).route().name)
+        unusual = ", ".join(each for each in (subject.route.name, subject.device) if each not in usual)
+        return f"{who} on {subject.backend}{f' ({unusual})' if unusual else ''}, {case.dtype}: {self.title}"
 
     @property
     def title(self) -> str:
@@ -64,14 +62,14 @@ class Finding(ABC):
 
     @property
     def case_lines(self) -> list[str]:
-        tangents = self.case.tangents if self.subject.path in TANGENT_PATHS else {}
+        tangents = self.case.tangents if self.subject.route.has_tangents else {}
         lines = describe_case(self.case, self._shown_options())
-        return lines + [f"{tangent_slot(name)} = {describe_array(each)}" for name, each in tangents.items()]
+        return lines + [f"{Slot.input(name).tangent} = {describe_array(each)}" for name, each in tangents.items()]
 
     @property
     def _peer_values(self) -> dict[str, str]:
         # Beside a user's function, the framework's name alone would be ambiguous.
-        own = {self.subject.backend: "'s own"} if self.subject.backend in ("torch", "jax") else {}
+        own = {} if find_backend(self.subject.backend).native_on else {self.subject.backend: "'s own"}
         return {f"{name}{own.get(name, '')}": number(value) for name, value in self.peers.items()}
 
     @property
@@ -84,54 +82,36 @@ class Finding(ABC):
     def __str__(self) -> str:
         first, *others = map(describe_mismatch, self.mismatches)
         lines = [*self.case_lines, first]
-        lines += ["beside it: " + ", ".join(map(" ".join, self._peer_values.items()))] * bool(self.peers)
+        if self.peers:
+            lines.append("beside it: " + ", ".join(map(" ".join, self._peer_values.items())))
         lines += [f"also {other}" for other in others] + [f"- {note}" for note in self.diagnosis]
         lines += [self.excuse_text] if self.excuse is not None else []
         return "\n  ".join([self.headline, *lines])
 
     def _shown_options(self) -> dict[str, Any]:
-        return self.subject.callee.taken(self.case.options)
-
-    @abstractmethod
-    def repro(self) -> str:
-        """A script that needs no diffcheck, prints got and expected, and exits non-zero while the fault exists."""
-
-    def files(self) -> store.Files:
-        subject = self.subject
-        saved = fixture.Fixture(
-            self.case,
-            subject.backend,
-            subject.device,
-            subject.callee.origin,
-            self.precision.names,
-            tuple(sorted(subject.callee.in_place)),
-            subject.path,
-            has_separate_backward=subject.callee.backward is not None,
-        )
-        about = {"finding": self.headline, "failure": describe_mismatch(self.mismatches[0])}
-        contents = fixture.encode(saved, about | {"seen with": f"{subject.backend} {version(subject.backend)}"})
-        return store.Files(saved.name, contents | {".py": self.repro().encode()})
-
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes the fixture and, beside it, the repro. Returns the fixture's path."""
-        return store.save(Path(folder), self.files())
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OpFinding(Finding):
-    op: Op
-
-    def repro(self) -> str:
-        return repro_script(self.op, self.subject, self.case, self.mismatches[0], self.headline)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class StepFinding(Finding):
-    optimizer: Optimizer
-
-    def _shown_options(self) -> dict[str, Any]:
-        defaults = self.optimizer.defaults
+        if isinstance(self.declared, Op):
+            return self.subject.callee.taken(self.case.options)
+        defaults = self.declared.defaults
         return {k: v for k, v in self.case.options.items() if k in COURSE or k == "lr" or v != defaults[k]}
 
     def repro(self) -> str:
-        return step_repro_script(self.optimizer, self.subject, self.case, self.mismatches[0], self.headline)
+        """A script that needs no diffcheck, prints got and expected, and exits non-zero while the fault exists."""
+        return repro_script(self, None)
+
+    @property
+    def _fixture(self) -> fixture.Fixture:
+        subject, callee = self.subject, self.subject.callee
+        how = (subject.device, callee.origin, self.precision.names, tuple(sorted(callee.in_place)), subject.route.name)
+        return fixture.Fixture(self.case, subject.backend, *how, has_separate_backward=callee.backward is not None)
+
+    def fixture_contents(self) -> dict[str, bytes]:
+        backend = find_backend(self.subject.backend)
+        about = {"finding": self.headline, "failure": describe_mismatch(self.mismatches[0])}
+        return fixture.encode(self._fixture, about | {"seen with": f"{backend.name} {backend.version}"})
+
+    def files(self, folder: Path | None = None) -> store.Files:
+        return store.Files(self._fixture.name, self.fixture_contents() | {".py": repro_script(self, folder).encode()})
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the fixture and, beside it, the repro. Returns the fixture's path."""
+        return store.save(Path(folder), self.files(Path(folder)))

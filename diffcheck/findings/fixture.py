@@ -4,33 +4,34 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
 
-from diffcheck.case import Case, upstream_slot
+from diffcheck.core.case import Case, Value
+from diffcheck.core.route import DEVICES
+from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, require_known
-from diffcheck.frameworks.backends import BACKENDS, DEVICES
-from diffcheck.frameworks.paths import FORWARD, SECOND, chosen_path, usual_path
 from diffcheck.native.precision import MODELS
-from diffcheck.strategies.formats import FORMATS, Array, is_float
-from diffcheck.strategies.layouts import CONTIGUOUS, LAYOUTS
+from diffcheck.running.registry import find_backend
+from diffcheck.strategies.formats import FORMATS, STORED, Array, is_float
+from diffcheck.strategies.layouts import LAYOUTS
 
 from .wording import shortest
 
 T = TypeVar("T")
 
 FORMAT = "diffcheck-fixture"
-VERSION = 1
+VERSION = 2
 MAX_JSON_BYTES = 4 * 2**20
 MAX_ELEMENTS = 2**30  # in one array
 MAX_RANK = 16
 _INLINE_ELEMENTS = 512
-_DTYPES = {name: each.dtype for name, each in FORMATS.items()} | {name: np.dtype(name) for name in ("int64", "bool")}
+_DEEPEST = 16  # of nested arguments
 
 
 @dataclass(frozen=True)
@@ -53,21 +54,36 @@ class Fixture:
         return bool(self.case.upstream) and (self.has_separate_backward or not self.is_of_a_crash)
 
     @property
+    def version(self) -> int:
+        """The oldest that can hold it, so that older releases open all that they can."""
+        case, usual = self.case, (self.case.dtype, "int64", "bool")
+        is_plain = all(each.format.name in usual and not each.is_state for each in case.values.values())
+        return 1 if is_plain and not case.structure else 2
+
+    @property
     def name(self) -> str:
         """A file name that differs whenever the fixture does."""
         case = self.case
-        settings = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
-        settings += [self.path] * (self.path not in (None, usual_path(self.backend)))
+        settings: list[Any] = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
+        settings += [] if self.path in (None, find_backend(self.backend).route().name) else [self.path]
         settings += ["tight"] if case.tight else []
+        settings += (
+            [] if self.version == 1 else [case.signature, case.structure, list(map(str, case.state(case.inputs)))]
+        )
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for name, array in case.arrays.items():
-            digest.update(repr((name, array.shape, case.layout(name))).encode() + array.tobytes())
+        for slot, value in case.values.items():
+            digest.update(repr((str(slot), value.array.shape, value.layout)).encode() + value.array.tobytes())
         op = re.sub(r"\W+", "_", case.op, flags=re.ASCII)[-60:]
         return f"{op}-{self.backend}-{case.dtype}-{digest.hexdigest()[:10]}"
 
 
 def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
+
+
+def _filed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """safetensors can't read float8 into NumPy."""
+    return np.dtype("uint8") if dtype.name.startswith("float8") else dtype
 
 
 def _encode_element(element: Array) -> Any:
@@ -84,23 +100,24 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
     """File contents by suffix."""
     case, large = fixture.case, {}
 
-    def entry(name: str, array: Array) -> str:
-        fields: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
-        fields |= {"layout": case.layout(name)}
+    def entry(slot: Slot, value: Value) -> str:
+        name, array = str(slot), value.array
+        fields: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape, "layout": value.layout}
+        fields |= {"state": True} if value.is_state else {}
         if array.size > _INLINE_ELEMENTS:
-            large[name], fields["values"] = np.ascontiguousarray(array), "safetensors"
+            large[name], fields["values"] = np.ascontiguousarray(array).view(_filed_as(array.dtype)), "safetensors"
         else:
             fields["values"] = [_encode_element(np.asarray(element)) for element in array.flat]
         return json.dumps(fields)
 
-    header = {"format": FORMAT, "version": VERSION, "op": case.op, "dtype": case.dtype, "options": case.options}
+    header = {"format": FORMAT, "version": fixture.version, "op": case.op, "dtype": case.dtype, "options": case.options}
     header |= {
         name: getattr(fixture, name) for name in ("backend", "path", "device", "subject", "precision", "in_place")
     }
-    flags = {"tight": case.tight, "backward": fixture.has_separate_backward}
-    header |= {name: True for name, is_set in flags.items() if is_set}
+    optional = {"tight": case.tight, "backward": fixture.has_separate_backward, "structure": case.structure}
+    header |= {name: given for name, given in optional.items() if given}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (header | {"about": about}).items()]
-    entries = [entry(name, array) for name, array in case.arrays.items()]
+    entries = [entry(slot, value) for slot, value in case.values.items()]
     for key, group in (("inputs", entries[: len(case.inputs)]), ("upstream", entries[len(case.inputs) :])):
         lines.append(f'"{key}": [' + ",".join(f"\n    {each}" for each in group) + "\n  ]")
     text = "{\n  " + ",\n  ".join(lines) + "\n}\n"
@@ -122,8 +139,8 @@ def _flag(document: Any, key: str) -> bool:
 
 
 def _decode_element(value: Any, dtype: np.dtype[Any]) -> Any:
-    if dtype.kind in "ib":
-        if type(value) is not (int if dtype.kind == "i" else bool):
+    if dtype.kind in "iub":
+        if type(value) is not (bool if dtype.kind == "b" else int):
             raise ValueError(f"{value!r} is not of type {dtype.name}")
         return value
     if isinstance(value, str) and value.startswith("nan:"):
@@ -134,16 +151,21 @@ def _decode_element(value: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _decode_array(entry: Any, name: str, sidecar: Path) -> Array:
-    dtype, shape = _DTYPES[require_known("dtype", _field(entry, "dtype", str), _DTYPES)], _field(entry, "shape", list)
+    dtype, shape = (
+        STORED[require_known("dtype", _field(entry, "dtype", str), STORED)].dtype,
+        _field(entry, "shape", list),
+    )
     if len(shape) > MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"the shape of {name} must be at most {MAX_RANK} whole numbers")
     if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise ValueError(f"{name} is too large: shape {shape} is over the limit of {MAX_ELEMENTS:,} elements")
     if entry.get("values") == "safetensors":
         with safetensors.safe_open(sidecar, "numpy") as tensors:
-            if tensors.get_slice(name).get_shape() != shape or (stored := tensors.get_tensor(name)).dtype != dtype:
+            if tensors.get_slice(name).get_shape() != shape or (stored := tensors.get_tensor(name)).dtype != _filed_as(
+                dtype
+            ):
                 raise ValueError(f"{name} in {sidecar.name} has another shape or dtype")
-            return np.asarray(stored)
+            return np.asarray(stored).view(dtype)
     if len(values := _field(entry, "values", list)) != math.prod(shape):
         raise ValueError(f"{name} has {len(values)} values, but shape {shape}")
     array = np.empty(len(values), dtype)
@@ -153,41 +175,55 @@ def _decode_array(entry: Any, name: str, sidecar: Path) -> Array:
     return array.reshape(shape)
 
 
+def _decode_value(entry: Any, slot: Slot, sidecar: Path) -> Value:
+    layout = require_known("layout", _field(entry, "layout", str), LAYOUTS)
+    value = Value.of(_decode_array(entry, str(slot), sidecar), layout, needs_gradient=slot.role is Role.INPUT)
+    return replace(value, is_state=_flag(entry, "state"))
+
+
+def _nested_names(part: Any, depth: int = 0) -> Iterator[str]:
+    if depth > _DEEPEST or not isinstance(part, str | list | dict | None):
+        raise ValueError(f'"structure" must hold names and null, in lists and objects at most {_DEEPEST} deep')
+    if isinstance(part, str):
+        yield part
+    elif part:
+        for each in part.values() if isinstance(part, dict) else part:
+            yield from _nested_names(each, depth + 1)
+
+
 def _decode(document: Any, sidecar: Path) -> Fixture:
     inputs, upstream = _field(document, "inputs", list), _field(document, "upstream", list)
-    names = [_field(entry, "name", str) for entry in inputs] + [
-        upstream_slot(i, len(upstream)) for i in range(len(upstream))
-    ]
-    if len(set(names)) < len(names):
+    names = [_field(entry, "name", str) for entry in inputs]
+    slots = [*map(Slot.input, names), *Slot.numbered(Role.UPSTREAM, len(upstream))]
+    if len(set(map(str, slots))) < len(slots):
         raise ValueError("two arrays have the same name")
-    entries = dict(zip(names, inputs + upstream, strict=True))
-    arrays = [_decode_array(entry, name, sidecar) for name, entry in entries.items()]
-    layouts = {name: require_known("layout", _field(entry, "layout", str), LAYOUTS) for name, entry in entries.items()}
+    structure = _field(document, "structure", list) if "structure" in document else ()
+    if structure and set(_nested_names(structure)) != set(names):
+        raise ValueError('"structure" must name every input, and nothing else')
     case = Case(
         _field(document, "op", str),
         require_known("dtype", _field(document, "dtype", str), FORMATS),
-        dict(zip(names[: len(inputs)], arrays, strict=False)),
+        {slot: _decode_value(entry, slot, sidecar) for slot, entry in zip(slots, inputs + upstream, strict=True)},
         {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in _field(document, "options", dict).items()
         },
-        tuple(arrays[len(inputs) :]),
-        {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS},
+        structure,
         tight=_flag(document, "tight"),
     )
-    backend = require_known("backend", _field(document, "backend", str), BACKENDS)
-    path = chosen_path(backend, None if document.get("path") is None else _field(document, "path", str))
-    if (path == FORWARD and case.upstream) or (path == SECOND and not case.upstream):
-        raise ValueError(f'the path "{FORWARD}" takes no upstream gradient, and "{SECOND}" needs one')
+    backend = find_backend(_field(document, "backend", str))
+    route = backend.route(None if document.get("path") is None else _field(document, "path", str))
+    if route.has_tangents and route.has_upstream != bool(case.upstream):
+        raise ValueError('the path "forward" takes no upstream gradient, and "second" needs one')
     about = document["about"] if isinstance(document.get("about"), dict) else {}
     return Fixture(
         case,
-        backend,
+        backend.name,
         require_known("device", _field(document, "device", str), DEVICES),
         None if document.get("subject") is None else _field(document, "subject", str),
         tuple(require_known("precision", name, MODELS) for name in _field(document, "precision", list)),
         tuple(map(str, _field(document, "in_place", list))),
-        path,
+        route.name,
         _flag(document, "backward"),
         is_of_values="allowed error" in str(about.get("failure", "allowed error")),
         is_of_a_crash=": crashes with " in str(about.get("finding")),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffcheck.oracle.verdict import Mismatch
+from diffcheck.core.verdict import Mismatch
 
 _MOST_ROWS, _MOST_COLUMNS = 40, 100
 _LEAST_ELEMENTS = 4
@@ -33,4 +33,4 @@ def picture(mismatch: Mismatch) -> Picture | None:
     grid = ratios.reshape(-1, ratios.shape[-1])
     rows, columns = _starts(grid.shape[0], _MOST_ROWS), _starts(grid.shape[1], _MOST_COLUMNS)
     cells = np.fmin(np.maximum.reduceat(np.maximum.reduceat(grid, rows, 0), columns, 1), _CEILING)
-    return Picture(mismatch.slot, ratios.shape, rows, columns, [[float(f"{x:.2g}") for x in row] for row in cells])
+    return Picture(str(mismatch.slot), ratios.shape, rows, columns, [[float(f"{x:.2g}") for x in row] for row in cells])

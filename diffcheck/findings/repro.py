@@ -1,240 +1,241 @@
 """Writes a failure as a script that needs only NumPy, the framework and the user's own module."""
 
-import ast
-import base64
-import inspect
-import math
 import re
-import sys
-import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-import numpy as np
-
-from diffcheck.case import TANGENT, Case, is_gradient, is_tangent
+from diffcheck.core.backend import Backend
+from diffcheck.core.case import Case, Value
+from diffcheck.core.slot import OUTPUT_COUNT, Role, Slot
+from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.errors import Exited
-from diffcheck.frameworks.backends import BINDING_MODULES, module_parameters
-from diffcheck.frameworks.output_buffers import OVERRUN, UNWRITTEN
-from diffcheck.frameworks.paths import SECOND, TANGENT_PATHS
-from diffcheck.frameworks.subject import OUT_OF_BOUNDS, Subject
-from diffcheck.ops.declaration import Binding, Op
-from diffcheck.oracle.verdict import Kind, Mismatch
-from diffcheck.strategies.formats import Array, is_float
-from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, place
+from diffcheck.ops.declaration import Op
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import Trajectory
+from diffcheck.oracle.steps import StepMismatch
+from diffcheck.running.isolation import Hang
+from diffcheck.running.output_buffers import OVERRUN, UNWRITTEN
+from diffcheck.running.registry import find_backend
+from diffcheck.running.steps import StepSubject
+from diffcheck.running.subject import CHANGED, OUT_OF_BOUNDS, Subject, split
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.layouts import CONTIGUOUS
 
-from .repro_templates import DIALECTS, GUARDED_VIEW
-from .wording import shortest
+from .script import Dialect, Verbatim, literal, user_source, values_source
 
-_LISTED_ELEMENTS = 600
+if TYPE_CHECKING:
+    from .finding import Finding
+
 _EMBEDDED_ELEMENTS = 2**22  # a larger array is read from the fixture's file, beside the script
+_STANDARD = "base64 copy faulthandler functools importlib os pathlib subprocess sys tempfile zlib".split()
+_GUARDED_VIEW = '''
+
+buffers = []
 
 
-def literal(value: Any) -> str:
-    if isinstance(value, float) and not math.isfinite(value):
-        return "np.nan" if math.isnan(value) else f"{'-' * (value < 0)}np.inf"
-    return repr(value)
+def view(values, strides, offset):
+    """The values at these strides, inside a padded buffer."""
+    places = np.tensordot(strides, np.indices(values.shape), 1).astype(int) + offset + 64
+    length, fill = int(places.max(initial=0)) + places.size + 65, np.nan if "float" in str(values.dtype) else 0
+    buffer = {0.full}
+    buffer[array(places, "int64")] = values
+    buffers.append((buffer, places))
+    return {0.as_strided}
 
 
-def _nested(array: Array) -> str:
-    if array.ndim:
-        return "[" + ", ".join(_nested(np.asarray(row)) for row in array) + "]"
-    return literal(shortest(array[()]) if is_float(array) else array.item())
+def memory(index, outside):
+    buffer, places = buffers[index]
+    return (np.delete(wide(buffer), places.ravel()) if outside else wide(buffer)[places]).tobytes()
+'''
+_GUARDED_OUTPUTS = '''import diffcheck
+
+guards = []
 
 
-def values_source(array: Array) -> str:
-    """An expression for the array's values, in a type that NumPy has."""
-    plain = array.astype(np.float64) if is_float(array) else array
-    if not array.size:
-        return f"np.zeros({array.shape}, {plain.dtype.name!r})"
-    if array.size > 8 and array.tobytes() == array.reshape(-1)[:1].tobytes() * array.size:
-        return f"np.full({array.shape}, {_nested(np.asarray(array.flat[0]))})"
-    if array.size <= _LISTED_ELEMENTS:
-        return _nested(array)
-    packed = base64.b64encode(zlib.compress(plain.tobytes())).decode()
-    return f"np.frombuffer(zlib.decompress(base64.b64decode({packed!r})), {plain.dtype.name!r}).reshape({array.shape})"
+def output_buffer(shape, dtype):
+    """Memory that is NaN throughout, between two guards."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    edge = 64 * (size // 32 + 1024)
+    whole = np.full(size + 2 * edge, 0x35, np.uint8)
+    whole[edge:-edge] = 0xFF
+    guards.extend([whole[:edge], whole[-edge:]])
+    return whole[edge:-edge].view(dtype).reshape(shape)
 
 
-def binding_source(binding: Binding) -> list[str]:
-    """The binding that ran, as a function called `subject`, after the imports that it needs."""
-    code, modules = binding.__code__, module_parameters(binding)
-    line, _, column, _ = next((p for p in list(code.co_positions())[1:] if p[2] != p[3]), (None,) * 4)
-
-    def is_binding(node: ast.Lambda | ast.FunctionDef) -> bool:
-        spans = (node.lineno, node.col_offset) <= (line or 0, column or 0) < (node.end_lineno, node.end_col_offset)
-        return node.lineno == code.co_firstlineno and (spans or column is None)
-
-    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[binding.__module__])))
-    node = next(each for each in nodes if isinstance(each, ast.Lambda | ast.FunctionDef) and is_binding(each))
-    for part in ast.walk(node):
-        for annotation in {"annotation", "returns"} & set(part._fields):
-            setattr(part, annotation, None)
-    del node.args.args[: len(modules)]
-    body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-    source = "\n".join(ast.unparse(statement) for statement in body).replace("\n", "\n    ")
-    imports = [f"import {BINDING_MODULES[name]} as {name}".replace(f"{name} as {name}", name) for name in modules]
-    return [*imports, "", "", f"def subject({ast.unparse(node.args)}):\n    {source}"]
+diffcheck.output_buffer = output_buffer'''
+_REPLAY = """with tempfile.TemporaryDirectory() as folder:
+    for suffix, content in fixture.items():
+        pathlib.Path(folder, "case" + suffix).write_bytes(content)
+    sys.exit(subprocess.run([sys.executable, "-m", "diffcheck", "replay", folder]).returncode)"""
+_NO_ERROR = 'print("got no error, expected no error")'
 
 
-def importable_name(function: Callable[..., Any]) -> tuple[str, str] | None:
-    """The module and dotted name under which a fresh process finds this function."""
-    owner = getattr(function, "__self__", None)
-    named: Any = owner if isinstance(owner, type) else function  # such as an autograd.Function's inherited apply
-    module = getattr(named, "__module__", None) or ""
-    path = getattr(named, "__qualname__", "") + (f".{function.__name__}" if named is owner else "")
-    members = vars(sys.modules[module]) if module in sys.modules and module != "__main__" else {}
-    for name in (path, *(key for key, value in members.items() if value is function)):
-        found: Any = members.get(name.split(".")[0])
-        for part in name.split(".")[1:]:
-            found = getattr(found, part, None)
-        if found == function and re.fullmatch(r"[\w.]+", module + name):
-            return module, name
-    return None
+def _expects_text(got: str, expected: str) -> list[str]:
+    printed = 'print(f"got {got}, expected {expected}")'
+    return [f"got = {got}", f"expected = {expected!r}", printed, "sys.exit(int(got != expected))"]
 
 
-def user_source(function: Callable[..., Any], variable: str) -> list[str]:
-    if (found := importable_name(function)) is None:
-        return [f"{variable} = None  # FILL IN: this function can't be imported by name"]
-    module, name = found
-    source = Path(getattr(sys.modules[module], "__file__", None) or "").absolute()
-    root = source.parents[min(module.count(".") + (source.stem == "__init__"), len(source.parents) - 1)]
-    return [f"sys.path += [os.getcwd(), {str(root)!r}]", f"{variable} = importlib.import_module({module!r}).{name}"]
-
-
-def _subject_source(op: Op, subject: Subject) -> list[str]:
-    callee = subject.callee
-    if callee.origin is not None:
-        lines = ["", *user_source(callee.function, "subject")]
-        return lines + (user_source(callee.backward, "backward") if callee.backward else [])
-    if subject.backend in op.bindings:
-        return binding_source(op.bindings[subject.backend])
-    return [  # the native backend is diffcheck itself
-        "from diffcheck.frameworks.backends import own_subject",
-        "from diffcheck.ops import find_op",
-        "",
-        f"importlib.import_module({op.reference.__module__!r})",
-        f"subject = own_subject(find_op({op.name!r}), {subject.backend!r}, {subject.device!r}).callee.function",
+def _expects_number(got: str, mismatch: Mismatch, shift: str = "") -> list[str]:
+    return [
+        f"got = float({got})",
+        f"expected, allowed = {literal(float(mismatch.expected))}{shift}, {literal(float(f'{mismatch.allowed:.3g}'))}",
+        'print(f"got {got}, expected {expected}, allowed error {allowed}")',
+        "sys.exit(0 if got == expected or abs(got - expected) <= allowed else 1)",
     ]
 
 
-def _stored_source(name: str, array: Array) -> str:
-    if array.size <= _EMBEDDED_ELEMENTS:
-        return values_source(array)
-    loaded = f"safetensors.numpy.load_file(__file__.removesuffix('.py') + '.safetensors')[{name!r}]"
-    return loaded + ".astype('float32')" * (array.dtype.name == "bfloat16")
-
-
-def _array_source(subject: Subject, case: Case, name: str, guarded: bool) -> str:
-    array, layout = case.arrays[name], case.layout(name)
-    layout = CONTIGUOUS if layout == BROADCAST and name.split()[0] in subject.callee.in_place else layout
-    source = f"array({_stored_source(name, array)}, {array.dtype.name!r})"
-    if layout == CONTIGUOUS and not guarded:
+def _array_source(subject: Subject, slot: Slot, value: Value, guarded: bool) -> str:
+    stored = f"safetensors.numpy.load_file(__file__.removesuffix('.py') + '.safetensors')[{str(slot)!r}]"
+    if value.array.size <= _EMBEDDED_ELEMENTS:
+        stored = values_source(value.array)
+    elif value.format.name.startswith(("bfloat", "float8")):
+        stored += f".view(ml_dtypes.{value.format.name}).astype('float32')"
+    source = f"array({stored}, {value.format.name!r})"
+    if value.layout == CONTIGUOUS and not guarded:
         return source
-    placed = place(array, layout)
+    placed = subject.callee.placed(slot, value)
     return f"view({source}, {placed.strides}, {placed.offset})"
 
 
-def _result_source(slot: str) -> str:
-    slot = slot.removeprefix(TANGENT)
-    if is_gradient(slot):
-        return f"gradients[{slot.removeprefix('gradient of ')!r}]"
-    return f"outputs[{slot.removeprefix('output').strip() or 0}]"
+def _result_source(slot: Slot) -> str:
+    if slot.role in (Role.GRADIENT, Role.STATE):
+        return f"{'gradients' if slot.is_gradient else 'inputs'}[{slot.name!r}]"
+    return f"outputs[{slot.number or 0}]"
 
 
-def _verdict_source(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
-    result, expected = _result_source(mismatch.slot), mismatch.detail.partition(", expected ")[2]
-    run = f"outputs, gradients = run({'interleaved=True' if mismatch.kind is Kind.UNREPEATABLE else ''})"
-    lines = ["run()"] * (mismatch.kind is Kind.UNREPEATABLE) + [run]
-    if mismatch.detail in (OVERRUN, UNWRITTEN):  # the user's module takes its buffers from diffcheck already
-        lines = [
-            "from diffcheck.frameworks.output_buffers import watching",
-            "",
-            "with watching() as watch:",
-            f"    {run}",
-        ]
-        lines.append(
-            "got = ', '.join(watch.side_effects(dict(enumerate([*outputs, *gradients.values()]))).values()) or 'intact'"
-        )
-        expected = "intact"
-    elif mismatch.kind is Kind.SIDE_EFFECT:
-        memory = f"memory({list(case.arrays).index(mismatch.slot)}, outside={mismatch.detail == OUT_OF_BOUNDS})"
-        lines = [f"before = {memory}", run, f"got = 'unchanged' if {memory} == before else 'changed'"]
-        expected = "unchanged"
-    elif mismatch.kind is Kind.SHAPE:
-        lines.append("got = str(len(outputs))" if mismatch.slot == "outputs" else f"got = str(list({result}.shape))")
-    elif mismatch.kind is Kind.DTYPE:
-        lines.append(f"got = str({result}.dtype).removeprefix('torch.')")
-    elif mismatch.kind is Kind.MISSING:
-        lines, expected = [*lines, f"got = 'none' if {result} is None else 'a gradient'"], "a gradient"
-    elif mismatch.kind is Kind.NON_FINITE:
-        lines.append(f"got = 'finite' if np.isfinite(wide({result})[{mismatch.index}]) else 'not finite'")
-        expected = "finite"
-    elif mismatch.detail:
-        alarm = ["faulthandler.dump_traceback_later(10, exit=True)"] * (mismatch.slot == "Hang")
-        return [*alarm, *lines, 'print("got no error, expected no error")']
-    else:
-        values = f"wide({result})"
-        for invariant in (each for each in op.invariants if each.says == mismatch.slot):
-            axis = case.options[invariant.axis] if isinstance(invariant.axis, str) else invariant.axis
-            values = "(" + " + ".join(f"wide({_result_source(s)}).sum({axis})" for s in invariant.slots) + ")"
+def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
+    slot, result = mismatch.slot, _result_source(mismatch.slot)
+    run, expected = "outputs, gradients = run()", mismatch.detail.partition(", expected ")[2]
+    if mismatch.detail in (OVERRUN, UNWRITTEN):
+        is_spoilt = f"({result}.view(f'i{{{result}.itemsize}}') == -1).any()"
+        is_spoilt = "any((each != 0x35).any() for each in guards)" if mismatch.detail == OVERRUN else is_spoilt
+        return [run, *_expects_text(f"{mismatch.detail!r} if {is_spoilt} else 'intact'", "intact")]
+    if mismatch.kind is Kind.SIDE_EFFECT:
+        memory = f"memory({list(case.values).index(slot)}, outside={mismatch.detail == OUT_OF_BOUNDS})"
         return [
-            *lines,
-            f"got = float({values}[{mismatch.index}])",
-            f"expected, allowed = {literal(mismatch.expected)}, {literal(float(f'{mismatch.allowed:.3g}'))}",
-            'print(f"got {got}, expected {expected}, allowed error {allowed}")',
-            "sys.exit(0 if got == expected or abs(got - expected) <= allowed else 1)",
+            f"before = {memory}",
+            run,
+            *_expects_text(f"'unchanged' if {memory} == before else 'changed'", "unchanged"),
         ]
-    return [
-        *lines,
-        f"expected = {expected!r}",
-        'print(f"got {got}, expected {expected}")',
-        "sys.exit(int(got != expected))",
-    ]
+    texts = {
+        Kind.SHAPE: ("str(len(outputs))" if slot == OUTPUT_COUNT else f"str(list({result}.shape))", expected),
+        Kind.DTYPE: (f"str({result}.dtype).rpartition('.')[2]", expected),
+        Kind.MISSING: (f"'none' if {result} is None else 'a gradient'", "a gradient"),
+        Kind.NON_FINITE: (f"'finite' if np.isfinite(wide({result})[{mismatch.index}]) else 'not finite'", "finite"),
+    }
+    if mismatch.kind in texts:
+        return [run, *_expects_text(*texts[mismatch.kind])]
+    run = "outputs, gradients = run(interleaved=True)" if mismatch.kind is Kind.UNREPEATABLE else run
+    if mismatch.detail:
+        return [run, _NO_ERROR]
+    values = f"wide({result})"
+    for invariant in (each for each in op.invariants if each.slot == slot):
+        sums = (f"wide({_result_source(part)}).sum({invariant.summed_axes(case.options)})" for part in invariant.parts)
+        values = f"({' + '.join(sums)})"
+    return [run, *_expects_number(f"{values}[{mismatch.index}]", mismatch)]
 
 
-def repro_script(op: Op, subject: Subject, case: Case, mismatch: Mismatch, headline: str) -> str:
-    dialect, guarded = DIALECTS[subject.backend], mismatch.kind is Kind.SIDE_EFFECT
-    arrays = {name: _array_source(subject, case, name, guarded) for name in case.arrays}
-    needs_backward = mismatch.kind in (Kind.CRASH, Kind.SIDE_EFFECT, Kind.UNREPEATABLE, Kind.INVARIANT) or is_gradient(
-        mismatch.slot
-    )
-    inputs = "".join(f"    {name!r}: {arrays.pop(name)},\n" for name in case.inputs)
+def _call(subject: Subject, case: Case, mismatch: Mismatch, dialect: Dialect) -> list[str]:
+    kind, route = mismatch.kind, subject.route
+    sources = (_array_source(subject, *each, guarded=kind is Kind.SIDE_EFFECT) for each in case.values.items())
+    inputs, upstream = split(case, sources)
+    goes_back = kind in (Kind.CRASH, Kind.SIDE_EFFECT, Kind.UNREPEATABLE, Kind.INVARIANT) or mismatch.slot.is_gradient
     options = (f"{key!r}: {literal(value)}" for key, value in subject.callee.taken(case.options).items())
-    setup = [
-        f"inputs = {{\n{inputs}}}",
+    lines = [
+        dialect.passes(subject, case, kind is Kind.UNREPEATABLE),
+        "",
+        "inputs = {\n" + "".join(f"    {name!r}: {source},\n" for name, source in inputs.items()) + "}",
         f"options = {{{', '.join(options)}}}",
-        f"upstream = [{', '.join(arrays.values()) if needs_backward or subject.path == SECOND else ''}]",
+        f"upstream = [{', '.join(upstream) if goes_back or route.has_tangents else ''}]",
     ]
-    if subject.path in TANGENT_PATHS:
-        setup.append(f"judges_tangents = {is_tangent(mismatch.slot) or mismatch.kind is Kind.CRASH}")
-        tangents = (f"{name!r}: array({values_source(each)}, {case.dtype!r})" for name, each in case.tangents.items())
-        setup.append(f"tangents = {{{', '.join(tangents)}}}")
-    helpers = dialect.helpers(subject, case, mismatch.kind is Kind.UNREPEATABLE)
-    if guarded or case.layouts:
-        helpers += GUARDED_VIEW.format(as_strided=dialect.as_strided, full=dialect.full)
-    own = [line for line in _subject_source(op, subject) if line not in dialect.imports]
-    if any(array.size > _EMBEDDED_ELEMENTS for array in case.arrays.values()):
+    if route.has_tangents:
+        tangents = (f"{name!r}: array({values_source(v)}, {v.dtype.name!r})" for name, v in case.tangents.items())
+        lines += [
+            f"judges_tangents = {mismatch.slot.is_tangent or kind is Kind.CRASH}",
+            f"tangents = {{{', '.join(tangents)}}}",
+        ]
+    if case.structure:
+        nested = case.arguments({name: Verbatim(f"arrays[{place}]") for place, name in enumerate(inputs)})
+        lines += ["nested = subject", f"subject = lambda *arrays, **options: nested(*{nested!r}, **options)"]
+    return lines
+
+
+def _steps_verdict(mismatch: Mismatch) -> list[str]:
+    if isinstance(mismatch, StepMismatch):
+        tensor, step, *element = mismatch.index
+        value = f"[{str(mismatch.slot)!r}][{tensor}][{tuple(element)}]"
+        # Each step is judged from the parameter that the one before left.
+        is_moved = mismatch.slot.role is Role.PARAMETER and step > 0
+        shift = f" + float(history[{step - 1}]{value} - {literal(mismatch.before)})" if is_moved else ""
+        return ["history = run()", *_expects_number(f"history[{step}]{value}", mismatch, shift)]
+    if mismatch.kind is Kind.SIDE_EFFECT:
+        outside = "any(not np.isnan(np.delete(wide(buffer), places.ravel())).all() for buffer, places in buffers)"
+        is_changed = "any(changed)" if mismatch.detail == CHANGED else outside
+        return ["run()", *_expects_text(f"'changed' if {is_changed} else 'unchanged'", "unchanged")]
+    shapes = ["for after, before in zip(run()[-1]['parameter'], start):", "    assert after.shape == np.shape(before)"]
+    return [*shapes, _NO_ERROR]
+
+
+def _steps(optimizer: Optimizer, subject: StepSubject, run: Trajectory, dialect: Dialect) -> list[str]:
+    def listed(arrays: list[Array]) -> str:
+        return "[\n" + "".join(f"    {values_source(array)},\n" for array in arrays) + "]"
+
+    missing = [(number, int(step)) for number, track in enumerate(run.tracks) for step in track.missing.nonzero()[0]]
+    lines = [
+        dialect.steps(optimizer, subject, run),
+        f"dtype, hyperparameters = {run.dtype!r}, {subject.keywords(run)!r}",
+        f"start = {listed([track.param for track in run.tracks])}",
+        f"gradients = {listed([track.gradients for track in run.tracks])}  # by tensor, then step",
+        f"steps, missing = {run.steps}, {missing}",
+    ]
+    if run.steps_before:
+        states = [{name: Verbatim(values_source(x)) for name, x in track.state.items()} for track in run.tracks]
+        lines.append(f"steps_before, states = {run.steps_before}, {states}")
+    return lines
+
+
+def _subject_source(finding: "Finding", backend: Backend, folder: Path | None) -> list[str]:
+    callee = finding.subject.callee
+    if not finding.subject.is_users:
+        return backend.dialect().own_subject(finding.declared, backend)
+    lines = [_GUARDED_OUTPUTS] if finding.mismatches[0].detail in (OVERRUN, UNWRITTEN) else []
+    lines += ["", *user_source(callee.function, "subject", folder)]
+    return lines + (user_source(callee.backward, "backward", folder) if callee.backward else [])
+
+
+def _with_hazards(verdict: list[str], mismatch: Mismatch) -> list[str]:
+    """A second run needs a first, a hang must end, and the status of a sys.exit() must not become the script's."""
+    lines = ["run()", *verdict] if mismatch.kind is Kind.UNREPEATABLE else verdict
+    if mismatch.slot == Slot(Role.CALL, Hang.__name__):
+        return ["faulthandler.dump_traceback_later(10, exit=True)", *lines]
+    if mismatch.slot == Slot(Role.CALL, Exited.__name__):
+        handler = '    sys.exit("got sys.exit(), expected no error")'
+        return ["try:", *(f"    {line}" for line in lines), "except SystemExit:", handler]
+    return lines
+
+
+def _body(finding: "Finding", folder: Path | None) -> list[str]:
+    declared, subject, case, mismatch = finding.declared, finding.subject, finding.case, finding.mismatches[0]
+    backend = find_backend(subject.backend)
+    dialect = backend.dialect()
+    if isinstance(declared, Op):
+        program, verdict = _call(subject, case, mismatch, dialect), _call_verdict(declared, case, mismatch)
+    elif backend.native_on:  # our own optimizers have no public name, but the command that replays them has
+        return [f"fixture = {finding.fixture_contents()!r}", _REPLAY]
+    else:
+        stepped = cast(StepSubject, getattr(subject, "inner", subject))
+        program, verdict = _steps(declared, stepped, Trajectory.of(case), dialect), _steps_verdict(mismatch)
+    helpers = dialect.arrays(subject, case)
+    if any("view(" in line for line in program) and dialect.as_strided:
+        helpers += _GUARDED_VIEW.format(dialect)
+    own = [line for line in _subject_source(finding, backend, folder) if line not in dialect.imports]
+    if any("safetensors.numpy." in line for line in program):
         own[:0] = ["import ml_dtypes  # teaches NumPy bfloat16", "import safetensors.numpy"]
-    verdict = _verdict_source(op, case, mismatch)
-    return assembled(headline, [*dialect.imports, *own, "", helpers, "", *setup, "", *catching_exit(verdict, mismatch)])
+    return [*dialect.imports, *own, "", helpers, *program, "", *_with_hazards(verdict, mismatch)]
 
 
-def catching_exit(lines: list[str], mismatch: Mismatch) -> list[str]:
-    """If the fault is a call of sys.exit(), its status must not become the script's."""
-    if mismatch.slot != Exited.__name__:
-        return lines
-    handler = '    sys.exit("got sys.exit(), expected no error")'
-    return ["try:", *(f"    {line}" for line in lines), "except SystemExit:", handler]
-
-
-def assembled(headline: str, lines: list[str]) -> str:
-    """With a docstring, and imports of the standard modules that the lines use."""
-    body = "\n".join(lines)
-    standard = [
-        name
-        for name in ("base64", "copy", "faulthandler", "importlib", "os", "sys", "zlib")
-        if re.search(rf"(?<![\w.]){name}\.", body)
-    ]
-    docstring = repr(f"{headline}. Exits non-zero while the fault exists.")
-    return "\n".join([docstring, "", *(f"import {name}" for name in standard), "", body, ""])
+def repro_script(finding: "Finding", folder: Path | None) -> str:
+    """`folder` is where it will lie, if that is known."""
+    body = "\n".join(_body(finding, folder))
+    imports = [f"import {name}" for name in _STANDARD if re.search(rf"(?<![\w.]){name}\.", body)]
+    return "\n".join([repr(f"{finding.headline}. Exits non-zero while the fault exists."), "", *imports, "", body, ""])

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case
+from diffcheck.core.case import Case
+from diffcheck.core.slot import OUTPUT_COUNT
+from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.oracle.steps import StepMismatch
-from diffcheck.oracle.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.layouts import CONTIGUOUS
 
@@ -57,9 +58,10 @@ def describe_array(array: Array) -> str:
 
 def describe_case(case: Case, options: Mapping[str, Any]) -> list[str]:
     lines = []
-    for name, array in case.arrays.items():
-        layout = "" if case.layout(name) == CONTIGUOUS else f"  ({case.layout(name)})"
-        lines.append(f"{name} = {describe_array(array)}{layout}")
+    for slot, value in case.values.items():
+        unusual = [value.format.name] if value.format.roundoff and value.format.name != case.dtype else []
+        unusual += [] if value.layout == CONTIGUOUS else [value.layout]
+        lines.append(f"{slot} = {describe_array(value.array)}  ({', '.join(unusual)})".removesuffix("  ()"))
     return lines + ([", ".join(f"{name}={value!r}" for name, value in options.items())] if options else [])
 
 
@@ -70,7 +72,7 @@ def title(mismatch: Mismatch) -> str:
         Kind.NON_FINITE: f"non-finite {slot}",
         Kind.SLOPE: f"the {slot} disagrees with finite differences",
         Kind.INVARIANT: f'breaks "{slot}"',
-        Kind.SHAPE: "wrong number of outputs" if slot == "outputs" else f"wrong shape of {slot}",
+        Kind.SHAPE: "wrong number of outputs" if slot == OUTPUT_COUNT else f"wrong shape of {slot}",
         Kind.DTYPE: f"wrong dtype of {slot}",
         Kind.MISSING: f"no {slot}",
         Kind.CRASH: f"crashes with {slot}",
@@ -81,8 +83,10 @@ def title(mismatch: Mismatch) -> str:
 
 def describe_mismatch(mismatch: Mismatch) -> str:
     if mismatch.detail:
-        return mismatch.detail if mismatch.detail.startswith(mismatch.slot) else f"{mismatch.slot}: {mismatch.detail}"
-    where = "sum" if mismatch.kind is Kind.INVARIANT else mismatch.slot
+        return (
+            mismatch.detail if mismatch.detail.startswith(str(mismatch.slot)) else f"{mismatch.slot}: {mismatch.detail}"
+        )
+    where = "sum" if mismatch.kind is Kind.INVARIANT else str(mismatch.slot)
     where += f" at {list(mismatch.index)}" if mismatch.index else ""
     got, expected = number(mismatch.got), number(mismatch.expected)
     if got == expected:

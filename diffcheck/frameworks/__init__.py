@@ -1,1 +1,1 @@
-"""How to run a case on each backend. A framework is imported only when it is used."""
+"""Thin forwards for the repro scripts that the first release wrote. Nothing else may import them."""

@@ -5,6 +5,7 @@ run then rounds that difference on its own, as forward mode rounds each tangent.
 """
 
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from .rounding import JITTER, Rounder
 
 
 class Leader(Rounder):
-    def __init__(self, fmt: Format, precision: Precision, sample: int) -> None:
-        super().__init__(fmt, precision, sample)
+    def __init__(self, fmt: Format, precision: Precision, number: int) -> None:
+        super().__init__(fmt, replace(precision, computed_in=fmt.name), number)
         self.trail: deque[Array] = deque()
 
     def _passing(self, values: Array, scale: Any = 1.0) -> Array:
@@ -39,8 +40,8 @@ class Leader(Rounder):
 
 class Follower(Leader):
     def __init__(self, leader: Leader, fmt: Format) -> None:
-        super().__init__(fmt, leader.precision, leader.sample)
-        self.trail, self._roundoff, self._own = leader.trail, fmt.roundoff, np.random.default_rng(leader.sample)
+        super().__init__(fmt, leader.precision, leader.number)
+        self.trail, self._roundoff, self._own = leader.trail, fmt.roundoff, np.random.default_rng(leader.number)
 
     def _passing(self, values: Array, scale: Any = 1.0) -> Array:
         before = self.trail.popleft() if self.trail else values

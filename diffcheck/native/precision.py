@@ -30,7 +30,7 @@ class Precision:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return ("tf32",) * self.tf32 + ("fast-math",) * self.fast_math
+        return tuple(name for name, is_on in (("tf32", self.tf32), ("fast-math", self.fast_math)) if is_on)
 
 
 STRICT = Precision()

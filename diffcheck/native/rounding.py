@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,18 +14,12 @@ from diffcheck.strategies.formats import FORMATS, Format
 
 from .namespace import Tensor
 from .precision import FAST_MATH_ABSOLUTE, FAST_MATH_RELATIVE, TF32_ROUNDOFF, Precision
+from .samples import SAMPLES
 
 JITTER = 2.0  # in roundoffs
 # Sound code multiplies and sums in other orders, or with constants folded in, and so leaves the range a little sooner.
 HEADROOM = 8.0
 _POOL = 2**16
-# Independent jitter parts equal values and never joins close ones, but real rounding does the opposite. So every third
-# sample leaves the inputs alone and moves all of an operation's results alike, and these two round to nearest: in the
-# dtype, and in its accumulator.
-_NEAREST_SAMPLES = (4, 6)
-# Backward rules often multiply by the upstream gradient first, where ours do so last. A small one then brings each
-# intermediate of its shape closer to underflow. This sample models that.
-_UPSTREAM_FIRST_SAMPLE = 7
 _FLOAT64 = FORMATS["float64"]
 
 
@@ -61,42 +57,51 @@ def _all_regular(xp: Any, operands: tuple[Any, ...]) -> Any:
 class Rounder:
     """One sample of the rounding errors that a sound implementation might make. What overflows becomes NaN."""
 
-    def __init__(self, fmt: Format, precision: Precision, sample: int, xp: Any = np) -> None:
+    def __init__(self, fmt: Format, precision: Precision, number: int, xp: Any = np) -> None:
         self.precision, self.xp = precision, xp
-        self.sample, self.overflowed = sample, False
+        self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.largest = 0  # elements in any array of the run so far
-        narrower = FORMATS[precision.computed_in or fmt.name]
-        self._fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
-        self._sums = self._fmt if precision.narrow_sums else self._fmt.accumulator
-        self._max = (self._fmt if precision.narrow_range else self._fmt.accumulator).max
-        self._keeps_subnormals = self._fmt.tiny > self._fmt.accumulator.tiny  # all hardware does so for float16
-        self._flushes = sample % 2 == 1
-        self._flushes_below = self._fmt.tiny * (HEADROOM if sample % 4 == 1 else 1)
-        self._keeps_ties = sample % 3 == 2
-        self._random, self._factors = random.Random(sample), _factor_pool(xp, self._fmt.roundoff)
-        self._nearest = dict(zip(_NEAREST_SAMPLES, (self._fmt, self._fmt.accumulator), strict=True)).get(sample)
-        self.takes_upstream_first = sample == _UPSTREAM_FIRST_SAMPLE and not self._keeps_subnormals
+        self._random = random.Random(number)
         self._damping: dict[tuple[int, ...], Tensor] = {}
         self._shift: Tensor | None = None  # the last maximum, if a saved logsumexp is modelled
         self._has_exponentials = self.met_softmax = False
+        self._use(fmt)
+        self.takes_upstream_first = self.sample.takes_upstream_first and not self._keeps_subnormals
 
-    def narrowed(self, name: str) -> "Rounder":
-        narrower = Rounder(self._fmt, replace(self.precision, computed_in=name), self.sample, self.xp)
-        narrower._random = self._random
-        return narrower
+    def _use(self, fmt: Format) -> None:
+        narrower = FORMATS[self.precision.computed_in or fmt.name]
+        self.format = fmt = narrower if narrower.roundoff > fmt.roundoff else fmt
+        self._sums = fmt if self.precision.narrow_sums else fmt.accumulator
+        self._max = (fmt if self.precision.narrow_range else fmt.accumulator).max
+        self._keeps_subnormals = fmt.tiny > fmt.accumulator.tiny  # all hardware does so for float16
+        self._factors = _factor_pool(self.xp, fmt.roundoff)
+        self._nearest = {None: None, "dtype": fmt, "accumulator": fmt.accumulator}[self.sample.nearest]
+
+    def working_in(self, fmt: Format) -> AbstractContextManager[None]:
+        """For the steps that are computed in another format."""
+        return nullcontext() if fmt is self.format else self._switched(fmt)
+
+    @contextmanager
+    def _switched(self, fmt: Format) -> Iterator[None]:
+        before = self.format
+        self._use(fmt)
+        try:
+            yield
+        finally:
+            self._use(before)
 
     def across_blocks(self) -> "Rounder":
         """The same sample, for adding up the blocks of a large case on the host. Their terms are gone by then."""
         is_narrow = self.precision.narrow_sums or self.precision.running_sums
-        return Rounder(self._fmt, replace(self.precision, narrow_sums=is_narrow), self.sample)
+        return Rounder(self.format, replace(self.precision, narrow_sums=is_narrow), self.number)
 
     def stored(self, values: Tensor) -> Tensor:
         """In the dtype itself, so that NumPy's own arithmetic rounds them."""
-        return values.astype(self._fmt.dtype)
+        return values.astype(self.format.dtype)
 
     def order(self, terms: int) -> Any:
         """In which a running sum takes its terms: as they come, or as a sort or threads have left them."""
-        return slice(None) if self.sample % 2 == 0 else np.random.default_rng(self.sample).permutation(terms)
+        return np.random.default_rng(self.number).permutation(terms) if self.sample.reorders else slice(None)
 
     def saw_maximum(self, top: Tensor) -> None:
         if self.precision.saved_logsumexp:
@@ -111,18 +116,18 @@ class Rounder:
             return total
         top, self._shift, self.met_softmax = self._shift.reshape(total.shape), None, True
         # At worst the logsumexp rounds to the maximum, which is a number of the format.
-        error = self.xp.fmin(self.xp.abs(top) * self._fmt.accumulator.roundoff, self.xp.log(total) + 1)
+        error = self.xp.fmin(self.xp.abs(top) * self.format.accumulator.roundoff, self.xp.log(total) + 1)
         return total * self.xp.exp(self.noise(total.shape) * self.xp.where(total > 0, error, 0))
 
     def _headroom(self, most: float) -> float:
         """Where an overflow's symptom is wanted, samples overflow at different points: so do kernels."""
-        return float(most ** (self.sample // 4 % 3 / 2)) if self.precision.keeps_infinities else most
+        return float(most**self.sample.headroom) if self.precision.keeps_infinities else most
 
     def lead_with(self, upstream: Tensor) -> None:
         self._damping[upstream.shape] = self.xp.where(upstream == 0, 1, self.xp.minimum(self.xp.abs(upstream), 1))
 
     def noise(self, shape: tuple[int, ...]) -> Any:
-        if self._nearest or self._keeps_ties:
+        if self._nearest or self.sample.keeps_ties:
             return 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER)
         size = math.prod(shape)
         if size > _POOL:
@@ -132,9 +137,9 @@ class Rounder:
 
     def _noise_and_factor(self, values: Tensor) -> tuple[Any, Any]:
         """The same noise, and 1 + that many roundoffs. Nearly every simulated operation comes here."""
-        if self._nearest or self._keeps_ties or values.size > _POOL:
+        if self._nearest or self.sample.keeps_ties or values.size > _POOL:
             noise = self.noise(values.shape)
-            return noise, 1 + noise * self._fmt.roundoff
+            return noise, 1 + noise * self.format.roundoff
         start = self._random.getrandbits(16)
         part = slice(start, start + values.size)
         return _noise_pool(self.xp)[part].reshape(values.shape), self._factors[part].reshape(values.shape)
@@ -143,16 +148,16 @@ class Rounder:
         return (2 * self._random.random() - 1) * JITTER
 
     def input(self, values: Tensor) -> Tensor:
-        if self._keeps_ties:
+        if self.sample.keeps_ties:
             return self.flushed_input(values)
-        jittered = values * (1 + self.noise(values.shape) * self._fmt.roundoff)
-        if self._fmt is _FLOAT64:
+        jittered = values * (1 + self.noise(values.shape) * self.format.roundoff)
+        if self.format is _FLOAT64:
             jittered = self.xp.where(self.xp.isinf(jittered), values, jittered)
         return self.flushed_input(jittered)
 
     def flushed_input(self, values: Tensor) -> Tensor:
-        tiny = self._fmt.accumulator.tiny
-        return self.xp.where(self.xp.abs(values) < tiny, values * 0, values) if self._flushes else values
+        tiny = self.format.accumulator.tiny
+        return self.xp.where(self.xp.abs(values) < tiny, values * 0, values) if self.sample.flushes else values
 
     def rounded(self, exact: Tensor, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Tensor:
         """The result of one inexact elementwise operation on `operands`."""
@@ -163,13 +168,13 @@ class Rounder:
         # On small arrays argmax is quicker than max, and it too finds a NaN.
         if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
             slack = -1 if self.precision.narrow_range else 4  # a faulty algorithm may overflow at the very edge
-            limit = min(self._max / self._headroom(headroom) * (1 + slack * self._fmt.roundoff), _FLOAT64.max)
+            limit = min(self._max / self._headroom(headroom) * (1 + slack * self.format.roundoff), _FLOAT64.max)
             result = self._poison(self.xp.where(self.xp.isinf(result), exact, result), size > limit, operands)
         damping = self._damping.get(exact.shape, 1.0)
         least = size * damping if self._damping else size
-        if least.ravel()[least.argmin()] >= HEADROOM * self._fmt.tiny:
+        if least.ravel()[least.argmin()] >= HEADROOM * self.format.tiny:
             return result
-        if headroom > 1 and self._fmt is _FLOAT64:  # the simulation itself has lost such a product
+        if headroom > 1 and self.format is _FLOAT64:  # the simulation itself has lost such a product
             size = self.xp.where((size == 0) & _all_regular(self.xp, operands), _FLOAT64.subnormal, size)
         return self._underflow(result * damping, size * damping, noise) / damping
 
@@ -187,8 +192,8 @@ class Rounder:
         finite = magnitude if is_in_range else self.xp.where(self.xp.isinf(magnitude), 0, magnitude)
         bound = finite * self._sums.roundoff
         bound = bound * error_growth(self.xp, terms)
-        if self._flushes:  # any term may have been flushed on its way in
-            bound = bound + self.xp.minimum(magnitude, self._fmt.accumulator.tiny * terms)
+        if self.sample.flushes:  # any term may have been flushed on its way in
+            bound = bound + self.xp.minimum(magnitude, self.format.accumulator.tiny * terms)
         result = self.xp.asarray(exact + self.noise(exact.shape) * bound)
         if is_in_range:
             return self.rounded(result, (result,))
@@ -200,10 +205,10 @@ class Rounder:
     @property
     def constant_error(self) -> float:
         """The relative error of a constant that is rounded once, and so is the same at each use in this sample."""
-        return float(_noise_pool(np)[self.sample]) * self._fmt.accumulator.roundoff
+        return float(_noise_pool(np)[self.number]) * self.format.accumulator.roundoff
 
     def accumulator_jitter(self, shape: tuple[int, ...]) -> Tensor:
-        return 1 + self.noise(shape) * self._fmt.accumulator.roundoff
+        return 1 + self.noise(shape) * self.format.accumulator.roundoff
 
     def matmul_operand(self, values: Tensor) -> Tensor:
         return values * (1 + self.noise(values.shape) * TF32_ROUNDOFF) if self.precision.tf32 else values
@@ -217,7 +222,7 @@ class Rounder:
         return self.xp.where(too_large, lost, result)
 
     def _underflow(self, result: Tensor, size: Tensor, noise: Any) -> Tensor:
-        fmt, keeps_subnormals = self._fmt, self._keeps_subnormals
+        fmt, keeps_subnormals = self.format, self._keeps_subnormals
         small = (size < HEADROOM * fmt.tiny) & (size > 0)
         if not small.any():  # only exact zeros
             return result
@@ -225,8 +230,7 @@ class Rounder:
         if self._nearest and not keeps_subnormals:  # some numbers vanish, while larger ones survive as subnormals
             spaced = self.xp.where(size < fmt.subnormal / 2, result * 0, spaced)
         result = self.xp.where(small & (size < fmt.tiny), spaced, result)
-        if self._flushes and (self.precision.narrow_range or not keeps_subnormals):
-            return self.xp.where(
-                size < (fmt.subnormal if keeps_subnormals else self._flushes_below), result * 0, result
-            )
+        if self.sample.flushes and (self.precision.narrow_range or not keeps_subnormals):
+            least_normal = fmt.tiny * (HEADROOM if self.sample.flushes_early else 1)
+            return self.xp.where(size < (fmt.subnormal if keeps_subnormals else least_normal), result * 0, result)
         return result

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import FORMATS, Array
 
 from .namespace import Tensor
 from .rounding import HEADROOM, Rounder
@@ -42,15 +42,11 @@ def active_rounder() -> Rounder | None:
     return _rounder.get(None)
 
 
-@contextmanager
-def computing_in(name: str) -> Iterator[None]:
+def computing_in(name: str) -> AbstractContextManager[None]:
     """For the part of an algorithm that is meant to run in a narrower format."""
     if (rounder := active_rounder()) is None:
-        yield
-        return
-    with rounding_with(narrower := rounder.narrowed(name)):
-        yield
-    rounder.overflowed |= narrower.overflowed
+        return nullcontext()
+    return rounder.working_in(max(rounder.format, FORMATS[name], key=lambda each: each.roundoff))
 
 
 def _plain(value: Any) -> Any:

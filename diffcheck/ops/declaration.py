@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from diffcheck.case import Case, gradient_slot, output_slot
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, require_known
+from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
+from diffcheck.strategies.formats import Format, Shape
 from diffcheck.strategies.spec import BATCH, SpecError, parse_spec
 
 Rule: TypeAlias = tuple[Tensor, Any]  # the outputs, and their vector-Jacobian product
 Reference: TypeAlias = Callable[..., Rule]
 Binding: TypeAlias = Callable[..., Any]  # leading parameters named torch, F, jax, jnp or optax receive that module
+Shadow: TypeAlias = Callable[[Case, Mapping[str, Tensor]], Rule]  # a user's reference, on a case's inputs in float64
 
 NO_RULE = "the framework has no such derivative rule"
 
@@ -27,13 +32,20 @@ class Invariant:
     slots: tuple[str, ...]
     axis: int | tuple[int, ...] | str | None = "axis"  # axes, the option that holds one, or None for all elements
 
-    def total(self, results: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
-        axis = options[self.axis] if isinstance(self.axis, str) else self.axis
-        return sum(results[slot].sum(axis=axis) for slot in self.slots)
+    @cached_property
+    def slot(self) -> Slot:
+        return Slot(Role.INVARIANT, self.says)
+
+    @cached_property
+    def parts(self) -> tuple[Slot, ...]:
+        return tuple(Slot.parse(label) or Slot(Role.CALL, label) for label in self.slots)
+
+    def summed_axes(self, options: Mapping[str, Any]) -> Any:
+        return options[self.axis] if isinstance(self.axis, str) else self.axis
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class Op(Formula):
     name: str
     domain: Domain
     reference: Reference
@@ -42,8 +54,10 @@ class Op:
     declared_options: Mapping[str, Option] = field(default_factory=dict)  # before a user's limits narrowed them
     # What the reference can vouch for. With "shapes" it is the subject itself, and only tells the outputs' shapes.
     knows: Literal["gradients", "outputs", "shapes"] = "gradients"
-    # The elements of a result, given its slot and shape, where a user's deviation is intended.
-    exempt: Callable[[Case, str, tuple[int, ...]], Any] = lambda case, slot, shape: np.False_
+    shadow: Shadow | None = None  # how a user's reference is run
+    intended: Callable[[Case, Slot, Shape], Any] | None = None  # the elements where a user's deviation is
+    # By the dtype under test, where inputs have dtypes of their own. Otherwise all outputs have that one.
+    output_formats: Mapping[str, Sequence[Format]] = field(default_factory=dict)
     alters_gradient: tuple[str, ...] = ()  # options that, unless None or False, make it differ from the derivative
     gaps: Mapping[str, str] = field(default_factory=dict)  # why a path, such as "torch forward", refuses it
     rows: tuple[str, ...] = ()  # leading dimensions along which a large case can be judged in blocks
@@ -51,22 +65,39 @@ class Op:
     def is_derivative(self, options: Mapping[str, Any]) -> bool:
         return all(options[name] is None or options[name] is False for name in self.alters_gradient)
 
-    def evaluate(
-        self, xp: Namespace, inputs: Mapping[str, Tensor], options: Mapping[str, Any], upstream: Sequence[Tensor]
-    ) -> dict[str, Tensor]:
-        """The reference's outputs and, given upstream gradients, its gradients, by slot."""
-        outputs, vjp = self.reference(xp, *inputs.values(), **options)
+    def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+        tensors = list(arrays.values())
+        inputs, upstream = dict(zip(case.inputs, tensors, strict=False)), tensors[len(case.inputs) :]
+        if self.shadow is None:
+            outputs, vjp = self.reference(xp, *case.arguments(inputs), **case.options)
+        else:
+            outputs, vjp = self.shadow(case, inputs)
         outputs = as_tuple(outputs)
-        results = {output_slot(index, len(outputs)): output for index, output in enumerate(outputs)}
+        results = dict(zip(Slot.numbered(Role.OUTPUT, len(outputs)), outputs, strict=True)) | case.state(inputs)
         if upstream:
-            for name, gradient in zip(self.domain.differentiable, as_tuple(vjp(*upstream)), strict=True):
-                results[gradient_slot(name)] = unbroadcast(xp, gradient, inputs[name].shape)
+            for name, gradient in zip(case.differentiable, as_tuple(vjp(*upstream)), strict=True):
+                results[Slot.gradient(name)] = unbroadcast(xp, gradient, inputs[name].shape)
         return results
 
-    def totals(self, results: Mapping[str, Tensor], options: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The sum of each invariant whose slots are all among `results`, by what it says."""
-        present = (each for each in self.invariants if all(slot in results for slot in each.slots))
-        return {each.says: each.total(results, options) for each in present}
+    def totals(self, results: Mapping[Slot, Tensor], options: Mapping[str, Any]) -> dict[Slot, Tensor]:
+        return {
+            each.slot: sum(results[part].sum(axis=each.summed_axes(options)) for part in each.parts)
+            for each in self.invariants
+            if all(part in results for part in each.parts)
+        }
+
+    def parts_of(self, slot: Slot) -> tuple[Slot, ...]:
+        """The results that an invariant sums. Any other result is its own only part."""
+        return next((each.parts for each in self.invariants if each.slot == slot), (slot,))
+
+    def exempt(self, case: Case, slot: Slot, shape: Shape) -> Any:
+        return np.False_ if self.intended is None else self.intended(case, slot, shape)
+
+    def format_of(self, case: Case, slot: Slot) -> Format:
+        stated = self.output_formats.get(case.dtype, ())
+        if slot.role is Role.OUTPUT and (slot.number or 0) < len(stated) and stated[slot.number or 0].roundoff:
+            return stated[slot.number or 0]
+        return super().format_of(case, slot)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

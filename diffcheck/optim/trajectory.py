@@ -1,4 +1,4 @@
-"""An optimizer's case, taken apart. As a `Case` it is stored, shrunk and reported like an op's."""
+"""An optimizer's case, taken apart. The call is a run of steps, and its parameters are the state that it updates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case
+from diffcheck.core.case import Case, Value
+from diffcheck.core.slot import Role, Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.layouts import CONTIGUOUS
@@ -14,7 +15,7 @@ from diffcheck.strategies.layouts import CONTIGUOUS
 from .declaration import Optimizer
 from .parts import State
 
-PARAMETER, GRADIENTS, UPDATE, MISSING = "parameter", "gradients", "update", "missing"
+PARAMETER, GRADIENTS, MISSING = "parameter", "gradients", "missing"  # the names of each tensor's inputs
 # The options of a case that are no hyperparameters, with the values at which they are left out.
 COURSE: dict[str, Any] = {"path": None, "conventions": (), "grouped": False}
 COURSE |= dict.fromkeys(("steps_before", "restore_before", "halve_lr_before"), 0)
@@ -63,33 +64,38 @@ class Trajectory:
 
     @property
     def case(self) -> Case:
-        inputs, layouts = dict[str, Array](), dict[str, str]()
+        values: dict[Slot, Value] = {}
         for number, track in enumerate(self.tracks):
-            arrays = {PARAMETER: track.param, GRADIENTS: track.gradients, **track.state}
-            arrays |= {MISSING: track.missing} if track.missing.any() else {}
-            inputs |= {f"{name} {number}": array for name, array in arrays.items()}
-            layouts |= {f"{PARAMETER} {number}": track.layout, f"{GRADIENTS} {number}": track.gradient_layout}
+            own = {
+                PARAMETER: Value.of(track.param, track.layout),
+                GRADIENTS: Value.of(track.gradients, track.gradient_layout),
+            }
+            own |= {name: Value.of(array) for name, array in track.state.items()}
+            if track.missing.any():
+                own[MISSING] = Value.of(track.missing)
+            values |= {Slot(Role.INPUT, name, number): value for name, value in own.items()}
         course = {name: getattr(self, name) for name, usual in COURSE.items() if getattr(self, name) != usual}
-        unusual = {name: layout for name, layout in layouts.items() if layout != CONTIGUOUS}
-        return Case(
-            self.optimizer, self.dtype, inputs, {**self.hyperparameters, **course}, (), unusual, tight=self.tight
-        )
+        return Case(self.optimizer, self.dtype, values, {**self.hyperparameters, **course}, tight=self.tight)
 
     @classmethod
     def of(cls, case: Case) -> "Trajectory":
-        groups: dict[str, dict[str, Array]] = {}
-        for key, array in case.inputs.items():
-            name, _, number = key.rpartition(" ")
-            groups.setdefault(number, {})[name] = array
         tracks = []
-        for number, arrays in groups.items():
-            param, gradients = arrays.pop(PARAMETER), arrays.pop(GRADIENTS)
-            missing = arrays.pop(MISSING, np.zeros(gradients.shape[:1], bool))
-            layouts = (case.layout(f"{name} {number}") for name in (PARAMETER, GRADIENTS))
-            tracks.append(Track(param, gradients, missing, arrays, *layouts))
+        for own in by_tensor(case.values):
+            param, gradients = own.pop(PARAMETER), own.pop(GRADIENTS)
+            state = {name: value.array for name, value in own.items()}
+            missing = state.pop(MISSING, np.zeros(gradients.array.shape[:1], bool))
+            tracks.append(Track(param.array, gradients.array, missing, state, param.layout, gradients.layout))
         hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
         course = {name: value for name, value in case.options.items() if name in COURSE}
         return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course, tight=case.tight)
+
+
+def by_tensor(inputs: Mapping[Slot, Any]) -> list[dict[str, Any]]:
+    """Each tensor's inputs, by name."""
+    groups: dict[int | None, dict[str, Any]] = {}
+    for slot, each in inputs.items():
+        groups.setdefault(slot.number, {})[slot.name] = each
+    return list(groups.values())
 
 
 def with_steps(run: Trajectory, kept: Sequence[int]) -> Trajectory:

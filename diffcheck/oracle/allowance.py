@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case, is_gradient
+from diffcheck.core.case import Case, Value
+from diffcheck.core.slot import Slot
+from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, Rounder
 from diffcheck.native.simulator import rounding_with
-from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, Format, is_float
 
 CONSTANT = 4.0  # times the largest simulated deviation; the same for every op and dtype
@@ -21,7 +22,7 @@ FULL_SAMPLES = 48
 QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
 GLANCE_SAMPLES = 4
 
-Results = dict[str, Array]
+Results = dict[Slot, Array]
 
 
 def widen(array: Any) -> Array:
@@ -29,34 +30,36 @@ def widen(array: Any) -> Array:
     return plain.astype(np.float64) if is_float(plain) else plain
 
 
-def evaluate(op: Op, case: Case, xp: Namespace, on: Processor = HOST) -> Results:
-    """The reference in float64."""
-    inputs = {name: on.upload(widen(array)) for name, array in case.inputs.items()}
-    results = op.evaluate(xp, inputs, case.options, [on.upload(widen(array)) for array in case.upstream])
-    return {slot: widen(on.download(result)) for slot, result in results.items()}
+def _wide(value: Value) -> Array:
+    return widen(value.array.copy() if value.is_state else value.array)
 
 
-def simulate(op: Op, case: Case, rounder: Rounder, *, jitter_inputs: bool, on: Processor = HOST) -> Results:
-    """The reference with one sample of rounding errors."""
+def evaluate(formula: Formula, case: Case, xp: Namespace | None = None, on: Processor = HOST) -> Results:
+    """The truth, in float64."""
+    arrays = {slot: on.upload(_wide(value)) for slot, value in case.values.items()}
+    return {slot: widen(on.download(each)) for slot, each in formula.results(xp or Namespace(), case, arrays).items()}
+
+
+def simulate(formula: Formula, case: Case, rounder: Rounder, *, jitter_inputs: bool, on: Processor = HOST) -> Results:
+    """The same with one sample of rounding errors."""
     originals: dict[int, Tensor] = {}
 
-    def rounded(array: Array) -> Tensor:
-        wide = on.upload(widen(array))
-        if not is_float(array):
+    def rounded(value: Value) -> Tensor:
+        wide = on.upload(_wide(value))
+        if not value.format.is_computed:
             return on.simulated(wide)
-        jittered = on.simulated(rounder.input(wide) if jitter_inputs else rounder.flushed_input(wide))
+        with rounder.working_in(value.format):
+            jittered = on.simulated(rounder.input(wide) if jitter_inputs else rounder.flushed_input(wide))
         originals[id(jittered)] = wide
         return jittered
 
     leading = case.upstream if rounder.takes_upstream_first else ()
     for array in leading:
         rounder.lead_with(on.upload(widen(array)))
-    inputs = {name: rounded(array) for name, array in case.inputs.items()}
-    upstream = [rounded(array) for array in case.upstream]
+    arrays = {slot: rounded(value) for slot, value in case.values.items()}
     with rounding_with(rounder):
-        xp = on.simulating_namespace(rounder, lambda array: originals.get(id(array)))
-        results = op.evaluate(xp, inputs, case.options, upstream)
-    return {slot: on.download(result) for slot, result in results.items() if is_gradient(slot) or not leading}
+        results = formula.results(on.simulating_namespace(rounder, lambda x: originals.get(id(x))), case, arrays)
+    return {slot: on.download(result) for slot, result in results.items() if slot.is_gradient or not leading}
 
 
 def own_roundoff(values: Array, fmt: Format) -> Array:
@@ -72,9 +75,9 @@ class Allowance:
 
     def __init__(
         self,
-        truth: Mapping[str, Array],
-        least: Mapping[str, Array],
-        sample: Callable[[Rounder], Mapping[str, Array]],
+        truth: Mapping[Slot, Array],
+        least: Mapping[Slot, Array],
+        sample: Callable[[Rounder], Mapping[Slot, Array]],
         fmt: Format,
         precision: Precision,
         xp: Any = np,
@@ -85,7 +88,7 @@ class Allowance:
         self.samples = 0
         self.fmt, self._sample, self._precision, self._xp = fmt, sample, precision, xp
 
-    def draw(self, index: int, **arithmetic: Any) -> Mapping[str, Array]:
+    def draw(self, index: int, **arithmetic: Any) -> Mapping[Slot, Array]:
         """One sample, with some fields of the precision changed."""
         rounder = Rounder(self.fmt, replace(self._precision, **arithmetic), index, self._xp)
         results = self._sample(rounder)

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from diffcheck.case import Case, gradient_slot
-from diffcheck.native.namespace import Namespace
+from diffcheck.core.case import Case
+from diffcheck.core.slot import OUTPUT, Slot
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.domain import is_batch
@@ -27,7 +27,7 @@ Index: TypeAlias = tuple[slice, ...]
 @dataclass(frozen=True)
 class Block:
     case: Case
-    places: dict[str, Index]  # where its results lie in the whole case's, by slot
+    places: dict[Slot, Index]  # where its results lie in the whole case's, by slot
 
 
 def is_row(op: Op, label: str) -> bool:
@@ -80,18 +80,19 @@ class Blocks:
         return np.float64(next(((case.inputs[i.name] != case.options[i.ignored]).sum() for i in ignoring), self.rows))
 
     @cached_property
-    def summed(self) -> frozenset[str]:
+    def summed(self) -> frozenset[Slot]:
         """The results to which several blocks add, such as a loss or the gradient of a weight."""
         cut = {dim for dim, size in self._sizes.items() if self._steps[dim] < size}
         shared = [name for name in self._case.differentiable if not cut <= set(self._axes[name])]
-        return frozenset([*map(gradient_slot, shared if self._case.upstream else ()), *["output"] * self._is_reduced])
+        gradients = frozenset(map(Slot.gradient, shared if self._case.upstream else ()))
+        return gradients | {OUTPUT} if self._is_reduced else gradients
 
     @property
     def _is_reduced(self) -> bool:
         return bool(self.reduction != "none")
 
     def output_shape(self) -> Shape:
-        block = evaluate(self._op, replace(next(iter(self)).case, upstream=()), Namespace())["output"]
+        block = evaluate(self._op, next(iter(self)).case.with_upstream())[OUTPUT]
         return () if self._is_reduced else (*self._sizes.values(), *block.shape[len(self._sizes) :])
 
     def __iter__(self) -> Iterator[Block]:
@@ -109,5 +110,5 @@ class Blocks:
             output: Index = () if self._is_reduced else tuple(cuts.values())
             upstream = tuple(np.asarray(widen(g) / divisor) if self._is_reduced else g[output] for g in case.upstream)
             inputs = {name: array[places[name]] for name, array in case.inputs.items()}
-            block = replace(case, inputs=inputs, options=options, upstream=upstream, layouts={})
-            yield Block(block, {"output": output} | {gradient_slot(name): places[name] for name in case.differentiable})
+            block = replace(case.contiguous().with_inputs(inputs).with_upstream(upstream), options=options)
+            yield Block(block, {OUTPUT: output} | {Slot.gradient(name): places[name] for name in case.differentiable})

@@ -1,38 +1,42 @@
 """Judges a large case block by block."""
 
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Set
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from diffcheck.case import Case, gradient_slot, is_gradient
+from diffcheck.core.case import Case
+from diffcheck.core.slot import OUTPUT, OUTPUT_COUNT, Slot
+from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
+from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import Rounder
 from diffcheck.ops.declaration import Op
-from diffcheck.strategies.formats import Array
 
 from .allowance import GLANCE_SAMPLES, Results, evaluate, simulate
 from .blocks import Block, Blocks, Index
 from .expectation import Excuser, Expectation, no_excuse, wrong_form
-from .verdict import Kind, Mismatch, Status, Verdict
+from .judge import Returned
 
-_Found = dict[tuple[str, Kind, str], Mismatch]  # by excuse, which is empty for an error, kind and slot
+_Found = dict[tuple[str, Kind, Slot], Mismatch]  # by excuse, which is empty for an error, kind and slot
 
 
 class _Part(Expectation):
     """Of one block, the results that are its alone."""
 
-    def __init__(self, op: Op, block: Block, precision: Precision, processor: Processor, left_out: Set[str]) -> None:
+    def __init__(
+        self, op: Formula, block: Block, precision: Precision, processor: Processor, left_out: Set[Slot]
+    ) -> None:
         self._block, self._left_out = block, left_out
         super().__init__(op, block.case, precision, processor=processor)
 
-    def sibling(self, op: Op, precision: Precision) -> Expectation:
-        return _Part(op, self._block, precision, HOST, self._left_out)
+    def sibling(self, formula: Formula, precision: Precision) -> Expectation:
+        return _Part(formula, self._block, precision, HOST, self._left_out)
 
-    def share_of(self, results: Mapping[str, Array | None]) -> Mapping[str, Array | None]:
+    def share_of(self, results: Returned) -> Returned:
         return {slot: each[self._block.places[slot]] for slot, each in results.items() if each is not None}
 
     def _evaluate(self, xp: Namespace) -> Results:
@@ -46,24 +50,25 @@ class _Part(Expectation):
 class _Sums(Expectation):
     """The results to which several blocks add."""
 
-    def __init__(self, whole: "Blockwise") -> None:
+    def __init__(self, whole: "Blockwise", formula: Formula, precision: Precision, processor: Processor) -> None:
+        self._whole = whole
         self._blocks, self._shapes = whole.blocks, whole.shapes
-        self._needs_backward = any(map(is_gradient, whole.blocks.summed))
-        super().__init__(whole.op, whole.case, whole.precision, whole.samples, whole.processor)
+        self._needs_backward = any(slot.is_gradient for slot in whole.blocks.summed)
+        super().__init__(formula, whole.case, precision, whole.samples, processor)
 
-    def sibling(self, op: Op, precision: Precision) -> Expectation:
-        return _Sums(Blockwise(op, self.case, precision, self.samples))
+    def sibling(self, formula: Formula, precision: Precision) -> Expectation:
+        return _Sums(Blockwise(self._whole.op, self.case, precision, self.samples), formula, precision, HOST)
 
     def _case_of(self, block: Block) -> Case:
-        return block.case if self._needs_backward else replace(block.case, upstream=())
+        return block.case if self._needs_backward else block.case.with_upstream()
 
     def _added(self, parts: Iterator[tuple[Block, Results]]) -> tuple[Results, Results]:
         """The sums, and the sums of the magnitudes."""
         totals, magnitudes = ({slot: np.zeros(self._shapes[slot]) for slot in self._blocks.summed} for _ in range(2))
-        present: set[str] = set()
+        present: set[Slot] = set()
         for block, results in parts:
             for slot in self._blocks.summed & set(results):
-                part = results[slot] / self._blocks.divisor if slot == "output" else results[slot]
+                part = results[slot] / self._blocks.divisor if slot == OUTPUT else results[slot]
                 totals[slot][block.places[slot]] += part
                 magnitudes[slot][block.places[slot]] += np.abs(part)
                 present.add(slot)
@@ -72,11 +77,16 @@ class _Sums(Expectation):
     def _evaluate(self, xp: Namespace) -> Results:
         # A namespace of its own: subgradients would be worked out on the whole case.
         fresh, on = self._processor.namespace(), self._processor
-        return self._added((block, evaluate(self.op, self._case_of(block), fresh, on)) for block in self._blocks)[0]
+        return self._added((block, evaluate(self.formula, self._case_of(block), fresh, on)) for block in self._blocks)[
+            0
+        ]
 
     def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
         totals, magnitudes = self._added(
-            (block, simulate(self.op, self._case_of(block), rounder, jitter_inputs=jitter_inputs, on=self._processor))
+            (
+                block,
+                simulate(self.formula, self._case_of(block), rounder, jitter_inputs=jitter_inputs, on=self._processor),
+            )
             for block in self._blocks
         )
         on_host, rows = rounder.across_blocks(), self._blocks.rows
@@ -92,16 +102,19 @@ class Blockwise:
         self.op, self.case, self.precision, self.samples, self.processor = op, case, precision, samples, processor
         self.blocks = Blocks(op, case, processor)
         self.excuser: Excuser = no_excuse
-        self.shapes = {"output": case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
-        self.shapes |= {gradient_slot(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
+        self.shapes = {OUTPUT: case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
+        self.shapes |= {Slot.gradient(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
 
     @cached_property
     def _sums(self) -> _Sums:
-        return _Sums(self)
+        return _Sums(self, self.op, self.precision, self.processor)
 
-    def _parts(self, results: Mapping[str, Array | None]) -> Iterator[tuple[Expectation, dict[str, Index], Results]]:
+    def _parts(self, results: Returned) -> Iterator[tuple[Expectation, dict[Slot, Index], Results]]:
         """Each expectation, where its results lie, and the subject's there."""
-        given = {slot: np.broadcast_to(self.case.format.round(0), shape) for slot, shape in self.shapes.items()}
+        given = {
+            slot: np.broadcast_to(self.op.format_of(self.case, slot).round(0), shape)
+            for slot, shape in self.shapes.items()
+        }
         given |= {slot: each for slot, each in results.items() if each is not None}
         if self.blocks.summed:
             self._sums.samples = self.samples
@@ -113,17 +126,17 @@ class Blockwise:
                 yield part, block.places, {slot: given[slot][block.places[slot]] for slot in own}
                 vars(part).clear()  # it and its allowance refer to each other, and would wait for the collector
 
-    def _wrong_forms(self, results: Mapping[str, Array | None]) -> list[Mismatch]:
-        if "output" not in results:
-            return [Mismatch(Kind.SHAPE, "outputs", "got several, expected 1")]
+    def _wrong_forms(self, results: Returned) -> list[Mismatch]:
+        if OUTPUT not in results:
+            return [Mismatch(Kind.SHAPE, OUTPUT_COUNT, "got several, expected 1")]
         forms = (
-            wrong_form(slot, got, np.broadcast_to(0.0, self.shapes[slot]), self.case)
+            wrong_form(slot, got, np.broadcast_to(0.0, self.shapes[slot]), self.op.format_of(self.case, slot))
             for slot, got in results.items()
             if got is not None
         )
         return [each for each in forms if each is not None]
 
-    def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
+    def compare(self, results: Returned, only: Collection[Slot] | None = None) -> Verdict:
         if wrong := self._wrong_forms(results):
             return Verdict(Status.FAILED, wrong, compared=set(self.shapes))
         verdict, found = Verdict(Status.PASSED, compared=set(self.shapes)), _Found()
@@ -142,10 +155,10 @@ class Blockwise:
         verdict.excused = [(key[0], mismatch) for key, mismatch in found.items() if key[0]]
         return verdict
 
-    def _add(self, found: _Found, excuse: str, mismatch: Mismatch, places: dict[str, Index]) -> None:
+    def _add(self, found: _Found, excuse: str, mismatch: Mismatch, places: dict[Slot, Index]) -> None:
         """Records a block's mismatch at its place in the whole result. An invariant's sums lead with the rows too."""
         is_value = mismatch.kind is Kind.VALUE
-        of = next((each.slots[0] for each in self.op.invariants if each.says == mismatch.slot), mismatch.slot)
+        of = self.op.parts_of(mismatch.slot)[0]
         starts = [cut.start or 0 for cut in places[of]] + [0] * len(mismatch.index)
         index = tuple(at + start for at, start in zip(mismatch.index, starts, strict=False))
         failing = np.zeros(self.shapes[of], bool) if is_value else np.asarray(True)

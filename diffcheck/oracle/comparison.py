@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.strategies.formats import Array
-
-from .verdict import Kind, Mismatch
 
 
 @dataclass(frozen=True)
 class Comparison:
     kind: Kind
-    slot: str
+    slot: Slot
     got: Array
     expected: Array
     ratios: Array  # each element's error over its allowance; 0 where the reference says nothing

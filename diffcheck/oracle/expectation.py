@@ -7,13 +7,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from diffcheck.case import Case, is_gradient
+from diffcheck.core.case import Case
+from diffcheck.core.slot import OUTPUT_COUNT, Slot
+from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
+from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, Rounder
-from diffcheck.ops.declaration import Op
-from diffcheck.strategies.formats import Array, is_float
+from diffcheck.strategies.formats import Array, Format, is_float
 
 from .allowance import (
     CONSTANT,
@@ -28,8 +30,8 @@ from .allowance import (
     widen,
 )
 from .comparison import Comparison
+from .judge import Returned
 from .reach import Reach
-from .verdict import Kind, Mismatch, Status, Verdict
 
 _PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
 
@@ -43,10 +45,10 @@ def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array
     return ()
 
 
-def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | None:
-    """Floating-point results have the case's dtype; any integer type will do for the others."""
-    if got.dtype != case.format.dtype if is_float(like) else is_float(got):
-        expected = case.dtype if is_float(like) else like.dtype.name
+def wrong_form(slot: Slot, got: Array, like: Array, fmt: Format) -> Mismatch | None:
+    """Floating-point results have this format; any integer type will do for the others."""
+    if got.dtype != fmt.dtype if is_float(like) else is_float(got):
+        expected = fmt.name if is_float(like) else like.dtype.name
         return Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}")
     if got.shape != like.shape:
         return Mismatch(Kind.SHAPE, slot, f"got {list(got.shape)}, expected {list(like.shape)}")
@@ -56,43 +58,45 @@ def wrong_form(slot: str, got: Array, like: Array, case: Case) -> Mismatch | Non
 class Expectation:
     def __init__(
         self,
-        op: Op,
+        formula: Formula,
         case: Case,
         precision: Precision = STRICT,
         samples: int = FULL_SAMPLES,
         processor: Processor = HOST,
     ) -> None:
-        self.op, self.case, self._precision, self._processor = op, case, precision, processor
+        self.formula, self.case, self._precision, self._processor = formula, case, precision, processor
         self.samples = samples  # the most that may be drawn; it can be raised later
         self.excuser: Excuser = no_excuse
         self._reaches: dict[tuple[object, Kind], Reach] = {}
         self._standards: dict[object, Expectation] = {}
-        self._results: Mapping[str, Array | None] = {}  # those being compared
+        self._results: Returned = {}  # those being compared
         xp = processor.namespace()
         self.truth, self._least = self._truth_and_least(xp)
         self._has_kinks = xp.met_kink
-        self.allowance = Allowance(self.truth, self._least, self._sample, case.format, precision, processor.xp)
+        self.allowance = Allowance(self.truth, self._least, self._sample, case.arithmetic, precision, processor.xp)
 
-    def sibling(self, op: Op, precision: Precision) -> "Expectation":
+    def sibling(self, formula: Formula, precision: Precision) -> "Expectation":
         """The same results of the same case, by another algorithm or in other arithmetic."""
-        return Expectation(op, self.case, precision)
+        return Expectation(formula, self.case, precision)
 
-    def share_of(self, results: Mapping[str, Array | None]) -> Mapping[str, Array | None]:
+    def share_of(self, results: Returned) -> Returned:
         """The part of a whole case's results that this one is about."""
         return results
 
-    def reach(self, name: object, op: Op, precision: Precision, kind: Kind) -> Reach:
+    def reach(self, name: object, formula: Formula, precision: Precision, kind: Kind) -> Reach:
         """What a model of a fault gives for this case's values or invariants. It is kept under this name."""
         if (name, kind) not in self._reaches:
-            model = self.sibling(op, precision)
+            model = self.sibling(formula, precision)
             allowance = model._invariants if kind is Kind.INVARIANT else model.allowance
             self._reaches[name, kind] = Reach(allowance)
         return self._reaches[name, kind]
 
-    def tolerated_by(self, name: object, op: Op, precision: Precision, comparison: Comparison, samples: int) -> Array:
+    def tolerated_by(
+        self, name: object, formula: Formula, precision: Precision, comparison: Comparison, samples: int
+    ) -> Array:
         """Where the compared values would not fail if this model were the reference. It is kept under this name."""
         if name not in self._standards:
-            self._standards[name] = self.sibling(op, precision)
+            self._standards[name] = self.sibling(formula, precision)
         standard = self._standards[name]
         standard.samples = samples
         left = standard._compare(self._results, {comparison.slot}).mismatches
@@ -101,25 +105,28 @@ class Expectation:
     @cached_property
     def has_softmax(self) -> bool:
         """Whether the reference normalises exponentials anywhere."""
-        rounder = Rounder(self.case.format, replace(self._precision, saved_logsumexp=True), 0)
-        self.sibling(self.op, rounder.precision)._sample(rounder)
+        rounder = Rounder(self.case.arithmetic, replace(self._precision, saved_logsumexp=True), 0)
+        self.sibling(self.formula, rounder.precision)._sample(rounder)
         return rounder.met_softmax
 
     def _evaluate(self, xp: Namespace) -> Results:
-        return evaluate(self.op, self.case, xp, self._processor)
+        return evaluate(self.formula, self.case, xp, self._processor)
 
     def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
-        return simulate(self.op, self.case, rounder, jitter_inputs=jitter_inputs, on=self._processor)
+        return simulate(self.formula, self.case, rounder, jitter_inputs=jitter_inputs, on=self._processor)
+
+    def _format(self, slot: Slot) -> Format:
+        return self.formula.format_of(self.case, slot)
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
         truth = self._evaluate(xp)
-        return truth, {slot: own_roundoff(values, self.case.format) for slot, values in truth.items()}
+        return truth, {slot: own_roundoff(values, self._format(slot)) for slot, values in truth.items()}
 
     def _sample(self, rounder: Rounder) -> Results:
         return self._simulate(rounder, jitter_inputs=True)
 
-    def _totals(self, results: Mapping[str, Array]) -> Results:
-        return {says: np.asarray(total) for says, total in self.op.totals(results, self.case.options).items()}
+    def _totals(self, results: Mapping[Slot, Array]) -> Results:
+        return {says: np.asarray(total) for says, total in self.formula.totals(results, self.case.options).items()}
 
     @cached_property
     def _invariants(self) -> Allowance:
@@ -128,26 +135,28 @@ class Expectation:
             return self._totals(self._simulate(rounder, jitter_inputs=False))
 
         truth, least = self._totals(self.truth), self._totals(self._least)
-        return Allowance(truth, least, sample, self.case.format, self._precision, self._processor.xp)
+        return Allowance(truth, least, sample, self.case.arithmetic, self._precision, self._processor.xp)
 
     @cached_property
-    def subgradients(self) -> dict[str, tuple[Array, Array, Array]]:
+    def subgradients(self) -> dict[Slot, tuple[Array, Array, Array]]:
         """Each gradient with the lowest and the highest slopes, and how far from their middle is valid."""
         if not self._has_kinks:
             return {}
-        positive = replace(self.case, upstream=tuple(np.abs(array) for array in self.case.upstream))
+        positive = self.case.with_upstream([np.abs(array) for array in self.case.upstream])
         low, high, least, most = (
-            evaluate(self.op, case, Namespace(side=side)) for case in (self.case, positive) for side in ("low", "high")
+            evaluate(self.formula, case, Namespace(side=side))
+            for case in (self.case, positive)
+            for side in ("low", "high")
         )
-        slack = 1 + CONSTANT * JITTER * self.case.format.roundoff  # the steepest slope is rounded too
-        radii = {slot: np.abs(most[slot] - least[slot]) / 2 * slack for slot in low if is_gradient(slot)}
+        slack = 1 + CONSTANT * JITTER * self.case.arithmetic.roundoff  # the steepest slope is rounded too
+        radii = {slot: np.abs(most[slot] - least[slot]) / 2 * slack for slot in low if slot.is_gradient}
         return {slot: (low[slot], high[slot], radius) for slot, radius in radii.items()}
 
-    def compare(self, results: Mapping[str, Array | None], only: Collection[str] | None = None) -> Verdict:
+    def compare(self, results: Returned, only: Collection[Slot] | None = None) -> Verdict:
         """`only` restricts the comparison to some slots and invariants."""
         return self._compare(results, only)
 
-    def _compare(self, results: Mapping[str, Array | None], only: Collection[str] | None) -> Verdict:
+    def _compare(self, results: Returned, only: Collection[Slot] | None) -> Verdict:
         self._results = results
         verdict = Verdict(Status.PASSED, self._wrong_forms(results), compared=set(self.truth))
         if verdict.mismatches:
@@ -155,9 +164,9 @@ class Expectation:
             return verdict
         got = {slot: self._filled(slot, results[slot]) for slot in self.truth}
         beyond = {slot: self._beyond_range(slot, values) for slot, values in got.items()}
-        if any(mask.any() for slot, mask in beyond.items() if not is_gradient(slot)):
+        if any(mask.any() for slot, mask in beyond.items() if not slot.is_gradient):
             # Backward rules start from the output, so they are out of range with it.
-            got = {slot: values for slot, values in got.items() if not is_gradient(slot)}
+            got = {slot: values for slot, values in got.items() if not slot.is_gradient}
         ignored = {slot: beyond[slot] | self._exempt(slot, values) for slot, values in got.items()}
         for slot, values in got.items():
             if only is None or slot in only:
@@ -169,7 +178,7 @@ class Expectation:
                 self._record(verdict, self._compared(Kind.INVARIANT, says, total, np.False_))
 
         verdict.samples = self.allowance.samples
-        outputs = [values for slot, values in self.truth.items() if not is_gradient(slot) and values.size]
+        outputs = [values for slot, values in self.truth.items() if not slot.is_gradient and values.size]
         if any(mask.any() for mask in beyond.values()):
             verdict.status = Status.OUT_OF_RANGE
         elif outputs and all(np.isnan(values).all() for values in outputs):
@@ -177,7 +186,7 @@ class Expectation:
         verdict.settle()
         return verdict
 
-    def values_of(self, results: Mapping[str, Array | None], comparison: Comparison) -> Array | None:
+    def values_of(self, results: Returned, comparison: Comparison) -> Array | None:
         """What another subject's results have in the place of the compared ones, if they fit."""
         mine = self.share_of(results)
         fitting = {
@@ -187,17 +196,17 @@ class Expectation:
         }
         return (self._totals(fitting) if comparison.kind is Kind.INVARIANT else fitting).get(comparison.slot)
 
-    def _exempt(self, slot: str, got: Array) -> Array:
-        exempt = self.op.exempt(self.case, slot, got.shape)
+    def _exempt(self, slot: Slot, got: Array) -> Array:
+        exempt = self.formula.exempt(self.case, slot, got.shape)
         return np.asarray(exempt & np.isfinite(got) if exempt.any() else False)
 
-    def _filled(self, slot: str, values: Array | None) -> Array:
+    def _filled(self, slot: Slot, values: Array | None) -> Array:
         return np.zeros(self.truth[slot].shape) if values is None else np.asarray(widen(values), np.float64)
 
-    def _wrong_forms(self, results: Mapping[str, Array | None]) -> list[Mismatch]:
-        counts = [sum(not is_gradient(slot) for slot in each) for each in (results, self.truth)]
+    def _wrong_forms(self, results: Returned) -> list[Mismatch]:
+        counts = [sum(not slot.is_gradient for slot in each) for each in (results, self.truth)]
         if counts[0] != counts[1]:
-            return [Mismatch(Kind.SHAPE, "outputs", f"got {counts[0]}, expected {counts[1]}")]
+            return [Mismatch(Kind.SHAPE, OUTPUT_COUNT, f"got {counts[0]}, expected {counts[1]}")]
         wrong = []
         for slot, truth in self.truth.items():
             if (got := results.get(slot)) is None:
@@ -206,12 +215,12 @@ class Expectation:
                     self.allowance.complete()
                     if (np.abs(truth) > FAILS_AT * self.allowance.bounds[slot]).any():
                         wrong.append(Mismatch(Kind.MISSING, slot, "there is none, but the output depends on it"))
-            elif (mismatch := wrong_form(slot, got, truth, self.case)) is not None:
+            elif (mismatch := wrong_form(slot, got, truth, self._format(slot))) is not None:
                 wrong.append(mismatch)
         return wrong
 
-    def _beyond_range(self, slot: str, got: Array) -> Array:
-        truth, largest = self.truth[slot], self.case.format.max
+    def _beyond_range(self, slot: Slot, got: Array) -> Array:
+        truth, largest = self.truth[slot], self._format(slot).max
         size = np.abs(np.asarray(truth, np.float64))
         if not is_float(truth) or size.max(initial=0) <= largest / 2:
             return np.asarray(False)
@@ -220,18 +229,19 @@ class Expectation:
     def _has_no_digit_left(self) -> bool:
         """Whether rounding can swamp an output. Errors are then far from linear, and samples can't bound them."""
         outputs = (
-            (np.abs(truth), self.allowance.bounds[slot]) for slot, truth in self.truth.items() if not is_gradient(slot)
+            (np.abs(truth), self.allowance.bounds[slot]) for slot, truth in self.truth.items() if not slot.is_gradient
         )
         largest = ((size.max(initial=0, where=np.isfinite(size)), bounds) for size, bounds in outputs)
         return any(
-            size > self.case.format.tiny and (np.isfinite(bounds) & (bounds > size)).any() for size, bounds in largest
+            size > self.case.arithmetic.tiny and (np.isfinite(bounds) & (bounds > size)).any()
+            for size, bounds in largest
         )
 
-    def _distance(self, slot: str, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
+    def _distance(self, slot: Slot, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
         error = np.abs(got - expected)
         if not np.isfinite(error).all() or ignored.any():
             overflowed = np.isinf(got) & np.isfinite(expected)  # it is at least the largest number
-            error = np.abs(np.where(overflowed, np.sign(got) * self.case.format.max, got) - expected)
+            error = np.abs(np.where(overflowed, np.sign(got) * self._format(slot).max, got) - expected)
             agrees = (got == expected) | np.isnan(expected) | ignored
             error = np.where(agrees, 0, np.where(np.isnan(error), np.inf, error))
         if slot in self.subgradients:
@@ -239,10 +249,10 @@ class Expectation:
             error = np.where(radius > 0, np.fmin(error, np.maximum(np.abs(got - (low + high) / 2) - radius, 0)), error)
         return np.asarray(error)
 
-    def _compared(self, kind: Kind, slot: str, got: Array, ignored: Array | np.bool_) -> Comparison:
+    def _compared(self, kind: Kind, slot: Slot, got: Array, ignored: Array | np.bool_) -> Comparison:
         """Draws samples until the slot is within its allowance, or there are none left."""
         allowance = self._invariants if kind is Kind.INVARIANT else self.allowance
-        expected, fmt = allowance.truth[slot], self.case.format
+        expected, fmt = allowance.truth[slot], self._format(slot)
         error = self._distance(slot, got, expected, ignored)
         # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
         widest = np.where(np.isfinite(got), fmt.max, fmt.max * (CONSTANT * JITTER * fmt.roundoff))

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
-from diffcheck.case import Case, Outcome, Unsupported
+from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.slot import Role, Slot
+from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.errors import UsageError
-from diffcheck.frameworks.gpu_errors import ContextLost, is_out_of_memory
+from diffcheck.running.gpu_errors import ContextLost, is_out_of_memory
 from diffcheck.strategies.formats import Array
-
-from .verdict import Kind, Mismatch, Status, Verdict
 
 _REPEATED_UP_TO = 20_000  # elements; beyond that a second run costs a slow kernel more than it is likely to show
 _STEADY_AFTER, _THEN_EVERY = 40, 5
 
-Compare = Callable[[Mapping[str, Array | None]], Verdict]
+Returned: TypeAlias = Mapping[Slot, Array | None]  # a subject's results
+Compare: TypeAlias = Callable[[Returned], Verdict]
 
 
 class Runs(Protocol):
@@ -31,7 +32,7 @@ def summary(error: Exception) -> str:
 
 
 def crash(error: Exception, kind: Kind) -> Verdict:
-    return Verdict(Status.FAILED, [Mismatch(kind, type(error).__name__, summary(error))])
+    return Verdict(Status.FAILED, [Mismatch(kind, Slot(Role.CALL, type(error).__name__), summary(error))])
 
 
 def _assess(compare: Compare, outcome: Outcome) -> Verdict:
@@ -50,7 +51,7 @@ class Repeats:
     _asked: int = 0
 
     def is_due(self, case: Case) -> bool:
-        if sum(array.size for array in case.args) > _REPEATED_UP_TO:
+        if case.size > _REPEATED_UP_TO:
             return False
         self._asked += 1
         return self.is_always or self._asked <= _STEADY_AFTER or self._asked % _THEN_EVERY == 0

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from diffcheck.core.slot import Slot
 from diffcheck.strategies.formats import Array
 
 from .allowance import CONSTANT, Allowance
@@ -40,7 +41,7 @@ class Reach:
         for slot, truth in model.truth.items():
             self._see(slot, truth)
 
-    def _see(self, slot: str, values: Array) -> None:
+    def _see(self, slot: Slot, values: Array) -> None:
         self._seen[slot].add(values)
         self._breaks[slot] = self._breaks[slot] | ~(np.abs(values) <= self._model.fmt.max)
 

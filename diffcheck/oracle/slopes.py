@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from diffcheck.case import Case, gradient_slot, is_gradient
-from diffcheck.native.namespace import Namespace
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
@@ -15,18 +16,15 @@ from diffcheck.strategies.recipes import bounds
 from .allowance import CONSTANT, FAILS_AT, QUICK_SAMPLES, evaluate, own_roundoff, widen
 from .expectation import Expectation, wrong_form
 from .finite_differences import Agreement, Differences, flattened
-from .judge import Runs
-from .verdict import Kind, Mismatch, Status, Verdict
+from .judge import Returned, Runs
 
 # With no reference gradient, nothing says which intermediates may overflow. Within these bounds none should.
 MODERATE = (1e-9, 7e4)
 _JITTERED_RUNS = 6
 
-Results = Mapping[str, Array | None]
 
-
-def _outputs(results: Results) -> list[Array]:
-    return [array for slot, array in results.items() if array is not None and not is_gradient(slot)]
+def _outputs(results: Returned) -> list[Array]:
+    return [array for slot, array in results.items() if array is not None and not slot.is_gradient]
 
 
 def is_moderate(case: Case) -> bool:
@@ -40,24 +38,24 @@ def _judge_slopes(
     case: Case,
     forward: Callable[[Case], Sequence[Array]],
     noise: Sequence[Array],
-    gradients: Mapping[str, Array],
-    gradient_noise: Mapping[str, Array],
+    gradients: Mapping[Slot, Array],
+    gradient_noise: Mapping[Slot, Array],
 ) -> None:
     """Adds what finite differences of `forward`, in the case's dtype, say about each gradient."""
-    forward_only = replace(case, upstream=(), layouts={})
+    forward_only = case.with_upstream().contiguous()
     y, agreements = flattened(forward(forward_only)), []
     for each in (each for each in op.domain.inputs if each.name in case.differentiable):
         if not case.inputs[each.name].size or not y.size:
             continue
-        slot = gradient_slot(each.name)
+        slot = Slot.gradient(each.name)
 
         def moved(x: Array, name: str = each.name) -> Array:
-            return flattened(forward(forward_only.with_array(name, x)))
+            return flattened(forward(forward_only.with_inputs({name: x})))
 
         x, limits = widen(case.inputs[each.name]), bounds(each, case.format)
         flat = (y, flattened(case.upstream), flattened(noise))
         claimed = np.where(op.exempt(case, slot, x.shape), np.inf, gradient_noise[slot])
-        differences = Differences(moved, case.format, limits, x, *flat, gradients[slot], claimed)
+        differences = Differences(moved, case.input(each.name).format, limits, x, *flat, gradients[slot], claimed)
         agreement, wrong = differences.check(np.random.default_rng(0))
         agreements.append(agreement)
         verdict.compared.add(slot)
@@ -72,16 +70,11 @@ def _judge_slopes(
         verdict.status = Status.UNDECIDED
 
 
-def _in_float64(case: Case) -> Case:
-    inputs = {name: widen(array) for name, array in case.inputs.items()}
-    return replace(case, dtype="float64", inputs=inputs, upstream=tuple(map(widen, case.upstream)))
-
-
 def _reference_forward(op: Op) -> Callable[[Case], list[Array]]:
-    return lambda case: _outputs(evaluate(op, case, Namespace()))
+    return lambda case: _outputs(evaluate(op, case))
 
 
-def _float64_allowance(op: Op, case: Case) -> dict[str, Array]:
+def _float64_allowance(op: Op, case: Case) -> dict[Slot, Array]:
     allowance = Expectation(op, case).allowance
     while allowance.refine(4):
         pass
@@ -91,14 +84,16 @@ def _float64_allowance(op: Op, case: Case) -> dict[str, Array]:
 class AnchoredExpectation(Expectation):
     """For the float64 reference as a subject: comparing it with itself would prove nothing."""
 
-    def compare(self, results: Results, only: object = None) -> Verdict:
+    formula: Op
+
+    def compare(self, results: Returned, only: object = None) -> Verdict:
         verdict = super().compare(results)
-        if verdict.status is Status.PASSED and self.case.upstream and self.op.is_derivative(self.case.options):
-            noise = _float64_allowance(self.op, self.case)
-            verdict.exercised = {slot for slot in verdict.exercised if not is_gradient(slot)}
+        if verdict.status is Status.PASSED and self.case.upstream and self.formula.is_derivative(self.case.options):
+            noise = _float64_allowance(self.formula, self.case)
+            verdict.exercised = {slot for slot in verdict.exercised if not slot.is_gradient}
             defined = {slot: np.where(np.isfinite(self.truth[slot]), bound, np.inf) for slot, bound in noise.items()}
             _judge_slopes(
-                verdict, self.op, self.case, _reference_forward(self.op), _outputs(noise), self.truth, defined
+                verdict, self.formula, self.case, _reference_forward(self.formula), _outputs(noise), self.truth, defined
             )
         return verdict
 
@@ -116,18 +111,18 @@ class _MeasuredGradients:
         self.op, self.case, self._subject = op, case, subject
         # A kernel that takes float64 often computes in float32; each precision model keeps about 10 bits.
         widest = FORMATS["float16" if precision.names else "float32"]
-        self.fmt = max(case.format, widest, key=lambda each: each.roundoff)
+        self.fmt = max(case.arithmetic, widest, key=lambda each: each.roundoff)
 
-    def _sensitivity(self, gradients: Mapping[str, Array]) -> dict[str, Array]:
+    def _sensitivity(self, gradients: Mapping[Slot, Array]) -> dict[Slot, Array]:
         """How much the subject's own gradients move when its inputs are jittered."""
         rng, case = np.random.default_rng(0), self.case
         moved = {slot: np.zeros(gradient.shape) for slot, gradient in gradients.items()}
         for _ in range(_JITTERED_RUNS):
             jittered = case
-            for each in (each for each in self.op.domain.inputs if each.is_float and not each.is_coupled):
+            for each in (each for each in self.op.domain.inputs if each.is_free):
                 x = widen(case.inputs[each.name])
                 x = np.clip(x * (1 + rng.uniform(-3, 3, x.shape) * self.fmt.roundoff), *bounds(each, case.format))
-                jittered = jittered.with_array(each.name, case.format.round(x))
+                jittered = jittered.with_inputs({each.name: case.input(each.name).format.round(x)})
             results = self._subject.run(jittered).results
             for slot, gradient in gradients.items():
                 if (other := results.get(slot)) is not None:
@@ -138,26 +133,26 @@ class _MeasuredGradients:
     def judge(
         self,
         verdict: Verdict,
-        results: Results,
+        results: Returned,
         case: Case,
         forward: Callable[[Case], Sequence[Array]],
         noise: Sequence[Array],
     ) -> Verdict:
         if verdict.mismatches or not self.case.upstream:
             return verdict
-        shapes = {gradient_slot(name): self.case.inputs[name] for name in self.case.differentiable}
+        shapes = {Slot.gradient(name): self.case.inputs[name] for name in self.case.differentiable}
         given = {slot: got for slot in shapes if (got := results.get(slot)) is not None}
-        forms = (wrong_form(slot, got, shapes[slot], self.case) for slot, got in given.items())
+        forms = (wrong_form(slot, got, shapes[slot], self.op.format_of(self.case, slot)) for slot, got in given.items())
         if wrong := [each for each in forms if each is not None]:
             return Verdict(Status.FAILED, wrong)
         outputs = flattened(_outputs(results))
-        if not is_moderate(self.case) or np.abs(outputs).max(initial=0) > self.case.format.max / 8:
+        if not is_moderate(self.case) or np.abs(outputs).max(initial=0) > self.case.arithmetic.max / 8:
             return replace(verdict, status=Status.OUT_OF_RANGE)
         gradients = {slot: widen(given[slot]) if slot in given else np.zeros(x.shape) for slot, x in shapes.items()}
         scale = float(np.abs(flattened(self.case.upstream)).max(initial=0) * (1 + np.abs(outputs).max(initial=0)))
         least = {slot: _least_noise(gradient, scale, self.fmt) for slot, gradient in gradients.items()}
 
-        def attempt(gradient_noise: Mapping[str, Array]) -> Verdict:
+        def attempt(gradient_noise: Mapping[Slot, Array]) -> Verdict:
             fresh = replace(verdict, mismatches=[], compared=set(verdict.compared), exercised=set(verdict.exercised))
             _judge_slopes(fresh, self.op, case, forward, noise, gradients, gradient_noise)
             return fresh
@@ -166,7 +161,7 @@ class _MeasuredGradients:
             moved = self._sensitivity(gradients)
             judged = attempt({slot: least[slot] + CONSTANT * moved[slot] for slot in least})
         missing = "there is none, but the output depends on it"
-        real = [each for each in judged.mismatches if abs(each.expected) + each.allowed < self.case.format.max / 8]
+        real = [each for each in judged.mismatches if abs(each.expected) + each.allowed < self.case.arithmetic.max / 8]
         judged.mismatches = [
             each if each.slot in given else Mismatch(Kind.MISSING, each.slot, missing) for each in real
         ]
@@ -177,16 +172,16 @@ class ForwardExpectation(Expectation):
     """For a reference that has no backward: its finite differences, in float64, stand in."""
 
     def __init__(self, op: Op, case: Case, subject: Runs, precision: Precision) -> None:
-        super().__init__(op, replace(case, upstream=()), precision, QUICK_SAMPLES)
+        super().__init__(op, case.with_upstream(), precision, QUICK_SAMPLES)
         self._gradients = _MeasuredGradients(op, case, subject, precision)
 
-    def compare(self, results: Results, only: object = None) -> Verdict:
+    def compare(self, results: Returned, only: object = None) -> Verdict:
         verdict = super().compare(results)
         if verdict.status is not Status.PASSED:
             return verdict
-        wide = _in_float64(self._gradients.case)
-        noise = _outputs(_float64_allowance(self.op, replace(wide, upstream=())))
-        return self._gradients.judge(verdict, results, wide, _reference_forward(self.op), noise)
+        wide = self._gradients.case.converted(FORMATS["float64"])
+        noise = _outputs(_float64_allowance(self._gradients.op, wide.with_upstream()))
+        return self._gradients.judge(verdict, results, wide, _reference_forward(self._gradients.op), noise)
 
 
 class Consistency:
@@ -195,18 +190,18 @@ class Consistency:
     def __init__(self, op: Op, case: Case, subject: Runs, precision: Precision) -> None:
         self.case, self._subject = case, subject
         self._gradients = _MeasuredGradients(op, case, subject, precision)
-        self._noise_format = self._gradients.fmt if precision.names else case.format
-        self._first: Results | None = None
+        self._noise_format = self._gradients.fmt if precision.names else case.arithmetic
+        self._first: Returned | None = None
 
     def _forward(self, case: Case) -> list[Array]:
         return _outputs(self._subject.run(case).results)
 
-    def compare(self, results: Results) -> Verdict:
+    def compare(self, results: Returned) -> Verdict:
         first = self._first = self._first or results
         for slot, got in results.items():
-            if got is None or (earlier := first.get(slot)) is None or got is earlier or is_gradient(slot):
+            if got is None or (earlier := first.get(slot)) is None or got is earlier or slot.is_gradient:
                 continue
-            if (wrong := wrong_form(slot, got, earlier, self.case)) is not None:
+            if (wrong := wrong_form(slot, got, earlier, self._gradients.op.format_of(self.case, slot))) is not None:
                 return Verdict(Status.FAILED, [wrong])
             allowed = FAILS_AT * _least_noise(widen(earlier), 1, self._gradients.fmt) * is_float(earlier)
             for position in np.argwhere(np.abs(widen(got) - widen(earlier)) > allowed)[:1]:

@@ -10,20 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Case, output_slot
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Role, Slot
+from diffcheck.core.verdict import Kind, Mismatch, Verdict
+from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.scalars import simulated_scalars
 from diffcheck.native.simulator import active_rounder, simulated
-from diffcheck.ops.declaration import Op, Rule
 from diffcheck.optim.declaration import Optimizer
-from diffcheck.optim.trajectory import PARAMETER, UPDATE, Trajectory
-from diffcheck.strategies.domain import Domain
+from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory, by_tensor
 from diffcheck.strategies.formats import FORMATS, Array
 
 from .allowance import CONSTANT, FAILS_AT, widen
 from .expectation import Excuser, Expectation, no_excuse
-from .verdict import Kind, Mismatch, Verdict
+from .judge import Returned
+
+_UPDATE = Slot(Role.UPDATE)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class _Signs(Namespace):
 
 def _updates(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str, Tensor]]) -> list[Tensor]:
     """Each tensor's updates at all steps. A track has the parameters before each step, the gradients and the state."""
-    params, gradients = ([track.pop(name) for track in tracks] for name in ("before", "gradients"))
+    params, gradients = ([track.pop(name) for track in tracks] for name in (PARAMETER, GRADIENTS))
     states, history, rounder = [run.first_state(track) for track in tracks], [], active_rounder()
     settings: Mapping[str, Any] = {}
     for step in range(run.steps):
@@ -85,7 +88,7 @@ def _updates_at_once(model: Model, run: Trajectory, xp: Namespace, tracks: list[
     shapes = [track.param.shape for track in run.tracks]
 
     def joined(name: str) -> Tensor:
-        steps = (run.steps,) if name in ("before", "gradients") else ()
+        steps = (run.steps,) if name in (PARAMETER, GRADIENTS) else ()
         full = (xp.broadcast_to(each[name], steps + shape) for each, shape in zip(tracks, shapes, strict=True))
         return xp.concatenate([array.reshape(*steps, -1) for array in full], axis=-1)
 
@@ -94,28 +97,24 @@ def _updates_at_once(model: Model, run: Trajectory, xp: Namespace, tracks: list[
     return [part.reshape(run.steps, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _as_case(run: Trajectory, before: list[Array]) -> Case:
-    groups = [{"before": old, "gradients": t.gradients, **t.state} for old, t in zip(before, run.tracks, strict=True)]
-    inputs = {f"{name} {number}": array for number, group in enumerate(groups) for name, array in group.items()}
-    return Case(run.optimizer, run.dtype, inputs, {}, (), tight=run.tight)
+class Steps(Formula):
+    """A whole trajectory. Its case has each tensor's parameters before every step, in the place of the first ones."""
 
+    def __init__(self, model: Model, run: Trajectory, with_updates: bool) -> None:
+        self._model, self._run, self._with_updates = model, run, with_updates
+        self._signs: list[Array] = []
 
-def as_op(model: Model, run: Trajectory, with_updates: bool) -> Op:
-    """The whole trajectory as one forward call. Its outputs are each tensor's parameters, then each one's updates."""
-    groups = [("before", "gradients", *track.state) for track in run.tracks]
-    can_join = model.optimizer.is_elementwise and len(groups) > 1 and not any(t.missing.any() for t in run.tracks)
-    truths: list[Array] = []
-
-    def reference(_: Namespace, *arrays: Tensor) -> Rule:
-        given = iter(arrays)
-        tracks = [{name: next(given) for name in group} for group in groups]
-        params = [track["before"] for track in tracks]
-        updates = (_updates_at_once if can_join else _updates)(model, run, _Signs(truths), tracks)
+    def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+        run, tracks = self._run, by_tensor(arrays)
+        params = [track[PARAMETER] for track in tracks]
+        can_join = (
+            self._model.optimizer.is_elementwise and len(tracks) > 1 and not any(t.missing.any() for t in run.tracks)
+        )
+        updates = (_updates_at_once if can_join else _updates)(self._model, run, _Signs(self._signs), tracks)
         # Even where the update doesn't depend on the parameter: a decay of 0 times NaN is NaN.
         updates = [np.where(np.isnan(p), np.nan, update) for p, update in zip(params, updates, strict=True)]
-        return [p + update for p, update in zip(params, updates, strict=True)] + updates * with_updates, None
-
-    return Op(run.optimizer, Domain(()), reference)
+        results = {Slot(Role.PARAMETER, "", n): param + updates[n] for n, param in enumerate(params)}
+        return results | {Slot(Role.UPDATE, "", n): each for n, each in enumerate(updates) if self._with_updates}
 
 
 class StepExpectation:
@@ -125,52 +124,42 @@ class StepExpectation:
         self.excuser: Excuser = no_excuse
         self._known: dict[int, tuple[object, Expectation]] = {}  # by the results that they start from
 
-    def _expectation(self, results: Mapping[str, Any], before: list[Array], with_updates: bool) -> Expectation:
+    def _expectation(self, results: Returned, before: list[Array]) -> Expectation:
         if id(results) not in self._known:
-            op, case = as_op(self._model, self._run, with_updates), _as_case(self._run, before)
-            self._known[id(results)] = results, Expectation(op, case, self._model.precision)
+            run, none_missing = self._run, np.zeros(self._run.steps, bool)
+            tracks = (replace(t, param=old, missing=none_missing) for t, old in zip(run.tracks, before, strict=True))
+            steps, case = Steps(self._model, run, len(results) > len(before)), replace(run, tracks=tuple(tracks)).case
+            self._known[id(results)] = results, Expectation(steps, case, self._model.precision)
         expectation = self._known[id(results)][1]
         expectation.samples, expectation.excuser = self.samples, self.excuser
         return expectation
 
-    def compare(self, results: Mapping[str, Any]) -> Verdict:
-        run, count = self._run, len(self._run.tracks)
-        names = [
-            (slot, number) for slot in (PARAMETER, UPDATE) for number in range(count) if f"{slot} {number}" in results
-        ]
-        got = [results[f"{slot} {number}"] for slot, number in names]
+    def compare(self, results: Mapping[Slot, Any]) -> Verdict:
         before = [
-            np.concatenate([track.param[None], after[:-1]]) for track, after in zip(run.tracks, got, strict=False)
+            np.concatenate([track.param[None], results[Slot(Role.PARAMETER, "", number)][:-1]])
+            for number, track in enumerate(self._run.tracks)
         ]
         # Nothing can be said of what follows a parameter that isn't finite.
         before = [np.where(np.isfinite(old), old, np.asarray(np.nan, old.dtype)) for old in before]
-        expectation = self._expectation(results, before, len(got) > count)
-        slots = {output_slot(position, len(got)): name for position, name in enumerate(names)}
-        outputs = dict(zip(slots, got, strict=True))
-        verdict = expectation.compare(outputs)
+        expectation = self._expectation(results, before)
+        verdict = expectation.compare(results)
+        starts = {slot: before[slot.number or 0] for slot in results if slot.role is Role.PARAMETER}
 
         def located(each: Mismatch) -> Mismatch:
-            return _located(each, *slots[each.slot], before, outputs[each.slot])
+            old = float(starts[each.slot][each.index]) if each.slot in starts else 0.0
+            index = (each.slot.number or 0, *each.index)
+            found = replace(StepMismatch(**vars(each), before=old), slot=Slot(each.slot.role), index=index)
+            if np.isfinite(each.got):
+                return found
+            return replace(found, kind=Kind.NON_FINITE, failing=each.failing & ~np.isfinite(results[each.slot]))
 
-        found = map(located, verdict.mismatches)
         verdict.excused = [(excuse, located(each)) for excuse, each in verdict.excused]
         # One tensor stands for all, and a wrong update explains a wrong parameter.
-        verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != UPDATE))[:1]
-        moves = (
-            (
-                expectation.truth[key] - (widen(before[number]) if slot == PARAMETER else 0),
-                expectation.allowance.bounds[key],
-            )
-            for key, (slot, number) in slots.items()
+        found = map(located, verdict.mismatches)
+        verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != _UPDATE))[:1]
+        has_moved = any(
+            (np.abs(truth - widen(starts.get(slot, 0))) > FAILS_AT * expectation.allowance.bounds[slot]).any()
+            for slot, truth in expectation.truth.items()
         )
-        verdict.compared = {UPDATE}
-        verdict.exercised = {UPDATE} if any((np.abs(move) > FAILS_AT * bound).any() for move, bound in moves) else set()
+        verdict.compared, verdict.exercised = {_UPDATE}, {_UPDATE} if has_moved else set()
         return verdict
-
-
-def _located(mismatch: Mismatch, slot: str, number: int, before: list[Array], got: Array) -> StepMismatch:
-    old = float(before[number][mismatch.index]) if slot == PARAMETER else 0.0
-    located = replace(StepMismatch(**vars(mismatch)), slot=slot, index=(number, *mismatch.index), before=old)
-    if np.isfinite(mismatch.got):
-        return located
-    return replace(located, kind=Kind.NON_FINITE, failing=mismatch.failing & ~np.isfinite(got))

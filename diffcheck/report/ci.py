@@ -54,4 +54,6 @@ def markdown(results: Results) -> str:
     rows = (figures, ["---:"] * len(figures), (f"{count:,}" for count in figures.values()))
     parts = [f"## diffcheck: {'clean' if results.is_clean else 'failed'}", results.verdict]
     parts += ["\n".join(f"| {' | '.join(row)} |" for row in rows), *map(_verbatim, texts[:_SHOWN])]
-    return "\n\n".join(parts + [f"And {len(texts) - _SHOWN} more."] * (len(texts) > _SHOWN)) + "\n"
+    if len(texts) > _SHOWN:
+        parts.append(f"And {len(texts) - _SHOWN} more.")
+    return "\n\n".join(parts) + "\n"

@@ -8,8 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from diffcheck.errors import UsageError
-from diffcheck.frameworks.backends import BACKENDS
-from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.running import registry
 from diffcheck.strategies.formats import FORMATS
 
 from .records import Record
@@ -22,6 +21,11 @@ STATES = {
     "passed": "passed",
     "untested": "not tested",
 }
+
+
+def _paths() -> list[str]:
+    """The usual ones first."""
+    return [*(each.route().name for each in reversed(registry.backends().values())), *registry.path_names()]
 
 
 def require_libraries() -> None:
@@ -84,7 +88,7 @@ def _run_view(results: Results) -> Record:
     records = [*results.checks, *findings]
     backends, paths, dtypes = (
         _in_order({each[key] for each in records}, usual)
-        for key, usual in (("backend", BACKENDS), ("path", ("jit", *PATH_NAMES)), ("dtype", list(FORMATS)))
+        for key, usual in (("backend", list(registry.backends())), ("path", _paths()), ("dtype", list(FORMATS)))
     )
     ops = {name: _Op(name, f"op-{number}") for number, name in enumerate(sorted({each["name"] for each in records}))}
 

@@ -4,9 +4,9 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from diffcheck.core.verdict import Status
 from diffcheck.findings import store
 from diffcheck.findings.wording import describe_mismatch
-from diffcheck.oracle.verdict import Status
 
 if TYPE_CHECKING:
     from diffcheck.findings.finding import Finding
@@ -47,7 +47,7 @@ def _detail(finding: "Finding", repro: str) -> Record:
 def finding_record(finding: "Finding") -> Record:
     """An error carries its files with it: a worker may share no folder with the controller."""
     record: Record = {"name": finding.case.op, "backend": finding.subject.backend, "dtype": finding.case.dtype}
-    record |= {"path": finding.subject.path, "title": finding.title}
+    record |= {"path": finding.subject.route.name, "title": finding.title}
     record |= {"known": finding.excuse is not None, "deviation": finding.excuse, "message": str(finding)}
     if finding.excuse is None:
         files = finding.files()

@@ -12,7 +12,7 @@ from diffcheck.errors import UsageError
 from .records import Record, check_record, finding_record, keep
 
 if TYPE_CHECKING:
-    from diffcheck.own.report import Report
+    from diffcheck.checking.report import Report
 
 FORMAT = "diffcheck-results"
 VERSION = 1
@@ -57,8 +57,8 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        count, stopped = len(self.messages()), "Interrupted. " * self.interrupted
-        problems = f", {len(self.problems)} checks without a verdict" * bool(self.problems)
+        count, stopped = len(self.messages()), "Interrupted. " if self.interrupted else ""
+        problems = f", {len(self.problems)} checks without a verdict" if self.problems else ""
         shard = f", shard {self.shard[0]}/{self.shard[1]}" if self.shard else ""
         return f"{stopped}Seed {self.seed}{shard}: {count} finding{'s' * (count != 1)}{problems}."
 
@@ -136,7 +136,8 @@ def merged(shards: Mapping[Path, Results]) -> Results:
     for path, each in shards.items():
         number, of = each.shard or (1, 1)
         ours, theirs = ({"seed": r.seed, **r.settings} for r in (first, each))
-        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)] + ["shards"] * (of != count)
+        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        differing += [] if of == count else ["shards"]
         if differing:
             raise UsageError(f"{path} and {first_path} differ in {', '.join(differing)}. Give the shards of one run.")
         if seen.setdefault(number, path) != path:

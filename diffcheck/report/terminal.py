@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from diffcheck.running import registry
+
 from .records import Record
 from .results import Results
 
@@ -24,10 +26,10 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
     elif cases == known:
         cell = Text(f"{known} known" if known else "not judged", "yellow")
     else:
-        cell = Text(f"{cases - known} ok", "green").append(f", {known} known" * (known > 0), "yellow")
+        cell = Text(f"{cases - known} ok", "green").append(f", {known} known" if known else "", "yellow")
     paths = {check["path"] for check in checks if not check["unsupported"]}
     refused = dict.fromkeys(c["dtype"] if c["path"] in paths else c["path"] for c in checks if c["unsupported"])
-    return cell.append(f"\nno {' '.join(refused)}" * bool(refused), "dim")
+    return cell.append(f"\nno {' '.join(refused)}" if refused else "", "dim")
 
 
 def _table(results: Results) -> Table:
@@ -36,7 +38,8 @@ def _table(results: Results) -> Table:
     for groups, records in ((checks, results.checks), (findings, results.findings)):
         for record in records:
             groups[record["name"], record["backend"]].append(record)
-    backends = sorted({backend for _, backend in checks}, key=lambda name: (name in ("torch", "jax"), name == "jax"))
+    order = {name: place for place, name in enumerate(registry.backends())}
+    backends = sorted({backend for _, backend in checks}, key=lambda name: (order.get(name, len(order)), name))
     table = Table("name", *backends, "out of range", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in sorted({name for name, _ in checks}):
         counts = sum(

@@ -1,1 +1,1 @@
-"""Explores an op's domain, and shrinks what fails."""
+"""Explores a source's cases, and shrinks and diagnoses what fails. `calls` and `trajectories` are its two kinds."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffcheck.case import Case
+from diffcheck.core.case import Case
+from diffcheck.core.verdict import JUDGED, Status, Verdict
 from diffcheck.findings.finding import Finding
-from diffcheck.oracle.verdict import JUDGED, Status, Verdict
+from diffcheck.strategies.formats import is_float
 
 _LARGEST_PLOTTED = 2**20  # elements; beyond that, finding the largest would cost time and memory
 
@@ -54,6 +55,6 @@ class Check:
 
 
 def _magnitude(case: Case) -> float:
-    arrays = (case.inputs[name] for name in case.differentiable)
+    arrays = (case.inputs[name] for name in case.differentiable or case.inputs if is_float(case.inputs[name]))
     sizes = (np.abs(each, dtype=np.float64) for each in arrays if each.size <= _LARGEST_PLOTTED)
     return max((float(each.max(initial=0, where=each < math.inf)) for each in sizes), default=0.0)

@@ -1,27 +1,16 @@
 """What may excuse a failure. An excuse covers an element only where it is wrong in the same way, and not much more."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-import numpy as np
-
-from diffcheck.case import Case, Outcome, is_tangent
-from diffcheck.findings.deviation import Deviation
-from diffcheck.findings.excuses import REFERENCE, SHARED
-from diffcheck.frameworks.subject import Subject
+from diffcheck.core.case import Outcome
+from diffcheck.native.formula import Formula
 from diffcheck.native.precision import Precision
-from diffcheck.native.rounding import HEADROOM
-from diffcheck.ops.declaration import Op
-from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
-from diffcheck.oracle.judge import Trial, summary
-from diffcheck.oracle.verdict import IMPRECISE, SAVED_LOGSUMEXP, Kind, Mismatch
+from diffcheck.oracle.judge import summary
 from diffcheck.strategies.formats import Array
-
-from .mixing import mixed_magnitudes
 
 Covered = Iterator[tuple[str | None, Array]]
 
@@ -30,7 +19,7 @@ Covered = Iterator[tuple[str | None, Array]]
 class FaultModel:
     excuse: str
     key: object  # tells it from the other models of this excuse
-    op: Op
+    formula: Formula
     precision: Precision
 
 
@@ -38,7 +27,7 @@ def explained_by(
     models: Iterable[FaultModel], expectation: Expectation, comparison: Comparison, failing: Array, samples: int
 ) -> Covered:
     for model in models:
-        reach = expectation.reach(model.key, model.op, model.precision, comparison.kind)
+        reach = expectation.reach(model.key, model.formula, model.precision, comparison.kind)
         yield model.excuse, reach.explains(comparison, failing, samples)
 
 
@@ -49,113 +38,9 @@ def left_in_doubt_by(
     for model in models:
         # Nor do we know in which order it sums.
         precision = replace(model.precision, narrow_sums=model.precision.running_sums, running_sums=False)
-        yield None, expectation.tolerated_by(model.key, model.op, precision, comparison, samples)
+        yield None, expectation.tolerated_by(model.key, model.formula, precision, comparison, samples)
 
 
 def dies_alike(ours: Exception, theirs: Outcome | Exception | None) -> bool:
     """With the same type and message, numbers aside: a wrapper may have reshaped its arguments."""
     return isinstance(theirs, Exception) and re.sub(r"\d+", "", summary(ours)) == re.sub(r"\d+", "", summary(theirs))
-
-
-@dataclass(frozen=True)
-class Grounds:
-    """All that excuses can rest on, for one subject."""
-
-    op: Op
-    subject: Subject
-    precision: Precision
-    deviations: Sequence[Deviation]
-    baseline: Subject | None  # the framework's own op, or the user's reference as they would run it
-    is_reference: bool  # which of the two
-
-
-class Excuses:
-    """Those of one case. Each is worked out once, and only when needed."""
-
-    def __init__(self, grounds: Grounds, case: Case) -> None:
-        self._grounds, self._case, self._is_users = grounds, case, grounds.subject.callee.origin is not None
-        self._shared = REFERENCE if grounds.is_reference else SHARED
-        self.samples = GLANCE_SAMPLES  # of each model
-
-    @cached_property
-    def theirs(self) -> Outcome | Exception | None:
-        baseline = self._grounds.baseline
-        if baseline is None or any(each.could_kill(baseline, self._case) for each in self._grounds.deviations):
-            return None
-        return Trial(baseline, self._case).first
-
-    def _covering(self, slot: str) -> list[Deviation]:
-        grounds = self._grounds
-        return [each for each in grounds.deviations if each.applies(grounds.op, grounds.subject, self._case, slot)]
-
-    def _models(self, covering: Sequence[Deviation]) -> list[FaultModel]:
-        op, precision = self._grounds.op, self._grounds.precision
-        modelled = [each for each in covering if each.has_model(op)]
-        # Two causes can meet in one element: a faulty algorithm, run in another deviation's arithmetic.
-        pairs = [(a, b) for a in modelled for b in modelled if a.ops[op.name] and b.arithmetic and not a.arithmetic]
-        return [
-            FaultModel(each.name, (each.name, beside.name), *each.model(op, beside.model(op, precision)[1]))
-            for each, beside in [*((each, each) for each in modelled), *pairs]
-        ]
-
-    def of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-        """An `Excuser`."""
-        covering = self._covering(comparison.slot)
-        models = self._models(covering)
-        yield from explained_by(models, expectation, comparison, failing, self.samples)
-        if not self._is_users:
-            yield from _by_predicates(covering, comparison, failing)
-            yield from left_in_doubt_by(models, expectation, comparison, self.samples)
-            return
-        if isinstance(self.theirs, Outcome):
-            theirs = expectation.values_of(self.theirs.results, comparison)
-            if theirs is not None:
-                is_shared = comparison.is_wrong_like(theirs)
-                # A deviation without a model can only name what the framework's op is seen to do.
-                yield from _by_predicates(covering, comparison, failing & is_shared)
-                yield self._shared, is_shared
-        if any(each.is_arbitrary for each in covering):  # the framework's op may be right this time, and wrong the next
-            yield None, np.asarray(True)
-        if not is_tangent(comparison.slot):
-            yield from self._as_imprecise(expectation, comparison, failing)
-
-    def _as_imprecise(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-        op, fmt, is_finite = self._grounds.op, self._case.format, np.isfinite(comparison.got)
-        magnitudes = mixed_magnitudes(op, expectation, comparison) if comparison.kind is Kind.VALUE else None
-        if magnitudes is not None:
-            error = np.abs(np.clip(comparison.got, -fmt.max, fmt.max) - comparison.expected)
-            yield IMPRECISE, error <= comparison.fails_at * own_roundoff(magnitudes, fmt.accumulator)
-            # A transform adds up a whole row of such numbers. If that can't be held, the case is beyond judging.
-            longest = max(max(array.shape, default=1) for array in self._case.args)
-            yield None, ~is_finite & (magnitudes * longest > fmt.accumulator.max / HEADROOM)
-        if (failing & is_finite).any() and expectation.has_softmax:
-            precision = replace(self._grounds.precision, saved_logsumexp=True)
-            saving = FaultModel(SAVED_LOGSUMEXP, SAVED_LOGSUMEXP, op, precision)
-            for excuse, covered in explained_by([saving], expectation, comparison, failing & is_finite, self.samples):
-                yield excuse, covered & is_finite
-
-    def of_failure(self, mismatch: Mismatch, ours: Outcome | Exception) -> str | None:
-        """For a failure that has no elements, such as a crash."""
-        known = (each.name for each in self._covering(mismatch.slot) if each.excuses and each.excuses(mismatch))
-        if not self._is_users:
-            return next(known, None)
-        return next(known, self._shared) if self._is_shared(mismatch, ours) else None
-
-    def _is_shared(self, mismatch: Mismatch, ours: Outcome | Exception) -> bool:
-        if isinstance(ours, Exception):
-            return dies_alike(ours, self.theirs)
-        if not self._grounds.is_reference or not isinstance(self.theirs, Outcome):
-            return False
-        if mismatch.kind is Kind.SIDE_EFFECT:
-            return self.theirs.side_effects.get(mismatch.slot) == mismatch.detail
-        is_missing_too = self.theirs.has_backward and self.theirs.results.get(mismatch.slot) is None
-        return mismatch.kind is Kind.MISSING and is_missing_too
-
-
-def _by_predicates(deviations: Sequence[Deviation], comparison: Comparison, failing: Array) -> Covered:
-    """A predicate sees one element's numbers, so NaNs and numbers are put to it apart."""
-    is_nan = np.isnan(comparison.got)
-    for group in (np.asarray(failing & is_nan), np.asarray(failing & ~is_nan)):
-        for each in deviations if group.any() else ():
-            if each.excuses and each.excuses(comparison.mismatch(group)):
-                yield each.name, group

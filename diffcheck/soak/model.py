@@ -7,15 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from diffcheck.case import gradient_slot
+from diffcheck.core.slot import Role, Slot
 from diffcheck.native.namespace import Tensor
 from diffcheck.strategies.formats import Array
 
 Ops: TypeAlias = Callable[..., Tensor]  # runs the op of that name on arrays and options
-Tensors: TypeAlias = dict[str, Tensor]
+Tensors: TypeAlias = dict[Slot, Tensor]
 
-EMBEDDING, LOGITS, LOSS, OUTPUT_GRADIENT = "embedding", "logits", "loss", "output gradient"
-_FORWARD = (LOGITS, "sum of exponentials", "log-sum-exp", LOSS)
+EMBEDDING = "embedding"
+_FORWARD = tuple(Slot(Role.OUTPUT, name) for name in ("logits", "sum of exponentials", "log-sum-exp", "loss"))
+LOGITS, LOSS, OUTPUT_GRADIENT = _FORWARD[0], _FORWARD[-1], Slot(Role.OUTPUT, "output gradient")
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ def losses(xp: Any, ops: Ops, logits: Tensor, targets: Tensor) -> Tensors:
 
 
 def with_gradients(forward_results: Tensors, of_logits: Tensor, of_params: Mapping[str, Tensor]) -> Tensors:
-    return forward_results | {OUTPUT_GRADIENT: of_logits} | {gradient_slot(k): v for k, v in of_params.items()}
+    return forward_results | {OUTPUT_GRADIENT: of_logits} | {Slot.gradient(k): v for k, v in of_params.items()}
 
 
-def stages(params: Mapping[str, Tensor]) -> dict[str, str]:
+def stages(params: Mapping[str, Tensor]) -> dict[Slot, str]:
     """The stage of each result, in the order in which a step computes them."""
-    backward = (OUTPUT_GRADIENT, *map(gradient_slot, reversed(list(params))))
+    backward = (OUTPUT_GRADIENT, *map(Slot.gradient, reversed(list(params))))
     return dict.fromkeys(_FORWARD, "loss") | {LOGITS: "forward"} | dict.fromkeys(backward, "backward")

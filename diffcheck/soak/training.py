@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
-from diffcheck.case import gradient_slot
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import JUDGED, Kind, Mismatch, Status
 from diffcheck.findings.wording import describe_mismatch
 from diffcheck.native.namespace import Namespace
 from diffcheck.optim import find_optimizer
 from diffcheck.optim.hyperparameters import completed
 from diffcheck.optim.parts import State
 from diffcheck.optim.trajectory import Track, Trajectory
-from diffcheck.oracle.verdict import JUDGED, Kind, Mismatch, Status
-from diffcheck.search.steps import own_step_search
+from diffcheck.search.replay import own_search
+from diffcheck.search.trajectories.source import TrajectorySource
 from diffcheck.strategies.formats import FORMATS, Array
 from diffcheck.tracing.measure import first_index, kinds_in
 
@@ -50,7 +52,7 @@ class Progress:
     logits: tuple[float, float]
 
 
-def _non_finite(name: str, array: Array) -> str | None:
+def _non_finite(name: object, array: Array) -> str | None:
     if not kinds_in(array):
         return None
     index = first_index(array)
@@ -66,7 +68,7 @@ class Soak:
         self._states: dict[str, State] = {name: {} for name in self._params}
         self._batches = self._random.integers(plan.widths.vocabulary, size=(_BATCHES, plan.batch, plan.tokens + 1))
         self._passes = {backend: make_pass(backend, plan.device) for backend in plan.backends}
-        self._steppers = {backend: own_step_search(self._optimizer, backend, plan.device) for backend in plan.backends}
+        self._steppers = {backend: own_search(plan.optimizer, backend, plan.device) for backend in plan.backends}
         self.verdicts: Counter[Status] = Counter()  # of the passes, one for each backend and step
         # What no comparison has decided so far. One backend's pass says nothing of another, or of its optimizer.
         self.undecided = {(backend, part) for backend in plan.backends for part in ("model", "optimizer")}
@@ -104,7 +106,7 @@ class Soak:
                 self.undecided.discard((backend, "model"))
         first = everyones[self._plan.backends[0]]
         progress = Progress(step, float(first[LOSS]), (first[LOGITS].min(), first[LOGITS].max()))
-        return progress, {name: first[gradient_slot(name)] for name in self._params}
+        return progress, {name: first[Slot.gradient(name)] for name in self._params}
 
     def _compare_optimizers(self, step: int, gradients: dict[str, Array]) -> None:
         """On the same gradients: Adam would blow up the rounding errors of those that are nearly zero."""
@@ -117,10 +119,10 @@ class Soak:
         state = {key: sample({name: each[key] for name, each in self._states.items()}) for key in sorted(kept)}
         track = Track(sample(self._params), sample(gradients)[None], np.zeros(1, bool), state)
         run = Trajectory(
-            self._optimizer.name, "float32", (track,), self._hyperparameters, steps_before=step * bool(state)
+            self._optimizer.name, "float32", (track,), self._hyperparameters, steps_before=step if state else 0
         )
-        for backend, search in self._steppers.items():
-            assessment = search.assess(replace(run, conventions=search.conventions).case)
+        for backend, (source, oracle) in self._steppers.items():
+            assessment = oracle.assess(replace(run, conventions=cast(TrajectorySource, source).conventions).case)
             if assessment.verdict.status in JUDGED:
                 self.undecided.discard((backend, "optimizer"))
             if mismatch := next(iter(assessment.errors), None):
@@ -129,7 +131,9 @@ class Soak:
                     name = list(chosen)[which]
                     index = tuple(map(int, np.unravel_index(chosen[name][position], self._params[name].shape)))
                     numbers = (mismatch.got, mismatch.expected, mismatch.allowed)
-                    mismatch = Mismatch(Kind.VALUE, f"{mismatch.slot} {name}", "", index, *numbers)
+                    mismatch = Mismatch(
+                        Kind.VALUE, Slot(mismatch.slot.role, f"{mismatch.slot} {name}"), "", index, *numbers
+                    )
                 raise SoakFailure(step, backend, "optimizer", describe_mismatch(mismatch))
 
     def _update(self, step: int, gradients: dict[str, Array]) -> None:

@@ -4,19 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from diffcheck.checking.factory import fit_factory, frameworks_of
+from diffcheck.checking.limits import as_list
 from diffcheck.errors import UsageError, require_known
-from diffcheck.frameworks.backends import (
-    installed_backends,
-    make_step_subject,
-    own_step_subject,
-    require_available,
-)
-from diffcheck.frameworks.step_subject import StepSubject
 from diffcheck.optim import Optimizer, find_optimizer
 from diffcheck.optim.hyperparameters import completed
 from diffcheck.optim.variants import varied
-from diffcheck.own.factory import fit_factory, frameworks_of
-from diffcheck.own.limits import as_list
+from diffcheck.running.registry import installed_backends, own_step_subject, require_available
+from diffcheck.running.steps import StepSubject
 from diffcheck.search.triage import quietly
 from diffcheck.strategies.formats import format_name
 
@@ -71,15 +66,15 @@ def _built_in(optimizer: Optimizer, backends: list[str], device: str, given: Map
 def _users(factory: Any, like: str | None, backend: str | None, device: str, given: Mapping[str, Any]) -> _Entrant:
     reference = None if like is None else find_optimizer(like)
     names = given if reference is None else reference.hyperparameters
-    framework = next(frameworks_of(factory, backend, {"lr", *names}))
-    require_available(framework, device)
+    framework = frameworks_of(factory, backend, {"lr", *names})[0]
+    chosen = require_available(framework, device)
     fitted = fit_factory(factory, framework, reference.title if reference else "the hyperparameters given", names)
     named = fitted.callee.options or ()
     # With a reference, a value that the factory doesn't name says what it has built in.
     if reference is None and (unknown := [name for name in given if name not in named]):
         raise UsageError(f"The factory doesn't name {unknown[0]}. Add it to the factory's parameters, or leave it out.")
     values = given if reference is None else completed(reference, {**fitted.defaults, **given})
-    return _Entrant(make_step_subject(framework, fitted.callee, device), values, reference)
+    return _Entrant(chosen.step_subject(fitted.callee, device), values, reference)
 
 
 def _judged(entrant: _Entrant, scenario: str, settings: Settings) -> StabilityResult:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.case import Unsupported
+from diffcheck.core.case import Unsupported
 from diffcheck.errors import UsageError, require_known
-from diffcheck.frameworks.step_subject import StepSubject
 from diffcheck.optim.trajectory import Track, Trajectory
+from diffcheck.running.steps import StepSubject
 from diffcheck.strategies.formats import FORMATS, Array
 
 from .scenarios import SCENARIOS, Problem
@@ -66,9 +66,9 @@ class StabilityResult:
 
     def __str__(self) -> str:
         where = f"{self.optimizer} on {self.backend}, {self.scenario}"
-        verdict = "passed" if self.passed else f"{self.cause}{f' at step {self.step}' * self.failed}"
+        verdict = "passed" if self.passed else f"{self.cause}{f' at step {self.step}' if self.failed else ''}"
         figures = f"loss {self.final_loss:.4g}, largest norm {self.max_param_norm:.4g}, {self.non_finite} non-finite"
-        return f"{where}: {verdict}{f' ({figures})' * (self.cause != UNSUPPORTED)}. {self.detail}".rstrip()
+        return f"{where}: {verdict}{'' if self.cause == UNSUPPORTED else f' ({figures})'}. {self.detail}".rstrip()
 
     def record(self) -> dict[str, Any]:
         return {"passed": self.passed} | {each.name: storable(getattr(self, each.name)) for each in fields(self)}

@@ -59,7 +59,7 @@ class Collector:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         left = sorted(each.partition("::")[2] for each in self._collected - self._finished)
         if left and not (self._results.interrupted or session.config.option.maxfail):
-            more = f" and {len(left) - _NAMED} more" * (len(left) > _NAMED)
+            more = f" and {len(left) - _NAMED} more" if len(left) > _NAMED else ""
             self._results.problems.append(f"No worker was left to run {', '.join(left[:_NAMED])}{more}.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if self._results.checks and self._results.is_clean:

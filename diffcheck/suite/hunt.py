@@ -1,20 +1,20 @@
 """Spends a time budget on short checks with fresh seeds. Those that came close to their allowance get more of it."""
 
 import random
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from diffcheck.core.protocols import Budget
 from diffcheck.findings.finding import Finding
-from diffcheck.frameworks.gpu_errors import context
-from diffcheck.frameworks.paths import usual_path
-from diffcheck.ops import CATALOGUE
+from diffcheck.running.gpu_errors import context
+from diffcheck.running.registry import backends, find_backend
+from diffcheck.search.calls.source import CallSource
+from diffcheck.search.calls.steering import SteeredSource
 from diffcheck.search.check import Check
-from diffcheck.search.explore import Budget, Reported, Search, explore, share
-from diffcheck.search.replay import own_search, own_triage
-from diffcheck.search.steering import SteeredSearch
+from diffcheck.search.explore import Reported, Search, explore, share
+from diffcheck.search.replay import own_search
 
 from .selection import Selection, Target
 
@@ -38,7 +38,7 @@ class _Quarry:
 
 def _spent_on_path(quarries: Sequence[_Quarry]) -> float:
     target = quarries[0].target
-    weight = _USUAL_PATH_SHARE if target.path == usual_path(target.backend) else 1
+    weight = _USUAL_PATH_SHARE if target.path == find_backend(target.backend).route().name else 1
     return sum(each.seconds for each in quarries) / len(quarries) / weight
 
 
@@ -55,15 +55,15 @@ class Hunt:
             self._by_path[target.backend, target.path].append(_Quarry(target))
 
     def _search(self, target: Target) -> Search:
-        where, strict = (target.backend, self._chosen.device), self._chosen.strict
-        if target.name not in CATALOGUE:
-            return own_search(target.name, *where, strict=strict)
-        return SteeredSearch(own_triage(CATALOGUE[target.name], *where, path=target.path, strict=strict))
+        source, oracle = own_search(
+            target.name, target.backend, self._chosen.device, path=target.path, strict=self._chosen.strict
+        )
+        return Search(SteeredSource(source.op, source.subject) if isinstance(source, CallSource) else source, oracle)
 
     def rounds(self, on_finding: Callable[[Finding], None]) -> Iterator[Check]:
         """Those of one slice of time."""
-        if "jax" in sys.modules:  # its caches would grow for as long as the hunt lasts
-            sys.modules["jax"].clear_caches()
+        for backend in backends().values():  # they would grow for as long as the hunt lasts
+            backend.clear_caches()
         stop = min(time.monotonic() + SLICE_SECONDS, self._deadline)
         while (started := time.monotonic()) < stop and self._by_path:
             path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
@@ -74,7 +74,7 @@ class Hunt:
             search = self._search(quarry.target)
             is_worth_more = False  # also after an error of ours, which must not hold up the other checks
             try:
-                with search.subject:
+                with search.oracle.subject:
                     check = explore(search, quarry.target.dtype, budget, quarry.reported, on_finding)
                 is_worth_more = not (check.refusal or check.is_out_of_memory or quarry.reported.has_all_findings)
             finally:

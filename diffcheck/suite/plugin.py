@@ -10,12 +10,11 @@ from typing import Any
 import pytest
 
 from diffcheck.errors import UsageError
-from diffcheck.findings.known_deviations import DEVIATIONS
-from diffcheck.findings.known_step_deviations import STEP_DEVIATIONS
-from diffcheck.frameworks.gpu_errors import context
-from diffcheck.frameworks.paths import PATH_NAMES
+from diffcheck.findings.deviation import all_deviations
 from diffcheck.report.records import Record
 from diffcheck.report.results import Results
+from diffcheck.running.gpu_errors import context
+from diffcheck.running.registry import backends, path_names
 
 from .collector import Collector
 from .defaults import project_defaults
@@ -37,8 +36,8 @@ _DEFAULTS |= {"device": "cpu", "effort": "default", "seed": 0, "strict": False, 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("diffcheck suite").addoption
     add("--ops", help="ops and optimizers to check, separated by commas (default: all)")
-    add("--backends", help="numpy, cupy, torch, jax (default: those installed)")
-    add("--paths", help=f"{', '.join(PATH_NAMES)}, or all (default: by effort)")
+    add("--backends", help=f"{', '.join(backends())} (default: those installed)")
+    add("--paths", help=f"{', '.join(path_names())}, or all (default: by effort)")
     add("--dtypes", help="float64, float32, bfloat16, float16 (default: all)")
     add("--device", help="cpu (the default) or cuda")
     add("--effort", help=", ".join(EFFORTS))
@@ -121,8 +120,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "deviation" in metafunc.fixturenames:
         relevant = [
             each
-            for each in (*DEVIATIONS, *STEP_DEVIATIONS)
-            if set(each.ops) & set(chosen.ops) and any((each.backend, path) in chosen.paths for path in each.paths)
+            for each in all_deviations()
+            if set(each.ops) & set(chosen.ops)
+            and any(name == each.backend and each.is_on(path) for name, path in chosen.paths)
         ]
         metafunc.parametrize("deviation", relevant, ids=[each.name for each in relevant])
 

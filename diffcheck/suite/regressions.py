@@ -6,11 +6,11 @@ from typing import Any
 
 import pytest
 
+from diffcheck.core.verdict import Status
 from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
-from diffcheck.frameworks.backends import why_unavailable
-from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import replay_command
+from diffcheck.running.registry import why_unavailable
 from diffcheck.search.replay import replay_own
 
 

@@ -77,7 +77,8 @@ def _arguments(chosen: Selection, given: Mapping[str, Any], workers: str, remote
     for plugin in ("no:cacheprovider", "no:terminal", "xdist.plugin", "diffcheck.suite.plugin"):
         arguments += ["-p", plugin]
     arguments += [f"--{name}={value}" for name, value in settings.items()]
-    arguments += [f"--module={module}" for module in chosen.modules] + ["--strict-deviations"] * chosen.strict
+    arguments += [f"--module={module}" for module in chosen.modules]
+    arguments += ["--strict-deviations"] if chosen.strict else []
     if not remote and workers == "0":
         return arguments
     most = _MOST_AUTOMATIC_WORKERS if workers == "auto" else workers

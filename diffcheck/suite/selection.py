@@ -10,39 +10,40 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from diffcheck.core.backend import Backend
+from diffcheck.core.route import DEVICES, TANGENT_DTYPES, Route
 from diffcheck.errors import Exited, UsageError, exit_as_error, require_known
-from diffcheck.frameworks.backends import BACKENDS, DEVICES, installed_backends, native_backend, require_available
-from diffcheck.frameworks.paths import (
-    PATH_NAMES,
-    PATHS,
-    TANGENT_DTYPES,
-    TANGENT_PATHS,
-    ExecutionPath,
-    applies,
-    usual_path,
+from diffcheck.running.registry import (
+    backends,
+    find_backend,
+    frameworks,
+    installed_backends,
+    native_backend,
+    path_names,
+    require_available,
 )
 
 if TYPE_CHECKING:
-    from diffcheck.search.explore import Budget
+    from diffcheck.core.protocols import Budget
 
 DEFAULT_OUT = "diffcheck-findings"
 
 
 @dataclass(frozen=True)
 class Effort:
-    examples: int  # judged cases per op in torch
-    lesser_examples: int  # likewise in the native backend, which is the reference, and in jax, which has few shapes
+    examples: int  # judged cases per op and backend
     trajectories: int  # likewise per optimizer
-    signatures: dict[str, int]  # that jax compiles in each dtype; absent means one per trigger
+    signatures: dict[str, int]  # that a compiling backend gets in each dtype; absent means one per trigger
     costly_signatures: dict[str, int]  # likewise on the costly paths
-    takes: Callable[[ExecutionPath], bool]  # which paths beside the usual ones
+    takes: Callable[[Route], bool]  # which paths beside the usual ones
 
 
 _FEW = dict.fromkeys(("float64", "float32", "bfloat16", "float16"), 1)
+_SEVERAL = {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}
 EFFORTS = {
-    "quick": Effort(48, 48, 48, _FEW, _FEW, lambda path: False),
-    "default": Effort(168, 72, 168, _FEW | {"float32": 2}, _FEW | {"float32": 3}, lambda path: not path.is_costly),
-    "deep": Effort(1200, 1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
+    "quick": Effort(48, 48, _FEW, _FEW, lambda path: False),
+    "default": Effort(204, 168, _SEVERAL, _FEW | {"float32": 3}, lambda path: not path.is_costly),
+    "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
 }
 _SIDE_PATH_SHARE = 6  # a path other than the usual one gets this fraction of the examples
 _LEAST_ON_A_SIDE_PATH = 24
@@ -104,30 +105,33 @@ def listed(values: str | Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(name for text in texts for name in text.replace(",", " ").split()))
 
 
-def chosen_backends(backends: str | None, device: str, *, runs_here: bool = True) -> list[str]:
+def chosen_backends(given: str | None, device: str, *, runs_here: bool = True) -> list[str]:
     """Those asked for, or else those installed. Workers elsewhere need none to be installed here."""
     require_known("device", device, DEVICES)
-    asked = [require_known("backend", name, (*BACKENDS, "native")) for name in listed(backends)]
-    chosen = [native_backend(device) if name in ("numpy", "native") else name for name in asked]
+    asked = [require_known("backend", name, (*backends(), "native")) for name in listed(given)]
+    chosen = [native_backend(device) if name in (native_backend("cpu"), "native") else name for name in asked]
     # On a GPU the native backend is always among them: without CuPy, the reference would stay on the CPU unsaid.
-    present = [native_backend(device), *(installed_backends(device) if runs_here else ("torch", "jax"))]
+    present = [
+        native_backend(device),
+        *(installed_backends(device) if runs_here else (each.name for each in frameworks())),
+    ]
     chosen = list(dict.fromkeys(chosen or present))
     for backend in chosen if runs_here else ():
         require_available(backend, device)
     return chosen
 
 
-def _chosen_paths(paths: str | None, backends: list[str], device: str, effort: Effort) -> list[tuple[str, str]]:
-    asked = [require_known("path", name, (*PATH_NAMES, "all")) for name in listed(paths)]
-    here = [(backend, name, path) for backend in backends for name, path in PATHS[backend].items()]
-    if missing := set(asked) - {"all", *(name for _, name, _ in here)}:
-        raise UsageError(f"None of {', '.join(backends)} has the path {min(missing)}. Add the backend that has it.")
+def _chosen_paths(paths: str | None, names: list[str], device: str, effort: Effort) -> list[tuple[str, str]]:
+    asked = [require_known("path", name, (*path_names(), "all")) for name in listed(paths)]
+    here = [(backend, route) for backend in map(find_backend, names) for route in backend.routes]
+    if missing := set(asked) - {"all", *(route.name for _, route in here)}:
+        raise UsageError(f"None of {', '.join(names)} has the path {min(missing)}. Add the backend that has it.")
 
-    def is_chosen(backend: str, name: str, path: ExecutionPath) -> bool:
-        is_implied = "all" in asked or (not asked and (name == usual_path(backend) or effort.takes(path)))
-        return name in asked or (is_implied and device in path.devices)
+    def is_chosen(backend: Backend, route: Route) -> bool:
+        is_implied = "all" in asked or (not asked and (route is backend.route() or effort.takes(route)))
+        return route.name in asked or (is_implied and device in route.devices)
 
-    return [(backend, name) for backend, name, path in here if is_chosen(backend, name, path)]
+    return [(backend.name, route.name) for backend, route in here if is_chosen(backend, route)]
 
 
 class Target(NamedTuple):
@@ -159,36 +163,39 @@ class Selection:
         """By a checksum of the name, so that shards agree without talking, and costly neighbours are parted."""
         return self.shard is None or zlib.crc32(name.encode()) % self.shard[1] == self.shard[0] - 1
 
-    def _dtypes_on(self, path: str) -> list[str]:
+    def _dtypes_on(self, route: Route) -> list[str]:
         # Tangents are judged no finer than float32, so one dtype is enough for them.
-        return [each for each in TANGENT_DTYPES if each in self.dtypes][:1] if path in TANGENT_PATHS else self.dtypes
+        return [each for each in TANGENT_DTYPES if each in self.dtypes][:1] if route.has_tangents else self.dtypes
 
     def targets(self) -> list[Target]:
         from diffcheck.ops import CATALOGUE
         from diffcheck.optim import OPTIMIZERS
 
-        def exists(name: str, backend: str, path: str) -> bool:
+        def exists(name: str, backend: Backend, route: Route) -> bool:
             if name in CATALOGUE:
-                return applies(CATALOGUE[name], backend, path)
-            return path == usual_path(backend) and backend in ("numpy", "cupy", *OPTIMIZERS[name].bindings)
+                return backend.implements(CATALOGUE[name], route)
+            return route is backend.route() and backend.implements(OPTIMIZERS[name])
 
-        found = [(name, *where) for where in self.paths for name in self.ops if exists(name, *where)]
-        return [Target(*each, dtype) for each in found for dtype in self._dtypes_on(each[2])]
+        routes = [(find_backend(backend), find_backend(backend).route(path)) for backend, path in self.paths]
+        found = [(name, *where) for where in routes for name in self.ops if exists(name, *where)]
+        return [
+            Target(name, on.name, route.name, dtype) for name, on, route in found for dtype in self._dtypes_on(route)
+        ]
 
     def budget(self, target: Target) -> "Budget":
+        from diffcheck.core.protocols import Budget
         from diffcheck.optim import is_optimizer
-        from diffcheck.search.explore import Budget, examples_by_dtype
+        from diffcheck.search.explore import examples_by_dtype
 
         effort, (name, backend, path, dtype) = self.effort, target
-        examples = effort.examples if backend == "torch" else effort.lesser_examples
-        examples = effort.trajectories if is_optimizer(name) else examples
-        examples = (
-            examples
-            if path == usual_path(backend)
-            else max(examples // _SIDE_PATH_SHARE, min(examples, _LEAST_ON_A_SIDE_PATH))
+        route, examples = (
+            find_backend(backend).route(path),
+            effort.trajectories if is_optimizer(name) else effort.examples,
         )
-        signatures = effort.costly_signatures if PATHS[backend][path].is_costly else effort.signatures
-        return Budget(examples_by_dtype(examples, self._dtypes_on(path))[dtype], self.seed, signatures.get(dtype))
+        if route is not find_backend(backend).route():
+            examples = max(examples // _SIDE_PATH_SHARE, min(examples, _LEAST_ON_A_SIDE_PATH))
+        signatures = effort.costly_signatures if route.is_costly else effort.signatures
+        return Budget(examples_by_dtype(examples, self._dtypes_on(route))[dtype], self.seed, signatures.get(dtype))
 
 
 def select(
@@ -224,11 +231,7 @@ def select(
     folder = Path(out).absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise UsageError(f"--out {out} is a file, or lies below one. Give a folder.")
-    budget = (
-        budget
-        if examples is None
-        else replace(budget, examples=examples, lesser_examples=examples, trajectories=examples)
-    )
+    budget = budget if examples is None else replace(budget, examples=examples, trajectories=examples)
     routes = _chosen_paths(paths, chosen, device, budget)
     for backend, path in routes if runs_here else ():
         require_available(backend, device, path)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from diffcheck.core.verdict import Status
 from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
-from diffcheck.frameworks.backends import version, why_unavailable
-from diffcheck.oracle.verdict import Status
 from diffcheck.report.records import Record, check_record, finding_record
+from diffcheck.running.registry import find_backend, why_unavailable
 from diffcheck.search.check import Check
 from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search, replay_own
@@ -43,7 +43,7 @@ def _send(check: Check, outbox: Record) -> None:
 def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> None:
     (name, backend, path, dtype), chosen = target, pytestconfig.stash[SELECTION]
     search = own_search(name, backend, chosen.device, path=path, strict=chosen.strict)
-    with _kept_if_interrupted(chosen) as found, search.subject:
+    with _kept_if_interrupted(chosen) as found, search.oracle.subject:
         check = explore(search, dtype, chosen.budget(target), on_finding=found.append)
     _send(check, outbox)
     if check.findings:
@@ -71,7 +71,7 @@ def test_known_deviation(deviation: Known, outbox: Record) -> None:
     if replayed.status is Status.UNSUPPORTED:
         pytest.skip("its fixture can't be run here")
     if replayed.finding is None:
-        here = f"{deviation.backend} {version(deviation.backend)}"
+        here = f"{deviation.backend} {find_backend(deviation.backend).version}"
         outbox["notes"].append(
             f"{deviation.name} doesn't reproduce with {here}: fixed upstream, or absent on this machine."
         )

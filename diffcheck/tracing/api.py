@@ -1,7 +1,6 @@
 """The tracer's public names."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from types import TracebackType
@@ -9,13 +8,15 @@ from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 
+from diffcheck.core.backend import Backend
 from diffcheck.errors import UsageError
-from diffcheck.frameworks.backends import is_installed
 from diffcheck.native.namespace import Tensor
+from diffcheck.running.registry import backends
 
 from .call import warn
-from .checks import Catcher, check_array, wait_for_callbacks
+from .checks import Catcher, check_array
 from .error import NonFiniteError, explain
+from .hooks import all_hooks
 from .log import read_trace
 from .measure import namespace
 from .native import catalogue_op, known_taint, set_name
@@ -26,22 +27,20 @@ from .watched import Watched
 __all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
 
 T = TypeVar("T")
+_BACKENDS = backends()  # fetched here, since a compiler that traces `check_numerics` can't follow an import by name
 
 
 class Trace(Results):
     """A traced block. It can be entered again, and then goes on counting steps and writing its log."""
 
-    def __init__(self, tracer: Tracer, sees_torch: bool, *, warns_if_idle: bool = True) -> None:
+    def __init__(self, tracer: Tracer, watched: Iterable[Backend] | None = None, *, warns_if_idle: bool = True) -> None:
         super().__init__(tracer)
         self._warns_if_idle = warns_if_idle
-        self._torch = None
         self._entered: ExitStack | None = None
         self._catcher = Catcher(tracer)
         tracer.memories.append(known_taint)
-        if sees_torch:
-            from .torch_training import TorchWatcher
-
-            self._torch = TorchWatcher(tracer)
+        installed = (each for each in watched or _BACKENDS.values() if each.is_installed)
+        self._watchers = [watcher for hooks in all_hooks(installed) if (watcher := hooks.watcher(tracer))]
 
     def step(self) -> None:
         """Ends a step. From the first call on, steps are counted in no other way."""
@@ -73,8 +72,8 @@ class Trace(Results):
             stack.enter_context(activated(self._tracer))
             stack.enter_context(running(self._tracer))
             stack.enter_context(self._catcher)
-            if self._torch:
-                stack.enter_context(self._torch.watching())
+            for watcher in self._watchers:
+                stack.enter_context(watcher.watching())
             self._entered = stack.pop_all()
         return self
 
@@ -100,11 +99,12 @@ class Trace(Results):
             raise error from None
 
     def _settle(self) -> None:
-        wait_for_callbacks()
+        for hooks in all_hooks():
+            hooks.wait_for_callbacks()
         self._raise_caught()
         with activated(None):
-            if self._torch:
-                self._torch.check_parameters(afresh=True)
+            for watcher in self._watchers:
+                watcher.check_parameters(afresh=True)
             if not self._tracer.saw_backward:
                 self._tracer.report(self._tracer.unread_trails())
 
@@ -113,7 +113,7 @@ def trace(level: int | None = None, **options: Unpack[Options]) -> Trace:
     """`with trace():` finds where a NaN or Inf is born in this thread's torch and native code."""
     if callable(level):
         raise UsageError("trace takes no function. Write `with diffcheck.trace():`, or for jax diffcheck.traced(fn).")
-    return Trace(Tracer(read_settings(level, **options)), is_installed("torch"))
+    return Trace(Tracer(read_settings(level, **options)))
 
 
 def traced(function: Callable[..., Any] | None = None, /, level: int | None = None, **options: Unpack[Options]) -> Any:
@@ -122,26 +122,16 @@ def traced(function: Callable[..., Any] | None = None, /, level: int | None = No
         return partial(traced, level=level, **options)
     if not callable(function):
         raise UsageError(f"traced takes a function, not {type(function).__name__}. Write traced(fn)(*args).")
-    try:
-        from .jax_traced import Traced
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"traced needs jax: {error}. Run: pip install jax. For torch, use diffcheck.trace()."
-        ) from None
-    return Traced(function, Tracer(read_settings(level, **options)), joins_block=level is None and not options)
+    tracer, joins_block = Tracer(read_settings(level, **options)), level is None and not options
+    return next(found for hooks in all_hooks() if (found := hooks.traced(function, tracer, joins_block)) is not None)
 
 
 def check_numerics(x: T, op: str = "check_numerics", name: str | None = None) -> T:
     """Returns `x`, an array of any backend, or raises `NonFiniteError` if it holds a NaN or Inf."""
-    if (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.Tensor):
-        from .torch_check import check_tensor
-
-        check_tensor(x, op, name)
-    elif (jax := sys.modules.get("jax")) is not None and isinstance(x, jax.Array):
-        from .jax_check import check_jax_array
-
-        check_jax_array(x, op, name)
-    elif namespace(x) is not np:
+    for backend in _BACKENDS.values():
+        if backend.owns(x) and (hooks := backend.tracing()) is not None and hooks.check(x, op, name):
+            return x
+    if namespace(x) is not np:
         check_array(x, op, name)
     elif isinstance(x, np.ndarray | np.generic | int | float | complex):
         if np.asarray(x).dtype.kind in "OSU" and not isinstance(x, int):

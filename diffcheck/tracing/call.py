@@ -11,15 +11,15 @@ from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from diffcheck.native.namespace import Tensor
+from diffcheck.running.registry import backends
 
+from .hooks import all_hooks
 from .measure import Kind
 
 if TYPE_CHECKING:
     from .blame import Trail
 
 Taint: TypeAlias = Mapping[Kind, "Trail"]  # how each kind of value came to be in an array; empty if it is finite
-
-_FRAMEWORKS = ("diffcheck", "torch", "jax", "jaxlib", "optax", "flax", "numpy", "cupy")
 
 
 class Site(NamedTuple):
@@ -39,11 +39,19 @@ class Operand:
     is_constant: bool = False  # a number in the program's text
 
 
+class Script(NamedTuple):
+    """A framework's lines of a repro."""
+
+    imports: str = "import ml_dtypes  # teaches NumPy bfloat16\nimport numpy as np\nimport safetensors.numpy"
+    load: str = "arrays = safetensors.numpy.load_file(path)"  # it may name {device}
+    is_finite: str = "np.isfinite(result).all()"
+
+
 @dataclass(frozen=True)
 class Rerun:
     """How to call the op again, on other values of the operands that aren't constants."""
 
-    backend: str
+    script: Script
     run: Callable[[Sequence[Tensor]], Tensor]
     source: Callable[[Sequence[str]], str]  # the same call as Python, given the names of the arrays
     checks_shapes: bool = True  # whether operands that don't fit together are refused, and never read out of bounds
@@ -62,8 +70,10 @@ class Call:
 
 @cache
 def _framework_folders() -> tuple[str, ...]:
-    specs = (importlib.util.find_spec(name) for name in _FRAMEWORKS if name not in sys.modules)
-    files = [spec.origin for spec in specs if spec] + [getattr(sys.modules.get(n), "__file__", "") for n in _FRAMEWORKS]
+    names = ["diffcheck", *(name for each in backends().values() for name in each.packages)]
+    names += [name for hooks in all_hooks() for name in hooks.libraries]
+    specs = (importlib.util.find_spec(name) for name in names if name not in sys.modules)
+    files = [spec.origin for spec in specs if spec] + [getattr(sys.modules.get(n), "__file__", "") for n in names]
     return tuple(str(Path(file).parent / "_")[:-1] for file in files if file)
 
 

@@ -1,8 +1,6 @@
 """Checks one concrete array, for `check_numerics`."""
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,12 +42,6 @@ class Catcher:
 
 
 _catchers: list[Catcher] = []
-
-
-def wait_for_callbacks() -> None:
-    if jax := sys.modules.get("jax"):
-        with suppress(jax.errors.JaxRuntimeError):  # jax repeats the error of any earlier callback here
-            jax.effects_barrier()
 
 
 def run_in_callback(check: Callable[[], None]) -> None:

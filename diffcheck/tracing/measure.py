@@ -1,4 +1,4 @@
-"""Counts what an array of NumPy, CuPy or torch holds, on its own device."""
+"""Counts what an array holds, on its own device."""
 
 import math
 import sys
@@ -10,6 +10,7 @@ import numpy as np
 from diffcheck.native.namespace import Tensor
 from diffcheck.strategies.formats import Array, format_name
 
+from .hooks import hooks_of
 from .record import Summary
 
 _CHUNK = 2**18  # elements that are widened to float64 at a time
@@ -23,18 +24,11 @@ class Kind(Enum):
 
 
 def namespace(array: Tensor) -> Any:
-    for name, array_type in (("torch", "Tensor"), ("cupy", "ndarray")):
-        if isinstance(array, getattr(sys.modules.get(name), array_type, ())):
-            return sys.modules[name]
-    return np
+    return sys.modules[hooks_of(array).package]
 
 
 def to_host(array: Tensor) -> Array:
-    if namespace(array).__name__ == "torch":
-        from diffcheck.frameworks.torch_subject import to_numpy
-
-        return to_numpy(array)
-    return np.array(array if namespace(array) is np else array.get())
+    return hooks_of(array).to_host(array)
 
 
 def is_inexact(array: Tensor) -> bool:
@@ -56,23 +50,18 @@ def positions(array: Tensor, kind: Kind) -> Tensor:
 def kinds_in(array: Tensor) -> list[Kind]:
     if not is_inexact(array) or not math.prod(array.shape):
         return []
-    xp, real = namespace(array), _real(array)
+    real = _real(array)
     with np.errstate(all="ignore"):
-        low, high = map(float, xp.aminmax(real) if xp.__name__ == "torch" else (xp.min(real), xp.max(real)))
+        low, high = map(float, hooks_of(real).extremes(real))
     if math.isnan(high):
         return [kind for kind in Kind if positions(real, kind).any()]
-    return [Kind.INF] * (high == math.inf) + [Kind.MINUS_INF] * (low == -math.inf)
+    return [kind for kind, end in ((Kind.INF, high), (Kind.MINUS_INF, -low)) if end == math.inf]
 
 
 def first_index(array: Tensor) -> tuple[int, ...]:
     """Where the first NaN or Inf stands."""
     is_finite = to_host(namespace(array).isfinite(array))
     return tuple(map(int, np.unravel_index(np.argmin(is_finite), is_finite.shape)))
-
-
-def _device(array: Tensor) -> str:
-    xp = namespace(array)
-    return "cpu" if xp is np else str(array.device) if xp.__name__ == "torch" else f"cuda:{array.device.id}"
 
 
 def summarise(array: Tensor, name: str | None = None, device: str | None = None) -> Summary:
@@ -101,7 +90,7 @@ def summarise(array: Tensor, name: str | None = None, device: str | None = None)
                 if max(-least, most) >= _FLOAT16_OVERFLOWS_AT:
                     overflow += int(xp.count_nonzero(sizes >= _FLOAT16_OVERFLOWS_AT))
     summary = Summary(dtype, tuple(array.shape), size, nan, inf, zeros, None, None, None)
-    summary.device, summary.name = device or _device(array), name
+    summary.device, summary.name = device or hooks_of(array).device_of(array), name
     if finite := size - nan - inf:
         summary.min, summary.max, summary.mean = low, high, min(max(share * (size / finite), low), high)
     if dtype == "float32":

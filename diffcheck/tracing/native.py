@@ -1,6 +1,5 @@
 """Traces native code: the catalogue's ops on NumPy or CuPy."""
 
-import importlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from diffcheck.core.slot import Slot
 from diffcheck.errors import UsageError, require_known
-from diffcheck.frameworks.native_subject import native_kernel
-from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.native.namespace import Tensor
 from diffcheck.ops import Op, find_op
+from diffcheck.ops.kernel import native_kernel
+from diffcheck.running.registry import find_backend
 from diffcheck.strategies.domain import Axis, option_value
 from diffcheck.strategies.formats import FORMATS, format_name
 
-from .call import Call, Operand, Rerun, Site, Taint, calling_site
-from .measure import is_inexact, namespace
+from .call import Call, Operand, Rerun, Script, Site, Taint, calling_site
+from .hooks import hooks_of
+from .measure import is_inexact
 from .names import FROM_OUTSIDE
 from .repro import arguments
 from .tracer import Tracer, active
 
+_SCRIPT = Script(f"{Script().imports}\nimport diffcheck")
 _taints: dict[int, Taint] = {}  # by the id of the array that owns the memory, for as long as that lives
 _names: dict[int, str] = {}
 
@@ -90,8 +93,7 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
     if len(arrays) != len(op.domain.inputs) or not all(hasattr(each, "dtype") for each in arrays):
         raise UsageError(f"{name} takes the arrays {', '.join(map(str, op.domain.inputs))}. Give them by position.")
     arrays = tuple(np.asarray(each) if isinstance(each, np.ndarray | np.generic) else each for each in arrays)
-    xp = namespace(arrays[0])
-    kernel = native_kernel(op, Namespace(xp, None if xp is np else importlib.import_module("cupyx.scipy.special")))
+    kernel = native_kernel(op, find_backend(hooks_of(arrays[0]).package).processor().namespace())
     options = with_defaults(op, arrays, options)
     site = calling_site("loss" if op.reference.__module__.endswith((".losses", ".cross_entropy")) else "forward")
     count = len(arrays)
@@ -103,8 +105,10 @@ def catalogue_op(name: str, *arrays: Tensor, **options: Any) -> tuple[Any, Calla
             operands = operands_of(tracer, inputs, site)
             for position, result in enumerate(results):
                 gradient = op.domain.differentiable[position] if site.gradient_of else None
-                rerun = Rerun("native", partial(again, position), partial(source, position))
-                observe(tracer, Call(name, site, operands, rerun=rerun), result, gradient and f"gradient of {gradient}")
+                rerun = Rerun(_SCRIPT, partial(again, position), partial(source, position))
+                observe(
+                    tracer, Call(name, site, operands, rerun=rerun), result, gradient and str(Slot.gradient(gradient))
+                )
         return results
 
     def again(position: int, values: Sequence[Tensor]) -> Tensor:

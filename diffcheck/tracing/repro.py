@@ -1,49 +1,29 @@
 """Saves the guilty op's inputs, shrunk, with a script that calls it again."""
 
-import enum
 import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors.numpy
 
+from diffcheck.findings.script import Verbatim
 from diffcheck.findings.store import write_atomically
 from diffcheck.native.namespace import Tensor
 
 from .call import Call, Rerun
-from .measure import Kind, kinds_in, namespace, to_host
+from .hooks import hooks_of
+from .measure import Kind, kinds_in, to_host
 
 FORMAT = "diffcheck-trace-repro"
 VERSION = 1
 _MOST_RERUNS = 400
 
-_NUMPY_LOAD = "arrays = safetensors.numpy.load_file(path)"
-_NUMPY_IMPORTS = "import ml_dtypes  # teaches NumPy bfloat16\nimport numpy as np\nimport safetensors.numpy"
-_NUMPY_TEST = "np.isfinite(result).all()"
-_PARTS = {  # the imports, how to load the arrays, and the test
-    "torch": (
-        "import numpy as np\nimport safetensors.torch\nimport torch",
-        "arrays = safetensors.torch.load_file(path, device={device!r})",
-        "torch.isfinite(result).all()",
-    ),
-    "jax": (
-        f"import jax\nimport jax.extend\n{_NUMPY_IMPORTS}",
-        f'jax.config.update("jax_enable_x64", True)\n{_NUMPY_LOAD}',
-        _NUMPY_TEST,
-    ),
-    "numpy": (_NUMPY_IMPORTS, _NUMPY_LOAD, _NUMPY_TEST),
-    "native": (
-        f"{_NUMPY_IMPORTS}\nimport diffcheck",
-        _NUMPY_LOAD,
-        _NUMPY_TEST,
-    ),
-}
 _SCRIPT = '''"""Calls the op that made a NaN or Inf again, on its shrunk inputs. Exits with 1 while it does so."""
 
 import sys
@@ -62,16 +42,15 @@ sys.exit(0 if {test} else 1)
 '''
 
 
-class Source(str):
-    """Python that `literal` passes on as it is."""
+Spelling: TypeAlias = Callable[[Any], str | None]  # of the values that only one framework has
 
 
-def literal(value: Any) -> str:
+def literal(value: Any, own: Spelling = lambda value: None) -> str:
     """An op's argument as Python. Text stays text, and what has no spelling is marked for the reader."""
-    if isinstance(value, Source):
+    if isinstance(value, Verbatim):
         return value
-    if isinstance(value, enum.Enum) and type(value).__module__.startswith("jax"):
-        return f"jax.lax.{type(value).__name__}.{value.name}"
+    if (spelt := own(value)) is not None:
+        return spelt
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
@@ -79,22 +58,18 @@ def literal(value: Any) -> str:
     if isinstance(value, np.dtype):
         return f"np.dtype({value.name!r})"
     if isinstance(value, tuple | list):
-        items = "".join(f"{literal(each)}, " for each in value)
-        is_named = hasattr(value, "_fields") and type(value).__module__.startswith("jax")
-        return f"jax.lax.{type(value).__name__}({items})" if is_named else f"({items})"
-    if type(value).__module__ == "torch":  # a dtype, a layout, a memory format or a device
-        return f"torch.{value!r}" if type(value).__name__ == "device" else str(value)
+        return f"({''.join(f'{literal(each, own)}, ' for each in value)})"
     if value is None or isinstance(value, bool | int | complex | str):
         return repr(value)
     return f"FILL_IN({repr(value)!r})"
 
 
-def arguments(args: Sequence[Any], keywords: dict[str, Any]) -> str:
-    return ", ".join([*map(literal, args), *(f"{name}={literal(value)}" for name, value in keywords.items())])
+def arguments(args: Sequence[Any], keywords: dict[str, Any], own: Spelling = lambda value: None) -> str:
+    return ", ".join([*(literal(x, own) for x in args), *(f"{name}={literal(x, own)}" for name, x in keywords.items())])
 
 
 def copy_of(array: Tensor) -> Tensor:
-    return array.clone() if namespace(array).__name__ == "torch" else array.copy()
+    return hooks_of(array).copy(array)
 
 
 def with_copies(call: Call) -> Call | None:
@@ -144,14 +119,14 @@ def save_repro(folder: Path, call: Call) -> Path:
     arrays = _shrunk(call.rerun, [each.array for each in call.operands])
     names = [f"x{number}" for number in range(len(arrays))]
     stored = {name: np.array(to_host(array), order="C") for name, array in zip(names, arrays, strict=True)}
-    imports, load, test = _PARTS[call.rerun.backend]
+    imports, load, test = call.rerun.script
     script = _SCRIPT.format(
         imports=imports,
         place=f"{call.op}, {call.site.role}, from {call.site.file} line {call.site.line}",
         load=load.format(device=str(getattr(arrays[0], "device", "cpu")) if arrays else "cpu"),
         names="\n".join(f'{name} = arrays["{name}"]' for name in names),
         shown=", ".join(f'f"{name} = {{{name}!r}}"' for name in names) or '""',
-        call=call.rerun.source([Source(name) for name in names]),
+        call=call.rerun.source([Verbatim(name) for name in names]),
         test=test,
     ).encode()
     digest = hashlib.sha256(script + b"".join(each.tobytes() for each in stored.values())).hexdigest()[:10]

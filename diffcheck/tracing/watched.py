@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .call import Call, Rerun, calling_site
+from .call import Call, Rerun, Script, calling_site
 from .names import ALLOCATES, FILLS, op_name
 from .native import observe, operands_of, owner_of
 from .repro import arguments
@@ -38,7 +38,7 @@ def _numpy_rerun(function: Callable[..., Any], spelling: str, args: Sequence[Any
         return [next(given) if isinstance(each, np.ndarray) else each for each in args]
 
     return Rerun(
-        "numpy",
+        Script(),
         lambda arrays: np.asarray(function(*filled(arrays), **options)),
         lambda names: f"{spelling}({arguments(filled(names), options)})",
     )
@@ -50,7 +50,7 @@ def _run_numpy(op: str, spelling: str, function: Any, args: Any, kwargs: dict[st
     if tracer is None or not tracer.watches or op in _ASKS_ONLY:
         return function(*args, **kwargs)
     site, options = calling_site("forward"), {name: value for name, value in kwargs.items() if name != "out"}
-    written = _flat([kwargs.get("out", ())]) + list(args[:1]) * (function.__name__ in _WRITES_TO_FIRST)
+    written = _flat([kwargs.get("out", ())]) + list(args[:1] if function.__name__ in _WRITES_TO_FIRST else ())
     inputs = _flat([*args[op in FILLS :], *options.values()])
     operands = operands_of(tracer, [each for each in inputs if is_pointwise or type(each) not in (int, bool)], site)
     for operand in operands:
@@ -71,7 +71,7 @@ class Watched(np.ndarray[Any, Any]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name, is_call = ufunc.__name__, method == "__call__"
         op = _REDUCTIONS.get(name, name) if method == "reduce" else name
-        spelling, is_pointwise = f"np.{name}" + f".{method}" * (not is_call), is_call and ufunc.signature is None
+        spelling, is_pointwise = f"np.{name}" if is_call else f"np.{name}.{method}", is_call and ufunc.signature is None
         return _watched(_run_numpy(op_name(op), spelling, getattr(ufunc, method), inputs, kwargs, is_pointwise))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -101,8 +101,9 @@ def write_found_fixtures():
 
 def judged(name, case, subject=None, like=None, **settings):
     """A case of our choice, since shrinking leaves few layouts and odd bits. The release judges it and saves it."""
-    from diffcheck.findings import fixture
     from diffcheck.own.replay import replay_file
+
+    from diffcheck.findings import fixture
     from diffcheck.suite.selection import imported
 
     with tempfile.TemporaryDirectory() as folder:
@@ -132,6 +133,7 @@ def flip_case(dtype, shape, layout="contiguous", odd_values=()):
 
 def write_chosen_fixtures():
     from diffcheck.case import Case
+
     from diffcheck.strategies.layouts import LAYOUTS
 
     dtypes = ["float32", "float64", "bfloat16", "float16"]

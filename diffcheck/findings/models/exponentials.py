@@ -8,12 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.ops import (
-    attention,
-    cross_entropy,
-    reductions,
-    softmax,
-)
+from diffcheck.ops import attention, cross_entropy, reductions, softmax
 from diffcheck.ops.declaration import Reference, Rule
 
 from .elementwise import divide_by_inverse_square

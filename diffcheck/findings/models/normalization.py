@@ -7,10 +7,7 @@ from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.simulator import active_rounder
-from diffcheck.ops import (
-    norms,
-    reductions,
-)
+from diffcheck.ops import norms, reductions
 from diffcheck.ops.declaration import Reference, Rule, unbroadcast
 
 
@@ -32,7 +29,7 @@ def _textbook(xp: Namespace, x: Tensor, eps: float, centre: bool, *, squares_mea
     if (rounder := active_rounder()) is not None and rounder.precision.keeps_infinities:
         # What comes of an overflow depends on the formula. These are the two that don't always make NaN of it.
         squares_mean = False
-        if rounder.sample % 2 == 0:
+        if not rounder.sample.reorders:
             return _scaled_by(xp, spread, 1 / xp.sqrt(mean(spread * spread) + eps), centre)
     # Welford's algorithm starts from a mean of 0, and so squares the first value, with weight 0.
     inverse = 1 / xp.sqrt(mean(spread * spread) + eps + (0 * mean(x * x) if squares_mean else 0))

@@ -1,0 +1,156 @@
+"""torch's part of a repro script."""
+
+from diffcheck.core.case import Case
+from diffcheck.findings.script import Dialect
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import Trajectory
+from diffcheck.running.steps import StepSubject
+from diffcheck.running.subject import Subject
+from diffcheck.strategies.formats import Array, Shape
+from diffcheck.strategies.layouts import place
+
+_FORWARD = """
+
+def run(interleaved=False):
+    with torch.autograd.forward_ad.dual_level():
+        inputs.update({name: torch.autograd.forward_ad.make_dual(inputs[name], v) for name, v in tangents.items()})
+        duals = [torch.autograd.forward_ad.unpack_dual(y) for y in passes()[0]]
+        return [y if not judges_tangents else y * 0 if tangent is None else tangent for y, tangent in duals], {}
+"""
+_SECOND = """
+
+def run(interleaved=False):
+    both = [*(g.requires_grad_() for g in upstream), *(inputs[name].requires_grad_() for name in tangents)]
+    outputs, gradients = passes()
+    if not judges_tangents:
+        return outputs, gradients
+    product = sum((g * tangents[name]).sum() for name, g in gradients.items() if g is not None)
+    found = torch.autograd.grad(product + 0 * both[0].sum(), both, materialize_grads=True)
+    return found[: len(upstream)], dict(zip(tangents, found[len(upstream) :]))
+"""
+_ATTENTION = """
+
+def run(**settings):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{kernel}):
+        return passes(**settings)
+"""
+_GPU_SETTINGS = """
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {}
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+"""
+_STEPS = """
+def construct(params):{construct}
+
+
+def run():
+    params = [torch.nn.Parameter(view(array(each, dtype), *at)) for each, at in zip(start, layouts)]
+    optimizer, history, kept = construct(params), [], {{}}{load}
+    for step in range(steps):{events}
+        for number, param in enumerate(params):
+            values = array(gradients[number], dtype)[step]
+            gradient = view(values, *gradient_layouts[number][step % len(gradient_layouts[number])])
+            if number in kept and kept[number].stride() == gradient.stride():  # the same memory at each step
+                kept[number].untyped_storage().copy_(gradient.untyped_storage())
+            else:
+                kept[number] = gradient
+            param.grad = None if (number, step) in missing else kept[number]
+        optimizer.step()
+        assert all(param.dtype == getattr(torch, dtype) for param in params)
+        for number in range(len(params)):
+            changed.append(not np.array_equal(wide(kept[number]), wide(array(gradients[number], dtype)[step])))
+        history.append({{"parameter": [wide(param) for param in params]}})
+    return history
+
+
+changed = []
+"""
+_PLAIN = """
+    return subject(list(params), **hyperparameters)"""
+_GROUPED = """
+    defaults = subject(list(params), **hyperparameters).defaults
+    own = {k: v for k, v in hyperparameters.items() if k in ("lr", "weight_decay") and defaults.get(k) == v}
+    groups = [{"params": [param], **own} for param in params]
+    return subject(groups, **hyperparameters | {name: value * 3 for name, value in own.items()})"""
+_LOAD = """
+    def tensor(param, values):
+        values = array(values, dtype)
+        return torch.empty_like(param).copy_(values) if values.shape == param.shape else values
+
+    state = {}
+    for number, (param, each) in enumerate(zip(params, states)):
+        state[number] = {name: tensor(param, values) for name, values in each.items()}
+        state[number]["step"] = torch.tensor(float(steps_before))
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})"""
+_RESTORE = """
+        if step + 1 == {}:
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), construct(params)
+            optimizer.load_state_dict(saved)"""
+_HALVE = """
+        if step + 1 == {}:
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] / 2"""
+
+
+def _strides(array: Array, layout: str) -> tuple[Shape, int]:
+    placed = place(array, layout)
+    return placed.strides, placed.offset
+
+
+class TorchDialect(Dialect):
+    imports = ("import numpy as np", "import torch")
+    full = "values.new_full([length], fill)"
+    as_strided = "torch.from_dlpack(buffer[64:]).as_strided(values.shape, strides, offset)"
+
+    def arrays(self, subject: Subject, case: Case) -> str:
+        return f"""{"" if subject.device == "cpu" else _GPU_SETTINGS.format(subject.tf32)}
+def array(values, dtype):
+    return torch.tensor(np.array(values)).to({subject.device!r}, getattr(torch, dtype))
+
+
+def wide(tensor):
+    return tensor.detach().to_dense().double().cpu().numpy().copy()
+"""
+
+    def passes(self, subject: Subject, case: Case, interleaved: bool) -> str:
+        route, written = subject.route, sorted(subject.callee.in_place & set(case.inputs))
+        options = "*options.values()" if subject.callee.positional_options else "**options"
+        call = f"outputs = subject(*inputs.values(), {options})"
+        if written:
+            call = f"""args = {{name: x.clone() if name in {written} else x for name, x in inputs.items()}}
+    outputs = subject(*args.values(), {options})
+    outputs = [args[name] for name in {written}] if outputs is None else outputs"""
+        if interleaved:
+            call += f"""
+    if interleaved:
+        subject(*(x.flip(list(range(x.ndim))) for x in inputs.values()), {options})"""
+        wrapper = {"forward": _FORWARD, "second": _SECOND}.get(route.derivative, "")
+        wrapper = _ATTENTION.format(kernel=route.kernel) if route.kernel else wrapper
+        compiled = "\nsubject = torch.compile(subject, dynamic=False)\n\n" if route.is_compiled else ""
+        keeps_graph = ", create_graph=True" if route.derivative == "second" else ""
+        return f"""{compiled}
+def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""}):
+    leaves = {{name: inputs[name].requires_grad_() for name in {list(case.differentiable if case.upstream else ())}}}
+    {call}
+    outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+    pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
+    if not pairs:
+        return outputs, dict.fromkeys(leaves)
+    ys, gs = zip(*pairs)
+    gradients = torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})
+    return outputs, dict(zip(leaves, gradients))
+{wrapper}"""
+
+    def steps(self, optimizer: Optimizer, subject: StepSubject, run: Trajectory) -> str:
+        events = ((_RESTORE, run.restore_before), (_HALVE, run.halve_lr_before))
+        by_step = [
+            [_strides(t.gradients[step, ...], t.gradient_layout) for step in range(run.steps)] for t in run.tracks
+        ]
+        program = _STEPS.format(
+            construct=_GROUPED if run.grouped else _PLAIN,
+            load=_LOAD if run.steps_before else "",
+            events="".join(text.format(step) for text, step in events if step),
+        )
+        return f"""{program}layouts = {[_strides(track.param, track.layout) for track in run.tracks]}  # strides, offset
+gradient_layouts = {[each if len(set(each)) > 1 else each[:1] for each in by_step]}"""

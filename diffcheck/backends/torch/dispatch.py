@@ -1,0 +1,46 @@
+"""torch's private means of seeing each ATen op, for the shadow executor and the tracer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(mapped(change, each) for each in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def decomposition_of(func: Any) -> Callable[..., Any] | None:
+    return decomposition_table.get(func)
+
+
+@cache
+def written_arguments(func: Any) -> list[tuple[int, Any]]:
+    """Those that its schema says it writes to, each with its position."""
+    return [
+        (at, each) for at, each in enumerate(func._schema.arguments) if each.alias_info and each.alias_info.is_write
+    ]

@@ -1,0 +1,103 @@
+"""One sample of rounding errors for an ATen op on float64 tensors. Fused ops are taken apart into their steps."""
+
+from typing import Any
+
+import torch
+
+from diffcheck.native.rounding import Rounder
+from diffcheck.native.shadowing import unknown_step
+from diffcheck.native.simulator import contracted, elementwise
+from diffcheck.strategies.formats import Array
+
+from .dispatch import Dispatch, decomposition_of, tensors_in
+
+# They choose, move or make up elements.
+_EXACT = frozenset(
+    """_to_copy _unsafe_view abs amax amin arange cat ceil clamp clamp_max clamp_min clone constant_pad_nd
+    convert_element_type copy copysign cummax cummin diagonal_backward embedding empty empty_like
+    empty_strided eye fill flip floor full full_like gather hardtanh hardtanh_backward index index_select
+    masked_fill max max_pool2d_with_indices maximum min minimum neg new_empty new_empty_strided new_full
+    new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor scatter select_backward sgn sign
+    slice_backward sort stack threshold_backward topk tril triu trunc where zero zeros zeros_like""".split()
+)
+# Sums of products of their floating-point arguments.
+_CONTRACTIONS = frozenset(
+    """addmm addmv baddbmm bmm convolution cumsum dot embedding_dense_backward index_add index_put
+    _index_put_impl mean mm mv scatter_add sum""".split()
+)
+_UFUNC_NAMES = {"sub": "subtract", "rsub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"}
+_ELEMENTARY = frozenset(
+    """acos add asin atan atan2 cos cosh div erf erfc exp exp2 expm1 hypot log log10 log1p log2 mul pow
+    reciprocal rsqrt rsub sigmoid sin sinh sqrt sub tan tanh""".split()
+)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _variance(x: torch.Tensor, dims: list[int], correction: float = 1, output_dtype: Any = None) -> torch.Tensor:
+    squares = (x - x.mean(dims, keepdim=True)).square().sum(dims)
+    return squares / (x.numel() / max(squares.numel(), 1) - correction)
+
+
+def _floats(values: Any) -> list[Array]:
+    """Views, through which the rounder writes."""
+    return [each.detach().numpy() for each in tensors_in([values]) if _is_float(each)]
+
+
+def _name(func: Any) -> str:
+    return str(func.overloadpacket.__name__.removesuffix("_"))
+
+
+def is_exact(func: Any) -> bool:
+    return bool(func.is_view) or _name(func) in _EXACT
+
+
+class Rounding:
+    def __init__(self, rounder: Rounder, notes: list[str]) -> None:
+        self._rounder, self._notes = rounder, notes
+        self._decomposing: set[Any] = set()
+
+    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rounder, name = self._rounder, _name(func)
+        rounder.largest = max([rounder.largest, *(each.numel() for each in args if isinstance(each, torch.Tensor))])
+        if is_exact(func):
+            result = func(*args, **kwargs)
+            for top in _floats(result) if name in ("amax", "max") else ():
+                rounder.saw_maximum(top)
+            return result
+        if name in _CONTRACTIONS:
+            return self._contraction(func, args, kwargs)
+        # The variance is the one step of the norms' decompositions that hides a cancellation.
+        steps = _variance if func is torch.ops.prims.var.default else decomposition_of(func)
+        if steps is not None and name not in _ELEMENTARY and func not in self._decomposing:
+            self._decomposing.add(func)
+            try:
+                with Dispatch(self):
+                    return steps(*args, **kwargs)
+            finally:
+                self._decomposing.remove(func)
+        operands = tuple(each.copy() for each in _floats(args))
+        result = func(*args, **kwargs)
+        for values in _floats(result):
+            if name in _ELEMENTARY or torch.Tag.pointwise in func.tags:
+                values[...] = elementwise(rounder, _UFUNC_NAMES.get(name, name), values, operands)
+            else:
+                values[...] = unknown_step(rounder, name, values, operands, self._notes)
+        return result
+
+    def _contraction(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def contract(*arrays: Any) -> Any:
+            tensors = (torch.tensor(new) if _is_float(old) else old for new, old in zip(arrays, args, strict=True))
+            return func(*tensors, **kwargs).numpy()
+
+        arrays = tuple(each.detach().numpy().copy() if _is_float(each) else each for each in args)
+        result = func(*args, **kwargs)
+        if _is_float(result):
+            name = func.overloadpacket.__name__
+            terms = args[0].numel() // max(result.numel(), 1) if name == "mean" else None
+            result.detach().numpy()[...] = contracted(
+                self._rounder, contract, arrays, terms, name.endswith(("mm", "tion"))
+            )
+        return result

@@ -1,0 +1,236 @@
+"""Runs a user's torch function in shadow.
+
+The function sees tensors of their real dtypes. Behind each storage stands a float64 copy, on which every ATen op really
+runs, forward and backward; the real tensors only get its results, rounded. So any op works, without being listed.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Role
+from diffcheck.native.namespace import Tensor
+from diffcheck.native.shadowing import Floor, floor_of, is_quantised, step_format
+from diffcheck.native.simulator import active_rounder
+from diffcheck.ops.declaration import Rule, as_tuple
+from diffcheck.running.subject import Callee
+from diffcheck.strategies.formats import Array, Format, format_of
+
+from .dispatch import Dispatch, mapped, tensors_in, written_arguments
+from .modes import plain_modes
+from .rounding import Rounding, is_exact
+
+_SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
+_real_dtypes: dict[tuple[Any, ...], list[torch.dtype]] = {}  # of an op's results, by all that can decide them
+
+
+class _Copy(NamedTuple):
+    storage: torch.UntypedStorage
+    dtype: torch.dtype  # of the real numbers that it stands for
+    floor: Floor
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _real_format(dtype: torch.dtype) -> Format:
+    return format_of(dtype.to_real() if dtype.is_complex else dtype)
+
+
+@contextmanager
+def _defaulting_to(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _kind_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, not value.ndim
+    if isinstance(value, list | tuple):
+        return frozenset(map(_kind_of, value))
+    return value if isinstance(value, torch.dtype | bool) else type(value)
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if func is torch.ops.aten.native_batch_norm.default:  # its schema doesn't admit to the running statistics
+        return list(tensors_in(args[3:5]))
+    return list(
+        tensors_in(args[at] if at < len(args) else kwargs.get(each.name) for at, each in written_arguments(func))
+    )
+
+
+def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.dtype]:
+    """The op runs for real once, to tell. One that refuses its operands is taken to promote them."""
+    key = (func, torch.get_default_dtype(), *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values()))
+    if key not in _real_dtypes:
+        try:
+            _real_dtypes[key] = [each.dtype for each in tensors_in([func(*mapped(torch.clone, args), **kwargs)])]
+        except RuntimeError:
+            given = [each.dtype for each in tensors_in(args) if format_of(each.dtype).is_computed]
+            return [kwargs.get("dtype") or reduce(torch.promote_types, given or [torch.get_default_dtype()])]
+    return _real_dtypes[key]
+
+
+class _Run:
+    """One forward pass, and its backward."""
+
+    def __init__(self, case: Case, notes: list[str]) -> None:
+        self._case, self._rounder = case, active_rounder()
+        self._rounding = None if self._rounder is None else Rounding(self._rounder, notes)
+        self._copies = WeakKeyDictionary[torch.UntypedStorage, _Copy]()
+
+    def real(self, wide: torch.Tensor, dtype: torch.dtype, floor: Floor) -> torch.Tensor:
+        if not _is_inexact(wide.dtype):
+            return wide
+        dtype = dtype if _is_inexact(dtype) and dtype.is_complex == wide.is_complex() else wide.dtype
+        real = wide.to(dtype, copy=True)
+        if real.layout is torch.strided:
+            if is_quantised(_real_format(dtype)):
+                wide = real.double()
+            elif wide.stride() != real.stride() or wide.storage_offset():
+                wide = torch.empty_like(real, dtype=wide.dtype).copy_(wide)
+            self._copies[real.untyped_storage()] = _Copy(wide.untyped_storage(), dtype.to_real(), floor)
+        return real
+
+    def _copy_of(self, real: torch.Tensor) -> _Copy | None:
+        copy = self._copies.get(real.untyped_storage()) if real.layout is torch.strided else None
+        return copy if copy is not None and copy.dtype == real.dtype.to_real() else None  # or it is seen as bits
+
+    def _floor(self, real: torch.Tensor) -> Floor:
+        return copy.floor if (copy := self._copy_of(real)) else None
+
+    def wide(self, real: torch.Tensor) -> torch.Tensor:
+        if real.is_conj():  # torch conjugates and negates views by a flag, which a storage doesn't have
+            return self.wide(real.conj()).conj()
+        if real.is_neg():
+            return -self.wide(torch.ops.aten._neg_view(real))
+        if (copy := self._copy_of(real)) is None or not real.numel() or is_quantised(_real_format(real.dtype)):
+            return real.to(_widest(real.dtype))
+        wide = real.new_empty(0, dtype=_widest(real.dtype))
+        wide.set_(copy.storage, real.storage_offset(), real.shape, real.stride())
+        if torch.equal(stored := wide.to(real.dtype), real):
+            return wide
+        # Something outside ATen, such as NumPy or a compiled kernel, may have written to the real tensor.
+        is_same = (stored == real) | (stored.isnan() & real.isnan())
+        return wide if is_same.all() else torch.where(is_same, wide, real.to(wide.dtype))
+
+    def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
+        dtypes = (
+            [each.dtype for each in written if written_arguments(func)]
+            or _result_dtypes(func, args, kwargs)
+            or [torch.float64]
+        )
+        wide = {id(each): self.wide(each) for each in operands}
+        floor = floor_of(map(self._floor, operands))
+        fmt = step_format(self._case, floor, _real_format(dtypes[0]))
+
+        def widened(value: Any) -> Any:
+            return _widest(value) if isinstance(value, torch.dtype) else mapped(lambda each: wide[id(each)], value)
+
+        call = (tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()})
+        with _defaulting_to(torch.float64):
+            result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
+        for real in written:
+            self._write_back(real, wide[id(real)], floor)
+        reals, kinds = (
+            {id(wide[id(each)]): each for each in written},
+            itertools.chain(dtypes, itertools.repeat(dtypes[0])),
+        )
+        return mapped(lambda x: reals[id(x)] if id(x) in reals else self.real(x, next(kinds), floor), result)
+
+    def _rounded(self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor]) -> Any:
+        assert self._rounder is not None and self._rounding is not None
+        sources = (
+            step_format(self._case, self._floor(x), _real_format(x.dtype)) for x in operands if x.is_floating_point()
+        )
+        narrows = is_exact(func) and any(each.roundoff < fmt.roundoff for each in sources)
+        with self._rounder.working_in(fmt):
+            result = self._rounding(func, *call)
+            for values in (each.numpy() for each in tensors_in([result]) if narrows and each.is_floating_point()):
+                values[...] = self._rounder.rounded(values, (values,))
+        return result
+
+    def _write_back(self, real: torch.Tensor, wide: torch.Tensor, floor: Floor) -> None:
+        copy = self._copy_of(real) if real.shape == wide.shape else None  # out= may have resized it
+        (real if real.shape == wide.shape else real.resize_(wide.shape)).copy_(wide)
+        if copy is not None:
+            self._copies[real.untyped_storage()] = copy._replace(floor=floor_of([copy.floor, floor]))
+        elif real.is_floating_point() and real.layout is torch.strided:  # made outside, as by torch.tensor
+            storage = real.new_empty(0).set_(real.untyped_storage()).to(torch.float64, copy=True).untyped_storage()
+            self._copies[real.untyped_storage()] = _Copy(storage, real.dtype, floor)
+            self.wide(real).copy_(wide)
+
+
+class TorchShadow:
+    def __init__(self, callee: Callee, notes: list[str]) -> None:
+        self._callee, self._notes = callee, notes
+        notes.append(_SIMULATED)
+
+    def __call__(self, case: Case, inputs: Mapping[str, Tensor]) -> Rule:
+        """A reference that refuses its real dtypes, as `Tensor.numpy` does bfloat16, is given float64 tensors."""
+        try:
+            outputs, vjp = self._rule(case, inputs, real_dtypes=True)
+        except Exception:
+            return self._rule(case, inputs, real_dtypes=False)
+
+        def gradients(*upstream: Tensor) -> Any:
+            try:
+                return vjp(*upstream)
+            except Exception:
+                return self._rule(case, inputs, real_dtypes=False)[1](*upstream)
+
+        return outputs, vjp and gradients
+
+    @plain_modes()
+    def _rule(self, case: Case, inputs: Mapping[str, Tensor], *, real_dtypes: bool) -> Rule:
+        run = _Run(case, self._notes)
+        default = torch.get_default_dtype() if real_dtypes and case.dtype != "float64" else torch.float64
+
+        def real(array: Tensor, fmt: Format, dtype: torch.dtype | None = None) -> torch.Tensor:
+            dtype = dtype or (getattr(torch, fmt.name) if real_dtypes else torch.float64)
+            return run.real(torch.from_numpy(np.array(array, order="C")), dtype, floor_of([fmt]))
+
+        def read(tensors: Iterable[torch.Tensor]) -> list[Array]:
+            return [run.wide(each.detach()).to_dense().numpy(force=True).copy() for each in tensors]
+
+        tensors = {name: real(array, case.input(name).format) for name, array in inputs.items()}
+        leaves = [tensors[name].requires_grad_() for name in case.differentiable]
+        with _defaulting_to(default), Dispatch(run.dispatch):
+            outputs = as_tuple(self._callee.on(case, tensors))
+        for state, new in zip(case.state(inputs).values(), read(case.state(tensors).values()), strict=True):
+            state[...] = new
+
+        @plain_modes()
+        def vjp(*upstream: Tensor) -> list[Array]:
+            formats = (value.format for slot, value in case.values.items() if slot.role is Role.UPSTREAM)
+            pairs = [
+                (y, real(g, fmt, y.dtype))
+                for y, g, fmt in zip(outputs, upstream, formats, strict=True)
+                if y.requires_grad
+            ]
+            with _defaulting_to(default), Dispatch(run.dispatch):
+                gradients = torch.autograd.grad(
+                    [y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True
+                )
+            return read(gradients)
+
+        return read(outputs), vjp if any(y.requires_grad for y in outputs) else None

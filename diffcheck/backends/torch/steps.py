@@ -1,0 +1,144 @@
+"""Steps a torch optimizer, through its public interface."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.errors import UsageError
+from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory
+from diffcheck.running.steps import A_GRADIENT, A_PARAMETER, Stepped, Stepper, StepSubject
+from diffcheck.running.subject import CHANGED, OUT_OF_BOUNDS
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, GUARD, Placed, place
+from diffcheck.strategies.trajectories import GROUPS
+
+from .modes import gpu_precision, plain_modes
+from .subject import to_numpy, to_torch
+
+_OF_A_GROUP = ("lr", "weight_decay")
+_KERNELS = {None: {}, "plain": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+
+
+class _Guarded:
+    """A tensor in a padded buffer."""
+
+    def __init__(self, placed: Placed, device: str) -> None:
+        self.placed = placed
+        # A kernel that ignores strides of 0 must not read memory that isn't ours.
+        self._host = np.concatenate([placed.buffer, np.full(placed.view.size, np.nan, placed.buffer.dtype)])
+        self._flat = to_torch(self._host[GUARD:]).to(device)
+        self.tensor = self._flat.as_strided(placed.shape, placed.strides, placed.offset)
+
+    def refill(self, placed: Placed) -> None:
+        self.placed = placed
+        self._flat[: placed.buffer.size - GUARD] = to_torch(placed.buffer[GUARD:])
+
+    def damage(self) -> str | None:
+        """What was done to the values that it was given."""
+        placed = self.placed
+        if self._flat.device.type != "cpu":
+            self._host[GUARD:] = to_numpy(self._flat)
+        now = Placed(self._host[: placed.buffer.size].copy(), placed.shape, placed.strides, placed.offset)
+        if now.buffer.tobytes() == placed.buffer.tobytes():
+            return None
+        now.view[...] = placed.view
+        return CHANGED if now.buffer.tobytes() == placed.buffer.tobytes() else OUT_OF_BOUNDS
+
+
+class _TorchStepper(Stepper):
+    def __init__(self, subject: StepSubject, run: Trajectory) -> None:
+        super().__init__(subject, run)
+        self._guarded = [_Guarded(place(track.param, track.layout), subject.device) for track in run.tracks]
+        self._params = [torch.nn.Parameter(each.tensor) for each in self._guarded]
+        self._gradients: dict[int, _Guarded] = {}
+        self._optimizer = self._construct()
+        if run.steps_before:
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": self._first_state()})
+
+    def _construct(self) -> Any:
+        optimizer = self._subject.construct(self._run, list(self._params))
+        if not callable(getattr(optimizer, "step", None)):
+            raise UsageError(
+                f"The factory returned a {type(optimizer).__name__}, which has no step(). Return a torch optimizer, "
+                'or pass framework="jax" for an optax one.'
+            )
+        return self._in_groups(optimizer) if self._run.grouped else optimizer
+
+    def _in_groups(self, plain: Any) -> Any:
+        """The groups get the real values and the factory others, so that a step that reads the defaults is wrong."""
+        if not isinstance(plain, torch.optim.Optimizer) or len(plain.param_groups) > 1:
+            raise Unsupported("the optimizer doesn't leave its parameter groups to the caller")
+        given = self._subject.keywords(self._run)
+        own = {name: given[name] for name in _OF_A_GROUP if name in given and plain.defaults.get(name) == given[name]}
+        groups = [{"params": [param], **own} for param in self._params]
+        try:
+            return self._subject.construct(self._run, groups, **{name: value * 3 for name, value in own.items()})
+        except (TypeError, AttributeError) as error:
+            raise Unsupported(f"the factory takes no parameter groups: {error}") from error
+
+    def _first_state(self) -> dict[int, dict[str, torch.Tensor]]:
+        def like(param: torch.Tensor, array: Array) -> torch.Tensor:
+            values = to_torch(array.copy())
+            return torch.empty_like(param).copy_(values) if array.shape == param.shape else values
+
+        return {
+            number: {name: like(param, array) for name, array in track.state.items()}
+            | {"step": torch.tensor(float(self._run.steps_before))}
+            for number, (param, track) in enumerate(zip(self._params, self._run.tracks, strict=True))
+        }
+
+    def _gradient(self, number: int, values: Array) -> torch.Tensor:
+        """In the same memory at each step, as after `zero_grad(set_to_none=False)`: state must not alias it."""
+        layout = self._run.tracks[number].gradient_layout
+        placed = place(values, CONTIGUOUS if layout == BROADCAST and self._may_write else layout)
+        if number in self._gradients and self._gradients[number].placed.strides == placed.strides:
+            self._gradients[number].refill(placed)
+        else:
+            self._gradients[number] = _Guarded(placed, self._subject.device)
+        return self._gradients[number].tensor
+
+    @property
+    def _may_write(self) -> bool:
+        return GRADIENTS in self._subject.callee.in_place
+
+    def step(self, gradients: Sequence[Array | None]) -> Stepped:
+        for number, (param, values) in enumerate(zip(self._params, gradients, strict=True)):
+            param.grad = None if values is None else self._gradient(number, values)
+        with gpu_precision(self._subject.device, tf32=self._subject.tf32):
+            self._optimizer.step()
+        for name, tensors in ((PARAMETER, self._guarded), (GRADIENTS, self._gradients.values())):
+            for damage in filter(None, (each.damage() for each in tensors)):
+                if damage == OUT_OF_BOUNDS or (name == GRADIENTS and not self._may_write):
+                    self.side_effects.setdefault(A_GRADIENT if name == GRADIENTS else A_PARAMETER, damage)
+        return [to_numpy(param) for param in self._params], []
+
+    def restore(self) -> None:
+        if not hasattr(self._optimizer, "state_dict"):
+            raise Unsupported("the optimizer has no state_dict()")
+        saved, self._optimizer = copy.deepcopy(self._optimizer.state_dict()), self._construct()
+        self._optimizer.load_state_dict(saved)
+
+    def halve_lr(self) -> None:
+        groups = getattr(self._optimizer, "param_groups", ())
+        if not groups or not all("lr" in group for group in groups):
+            raise Unsupported("the optimizer has no param_groups with an lr")
+        for group in groups:
+            group["lr"] = group["lr"] / 2
+
+
+class TorchSteps(StepSubject):
+    backend, stepper = "torch", _TorchStepper
+    events = (*StepSubject.events, GROUPS)
+    refusals = ("not implemented for",)
+    has_kernels = True
+
+    def keywords(self, run: Trajectory) -> dict[str, Any]:
+        return super().keywords(run) | _KERNELS[run.path]
+
+    @plain_modes()
+    def _run(self, case: Case, interleaved: bool) -> Outcome:
+        return super()._run(case, interleaved)

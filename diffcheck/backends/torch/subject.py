@@ -1,0 +1,173 @@
+"""Runs a case on torch."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.ops.declaration import as_tuple
+from diffcheck.running.gpu_errors import context
+from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot, decoy, fits_upstream, read_all, split
+from diffcheck.strategies.formats import Array, format_of
+from diffcheck.strategies.layouts import GUARD
+
+from .modes import gpu_precision, plain_modes
+
+_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+forward_ad: Any = torch.autograd.forward_ad
+_NEEDS_BACKWARD = re.compile(r"(in|not )compatible with \.grad\(\)")
+_REENTRANT = "a reentrant checkpoint gives no gradient to torch.autograd.grad. Pass use_reentrant=False to checkpoint."
+_KEPT_PROGRAMS = 64
+_WORTH_THREADS = 2**20  # elements
+_compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """A tensor that shares the array's memory."""
+    if (name := format_of(array.dtype).name) in _NOT_IN_NUMPY:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach().cpu()
+    if (fmt := format_of(tensor.dtype)).name in _NOT_IN_NUMPY:
+        return np.array(tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy()).view(fmt.dtype)
+    return np.array(tensor.numpy(force=True))
+
+
+def differentiated(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    def run(params: Mapping[Any, Array], *arrays: Array) -> tuple[Any, Any]:
+        leaves = {name: to_torch(each).to(device).requires_grad_() for name, each in params.items()}
+        with gpu_precision(device, tf32=False), ExitStack() as undo:
+            if max(each.size for each in params.values()) < _WORTH_THREADS:  # they would wait longer than they work
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
+            loss, results = function(torch, leaves, *(torch.as_tensor(each, device=device) for each in arrays))
+            gradients = dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values())), strict=True))
+        return read_all(results, partial(torch.Tensor.numpy, force=True)), read_all(
+            gradients, partial(torch.Tensor.numpy, force=True)
+        )
+
+    return run
+
+
+def _gradients(
+    outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], create_graph: bool = False
+) -> Sequence[torch.Tensor | None]:
+    pairs = [(y, g) for y, g in zip(outputs, upstream, strict=True) if y is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    ys, gs = zip(*pairs, strict=True)
+    try:
+        return torch.autograd.grad(ys, leaves, gs, allow_unused=True, create_graph=create_graph)
+    except RuntimeError as error:
+        if _NEEDS_BACKWARD.search(str(error)):  # no fault of the function: it trains, with backward()
+            raise Unsupported(_REENTRANT) from error
+        raise
+
+
+def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.zeros_like(x) if tangent is None else tangent for tangent, x in zip(tangents, like, strict=True)]
+
+
+class TorchSubject(Subject):
+    backend = "torch"
+    refusals = (
+        *("not implemented", "does not support it", "Double backward is unsupported", "Expected more than 1 "),
+        *(
+            "Low precision dtypes not supported",
+            "No available kernel",
+            "No viable backend",
+            "Attempted to wrap RNN, GRU",
+        ),
+    )
+
+    @plain_modes()
+    def _run(self, case: Case, interleaved: bool) -> Outcome:
+        buffers = Buffers(case, self.callee)
+        # The storage starts after the guard, so that only the "offset" layout has a storage offset.
+        flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
+        views = (flat[slot].as_strided(p.shape, p.strides, p.offset) for slot, p in buffers.placed.items())
+        inputs, upstream = split(case, views)
+        with gpu_precision(self.device, tf32=self.tf32), self._on_route():
+            passes = self._passes(case, inputs, upstream, interleaved)
+            results = read_all(by_slot(case, *passes) | case.state(inputs), to_numpy)
+        if self.device != "cpu":
+            for name, placed in buffers.placed.items():
+                placed.buffer[GUARD:] = to_numpy(flat[name])
+        return Outcome(results, buffers.side_effects())
+
+    def close(self) -> None:
+        if self.device != "cpu" and not context.is_lost:  # other workers share the card
+            torch.cuda.empty_cache()
+
+    def _on_route(self) -> AbstractContextManager[Any]:
+        if self.route.kernel:
+            return sdpa_kernel(getattr(SDPBackend, self.route.kernel))
+        if self.route.is_compiled:  # past its limit of 8 signatures, torch would run the function eagerly
+            config: Any = torch.compiler.config
+            return cast(AbstractContextManager[Any], config.patch(recompile_limit=4 * _KEPT_PROGRAMS))
+        return forward_ad.dual_level() if self.route.derivative == "forward" else nullcontext()
+
+    def _tangents(self, case: Case) -> dict[str, torch.Tensor]:
+        return {name: to_torch(tangent).to(self.device) for name, tangent in case.tangents.items()}
+
+    def _passes(
+        self, case: Case, inputs: dict[str, torch.Tensor], upstream: list[torch.Tensor], interleaved: bool
+    ) -> list[Passes]:
+        """The outputs and gradients and, on the paths that take tangents, theirs."""
+        if self.route.derivative == "forward":
+            duals = {name: forward_ad.make_dual(inputs[name], each) for name, each in self._tangents(case).items()}
+            outputs = self._forward(case, inputs | duals)
+            unpacked = [forward_ad.unpack_dual(output) for output in outputs]
+            values = [each.primal for each in unpacked]
+            return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)]
+        outputs = self._forward(case, inputs)
+        if interleaved:
+            self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
+        if not fits_upstream(case, (output.shape for output in outputs)):
+            return [(outputs, None)]
+        leaves = [inputs[name] for name in case.differentiable]
+        if self.route.derivative == "reverse":
+            return [(outputs, _gradients(outputs, leaves, upstream))]
+        # The gradients times the tangents are linear in the upstream gradient, with the outputs' tangents as slope.
+        both = [*(each.requires_grad_() for each in upstream), *leaves]
+        gradients = _gradients(outputs, leaves, upstream, create_graph=True)
+        tangents = _or_zeros(_gradients(gradients, both, list(self._tangents(case).values())), both)
+        return [(outputs, gradients), (tangents[: len(upstream)], tangents[len(upstream) :])]
+
+    def _function(self, case: Case) -> Callee:
+        if not self.route.is_compiled:
+            return self.callee
+        signature = repr((case.op, self.callee.origin, case.signature))
+        if signature not in _compiled and len(_compiled) >= _KEPT_PROGRAMS:
+            torch.compiler.reset()
+            _compiled.clear()
+        _compiled.add(signature)
+        # The framework's own op must compile whole; a user's may break the graph, as it would in their model.
+        settings: dict[str, Any] = {"fullgraph": not self.is_users, "options": {"compile_threads": 1}}
+        function = self.callee.function
+
+        def call(*args: Any, **options: Any) -> Any:
+            return function(*args, **options)
+
+        return replace(self.callee, function=torch.compile(call, dynamic=False, **settings))
+
+    def _forward(self, case: Case, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        for name in case.differentiable if case.upstream else ():
+            inputs[name].requires_grad_()
+        # Autograd forbids writing to a leaf.
+        args = {name: leaf.clone() if name in self.callee.in_place else leaf for name, leaf in inputs.items()}
+        outputs = as_tuple(self._function(case).on(case, args))
+        for output in outputs:
+            if not isinstance(output, torch.Tensor):
+                raise TypeError(f"the function returned {type(output).__name__}, not a torch.Tensor")
+        return outputs

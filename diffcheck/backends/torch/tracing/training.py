@@ -1,0 +1,190 @@
+"""Follows a torch training loop: its steps, and its losses, gradients and parameters."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from diffcheck.backends.torch.dispatch import Dispatch, tensors_in
+from diffcheck.strategies.formats import format_name
+from diffcheck.tracing.blame import Trail, harmful
+from diffcheck.tracing.call import Call, Site, calling_site
+from diffcheck.tracing.tracer import Tracer, active
+
+from .internals import (
+    NODES_THAT_NOTICE,
+    Node,
+    OpFacts,
+    eager_with_hooks,
+    facts_of,
+    hide_mode_from,
+    on_plain_tensors,
+    running_node,
+)
+from .ops import OpObserver, is_finite
+from .sites import SCALER, Locator
+from .tensors import Memory, unwrapped
+
+
+def _graph(roots: Iterable[Any]) -> dict[Node, str]:
+    pending = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes: dict[Node, str] = {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes[node] = node.name()
+            pending += [each for each, _ in node.next_functions]
+    return nodes
+
+
+class TorchWatcher:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._memory = tracer, Memory()
+        self._locator, self._observer = Locator(self._memory), OpObserver(tracer, self._memory)
+        tracer.memories.append(lambda array: self._memory.taint(array) if isinstance(array, torch.Tensor) else None)
+        self._given_gradients: list[torch.Tensor] = []  # the leaves of the backward pass that is running
+        self._follows_backward = False  # and no optimizer or forward pass has run since
+        self._has_gradients = self._updated_by_hand = False  # in this step
+        self._stepped: set[int] = set()  # the optimizers and scalers that have had their turn in this step
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+            eager_with_hooks(self._backward, self._meet_function),
+            Dispatch(self._dispatch),
+        ):
+            yield
+
+    @on_plain_tensors()
+    def check_parameters(self, *, afresh: bool = False) -> None:
+        """`afresh` also finds what an optimizer's kernel outside ATen has written, for one more pass over each."""
+        site = calling_site("optimizer")
+        for leaf in list(self._memory.leaves) if self._tracer.watches else ():
+            if (dense := unwrapped(leaf)) is not None:
+                is_suspect = self._memory.taint(dense) or (
+                    afresh and self._memory.is_part_of_leaf(dense) and not is_finite(dense)
+                )
+                taint = harmful(self._observer.taint_of(dense, site)) if is_suspect else {}
+                self._tracer.arrive("a parameter", Call("parameter", site), dense, self._memory.name(dense), taint)
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        if active.tracer is not tracer:
+            return func(*args, **kwargs)
+        facts = facts_of(func)
+        site = self._follow(facts, self._locator.locate(facts.name, bool(facts.written)), args)
+        if not tracer.watches:
+            return func(*args, **kwargs)
+        result = self._observer.run(func, facts, (args, kwargs), site) if facts.computes else func(*args, **kwargs)
+        if (typed := next(tensors_in((result, *args)), None)) is not None:
+            tracer.counts[facts.name, site.role, format_name(typed.dtype)] += 1
+        return result
+
+    def _meet_function(self, node: Node) -> None:
+        if active.tracer is self._tracer and torch.is_grad_enabled():
+            with on_plain_tensors():
+                self._locator.meet_function(node)
+
+    def _follow(self, facts: OpFacts, site: Site, args: tuple[Any, ...]) -> Site:
+        """Notes what the op says of the loop's progress."""
+        if site.module == SCALER:
+            if site.role == "backward" and facts.name == "multiply":
+                self._tracer.scale = float(args[1])
+            elif facts.name == "amp_update_scale" and self._has_gradients:  # it may have skipped the optimizer
+                self._stepped.add(0)
+                self._follows_backward = False
+        elif site.role in ("forward", "loss") and not running_node():
+            if self._follows_backward and not self._locator.made_node and site.module is None:
+                if facts.written or not torch.is_grad_enabled():
+                    written = tensors_in(args[:1] if facts.written else ())
+                    self._updated_by_hand |= any(map(self._memory.is_part_of_leaf, written))
+                    return site._replace(role="optimizer")
+            elif self._stepped or self._follows_backward:
+                self._follows_backward = False
+                if self._updated_by_hand:
+                    self.check_parameters()
+                if self._stepped or self._updated_by_hand:
+                    self._next_step()
+        return site
+
+    def _next_step(self) -> None:
+        self._stepped.clear()
+        self._has_gradients = self._updated_by_hand = False
+        if self._tracer.counts_steps:
+            self._tracer.next_step()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if active.tracer is self._tracer:
+            if id(optimizer) in self._stepped:
+                self._next_step()
+            with on_plain_tensors():
+                self._memory.meet_optimizer(optimizer)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if active.tracer is self._tracer:
+            self._stepped.add(id(optimizer))
+            self._follows_backward = False
+            self.check_parameters()
+
+    def _backward(self, run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if active.tracer is not self._tracer:
+            return run(roots, *args, **kwargs)
+        nodes = _graph(roots)
+        run = partial(self._run_graph, run, nodes)
+        accumulators: list[Any] = [node for node, name in nodes.items() if name.endswith("::AccumulateGrad")]
+        leaves = [each.variable for each in accumulators] if kwargs.get("accumulate_grad") else []
+        if running_node():  # a checkpoint's own backward pass, whose other leaves are only its inputs
+            self._given_gradients += [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+            return run(roots, *args, **kwargs)
+
+        self._tracer.saw_backward, self._given_gradients = True, leaves
+        with on_plain_tensors():
+            for root in tensors_in(roots):
+                self._check("the loss", Call("loss", calling_site("loss")), root, None)
+        returned = run(roots, *args, **kwargs)
+        leaves, self._given_gradients = self._given_gradients, []
+        self._has_gradients = self._follows_backward = True
+        with on_plain_tensors():
+            call = Call("gradient", calling_site("backward"))
+            for leaf in leaves:
+                self._memory.meet_leaf(leaf)
+                name = f"{leaf_name}.grad" if (leaf_name := self._memory.name(leaf)) else None
+                if name:
+                    self._memory.set_name(leaf.grad, name)
+                self._check("a gradient", call, leaf.grad, name)
+            for gradient in returned or ():
+                self._check("a gradient", call, gradient, None)
+        return returned
+
+    def _run_graph(self, run: Callable[..., Any], nodes: dict[Node, str], *args: Any, **kwargs: Any) -> Any:
+        # Node numbers and the active tracer belong to a thread, so a GPU's backward pass must run in this one too.
+        with torch.autograd.set_multithreading_enabled(False), ExitStack() as hooks:
+            for node in (node for node, name in nodes.items() if name in NODES_THAT_NOTICE):
+                for hook in hide_mode_from(node, self._after_hidden_node):
+                    hooks.enter_context(hook)
+            return run(*args, **kwargs)
+
+    def _after_hidden_node(self, results: Sequence[Any], upstream: Sequence[Any]) -> None:
+        site = self._locator.locate("")
+        with on_plain_tensors():
+            plain = [[each for each in map(unwrapped, group) if each is not None] for group in (results, upstream)]
+            self._observer.observe_whole(f"{site.gradient_of}_backward", site, *plain)
+
+    def _check(self, what: str, call: Call, tensor: torch.Tensor | None, name: str | None) -> None:
+        if not self._tracer.watches or (dense := unwrapped(tensor)) is None:
+            return
+        # Looked at afresh, since a kernel outside ATen may have written it.
+        taint = {} if is_finite(dense) else self._observer.taint_of(dense, call.site)
+        if call.op == "loss" and dense.numel() > 1:  # an output, differentiated along a given direction
+            taint = harmful(taint)
+        if not (taint and all(map(self._scaler_handles, taint.values()))):
+            self._tracer.arrive(what, call, dense, name, taint)
+
+    def _scaler_handles(self, trail: Trail) -> bool:
+        """A GradScaler overflows on purpose, skips that step and tries a lower scale."""
+        origin = trail.origin
+        return origin.is_overflow and (origin.record.scale or 0) > 1

@@ -1,0 +1,1 @@
+"""Checks a user's function or optimizer in one call."""

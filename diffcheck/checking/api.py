@@ -1,0 +1,167 @@
+"""`check` and `assert_correct`."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from diffcheck.core.protocols import Budget
+from diffcheck.errors import Exited, UsageError, exit_as_error
+from diffcheck.findings import fixture
+from diffcheck.findings.finding import Finding
+from diffcheck.findings.store import fixture_paths
+from diffcheck.search.explore import Reported, examples_by_dtype, explore
+from diffcheck.search.replay import blaming, replay_case
+from diffcheck.search.triage import quietly
+
+from . import scope
+from .limits import Limits
+from .prepare import Prepared, Request, prepare
+from .report import Report
+from .spec import Spec
+
+
+def _replay_first(prepared: Prepared, folder: Path, report: Report, reported: Reported) -> None:
+    """The folder's fixtures of this op, backend and path."""
+    (source, oracle), count = prepared.search, 0
+    for path in fixture_paths(folder) if folder.exists() else ():
+        try:
+            stored = fixture.load(path)
+            if (stored.case.op, stored.backend, stored.path) != (
+                oracle.name,
+                oracle.subject.backend,
+                oracle.subject.route.name,
+            ):
+                continue
+            with blaming(path):
+                case = source.admitted(stored.case)
+            if case is None or case.dtype not in prepared.dtypes or (stored.needs_backward and not case.upstream):
+                report.not_tested.append(f"{path}, which doesn't fit this function's limits")
+                continue
+            replayed, count = replay_case(oracle, case), count + 1
+        except UsageError as error:
+            report.problems.append(str(error))
+            continue
+        report.counts[replayed.status] += 1
+        if replayed.finding is not None and replayed.finding.excuse is None:
+            report.findings.append(replayed.finding)
+            reported.add(replayed.finding.mismatches)
+        elif replayed.finding is not None:
+            report.warn([replayed.finding])
+    if count:
+        report.notes.append(f"{count} stored cases were replayed first.")
+
+
+def _search(
+    prepared: Prepared, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
+) -> None:
+    refusals: list[str] = []
+    missed: set[str] | None = None
+    for dtype, examples in examples_by_dtype(budget.examples, prepared.dtypes).items():
+        if reported.is_enough:
+            break
+        checked = explore(prepared.search, dtype, replace(budget, examples=examples), reported, keep)
+        report.checks.append(checked)
+        report.findings += checked.findings
+        report.counts.update({str(status): count for status, count in checked.counts.items()})
+        report.problems += [f"{dtype}: {checked.inconclusive}"] if checked.inconclusive else []
+        report.notes += [note for note in sorted(checked.conventions) if note not in report.notes]
+        refusals += [f"{dtype}, which is refused: {checked.refusal}"] if checked.refusal else []
+        missed = set(checked.missed) if missed is None else missed & set(checked.missed)
+        report.warn(checked.excused.values())
+    (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
+    if missed and not report.findings:
+        report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")
+
+
+def valid_budget(examples: Any, seed: Any, timeout: Any) -> Budget:
+    if not isinstance(examples, Integral) or examples < 1 or not isinstance(seed, Integral):
+        raise UsageError(f"examples={examples!r}, seed={seed!r}: give whole numbers, and at least 1 example.")
+    if not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
+    return Budget(int(examples), int(seed))
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    try:
+        with quietly(), exit_as_error():
+            yield
+    except Exited as error:
+        raise UsageError(f"Your code ended the check: {error}. Have it return, or raise an error.") from error
+
+
+def run_check(prepared: Prepared, budget: Budget, out: str | os.PathLike[str] | None) -> Report:
+    test = scope.active[-1] if scope.active and out is None else None
+    folder = Path(out) if out is not None else test.folder if test else None
+
+    def keep(finding: Finding) -> None:
+        if test is not None:
+            test.findings.append(finding)
+        elif folder is not None:
+            finding.save(folder)
+
+    with prepared.search.oracle.subject as subject:
+        report = Report(f"{subject.callee.origin} as {prepared.search.oracle.name} on {subject.backend}")
+        reported = Reported()
+        if folder is not None:
+            _replay_first(prepared, folder, report, reported)
+        _search(prepared, budget, report, reported, keep)
+    report.not_tested[:0] = prepared.not_tested
+    report.notes += [*prepared.notes, *subject.notes]
+    return report
+
+
+def check(
+    fn: Any,
+    like: str | Spec,
+    *,
+    framework: str | None = None,
+    dtypes: Any = None,
+    examples: int = 200,
+    seed: int = 0,
+    strict: bool = False,
+    device: str | None = None,
+    path: str | None = None,
+    backward: Callable[..., Any] | None = None,
+    limits: Limits | None = None,
+    precision: str | Iterable[str] = "strict",
+    isolate: bool = False,
+    timeout: float = 10.0,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Checks `fn`'s values, gradients and side effects on hard inputs, and shrinks what fails.
+
+    like: the op of the catalogue that `fn` implements, or a `Spec`.
+    framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
+    dtypes: by default float32, bfloat16 and float16, about 3:1:1.
+    strict: failures that have an excuse, such as that the framework's own op shares them, are errors too.
+    path: how `fn` is run, such as "compile", "vmap", "forward" (mode) or "second" (derivatives).
+    backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
+    precision: "strict", "tf32", "fast-math", or a list of those.
+    isolate: run `fn` in a child process, so that a segfault, or a call longer than `timeout` seconds, is a finding.
+    out: a folder whose cases are replayed first, and into which findings are written.
+    """
+    budget = valid_budget(examples, seed, timeout)
+    settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
+    with running_user_code():
+        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, out)
+
+
+def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:
+    """`check`, raising AssertionError unless the report is ok. Its warnings are issued as a Python warning."""
+    __tracebackhide__ = True
+    report = check(fn, like, **settings)
+    if not report.ok:
+        raise AssertionError(f"\n{report}")
+    if report.warnings:
+        try:
+            warnings.warn("\n".join([repr(report), *report.warning_lines]), stacklevel=2)
+        except UserWarning as warning:  # a filter that makes warnings errors must not fail a sound kernel
+            print(warning, file=sys.stderr)
+    return report

@@ -1,0 +1,182 @@
+"""`check_optimizer`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from diffcheck.core.protocols import Budget
+from diffcheck.errors import UsageError, require_known
+from diffcheck.findings.deviation import Harm, StepDeviation, deviations_for
+from diffcheck.findings.excuses import SHARED
+from diffcheck.native.precision import Precision
+from diffcheck.optim import Optimizer, find_optimizer
+from diffcheck.optim.hyperparameters import completed, valid_value
+from diffcheck.optim.trajectory import GRADIENTS
+from diffcheck.optim.variants import varied
+from diffcheck.running.registry import require_available
+from diffcheck.running.steps import StepSubject
+from diffcheck.search.explore import Search
+from diffcheck.search.trajectories.explain import first_impression
+from diffcheck.search.trajectories.oracle import StepOracle
+from diffcheck.search.trajectories.source import TrajectorySource, space_of
+from diffcheck.strategies.trajectories import DRAWN_STATE, Space
+
+from .api import run_check, running_user_code, valid_budget
+from .factory import fit_factory, frameworks_of
+from .limits import Limits, as_list, those_that_hold
+from .prepare import Prepared, beyond, chosen_dtypes, equipped, probe
+from .report import Report
+
+_HONOURED_LIMITS = ("options", "contiguous", "in_place", "ranks")
+
+
+def _choices(optimizer: Optimizer, drawn: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+    def values(name: str, given: Any) -> list[Any]:
+        is_one = not isinstance(given, list) or (
+            isinstance(optimizer.defaults.get(name), tuple) and not isinstance((*given, 0)[0], list | tuple)
+        )
+        return [valid_value(optimizer, name, each) for each in ([given] if is_one or not given else given)]
+
+    choices = {**drawn, **{name: values(name, given) for name, given in fixed.items()}}
+    completed(optimizer, {name: each[0] for name, each in choices.items()})
+    return choices
+
+
+def _ranks(optimizer: Optimizer, limits: Limits) -> list[int]:
+    ranks = [rank for rank in optimizer.ranks if limits.ranks is None or rank in as_list(limits.ranks, str)]
+    if not {1, 2} & set(ranks):
+        valid = ", ".join(map(str, sorted(set(optimizer.ranks))))
+        raise UsageError(f"ranks is {limits.ranks!r}. Give some of {valid}, with a vector's or a matrix's among them.")
+    return ranks
+
+
+def _space(optimizer: Optimizer, subject: StepSubject, bound: Mapping[str, Any], limits: Limits) -> Space:
+    space = space_of(optimizer, subject)
+    return replace(
+        space,
+        hyperparameters=_choices(optimizer, space.hyperparameters, {**bound, **limits.options}),
+        ranks=_ranks(optimizer, limits),
+        events=[each for each in space.events if each != DRAWN_STATE],  # a state's keys are no public interface
+        contiguous=space.contiguous or limits.contiguous,
+    )
+
+
+def _left_out(source: TrajectorySource, limits: Limits) -> list[str]:
+    declared, drawn = source.optimizer.hyperparameters, source.space.hyperparameters
+    fixed = [f"{name}={drawn[name][0]!r}" for name in declared if len(drawn[name]) == 1 < len(declared[name])]
+    return those_that_hold(
+        {
+            f"other values than {', '.join(fixed)}": fixed,
+            "other layouts than contiguous": limits.contiguous,
+            "other ranks": limits.ranks is not None,
+            "whether gradients stay unchanged": limits.in_place,
+            "states that only thousands of steps reach": True,
+        }
+    )
+
+
+def _with_frameworks_convention(
+    source: TrajectorySource, oracle: StepOracle, dtype: str
+) -> tuple[TrajectorySource, StepOracle]:
+    """Holds the subject to its framework's convention if it follows that, and allows either if that is hard to tell."""
+    own = oracle.declared.conventions.get(oracle.subject.backend)
+    if own is None or not (matcher := first_impression(oracle, source.space, dtype)).matches((own.name,)):
+        return source, oracle
+    if not matcher.matches():
+        return replace(source, conventions=(own.name,)), oracle
+    either = StepDeviation(SHARED, own.name, [oracle.name], harm=Harm.CONVENTION, algorithm=own)
+    return source, replace(oracle, deviations=[*oracle.deviations, either])
+
+
+def prepare_optimizer(
+    factory: Any,
+    like: str,
+    *,
+    framework: str | None,
+    dtypes: Any,
+    device: str | None,
+    limits: Limits | None,
+    conventions: str | Iterable[str] = (),
+    precision: str | Iterable[str],
+    strict: bool,
+    timeout: float | None,
+) -> Prepared:
+    optimizer, limits = find_optimizer(like), Limits() if limits is None else limits
+    if not isinstance(limits, Limits):
+        raise UsageError(f"limits is {limits!r}. Give a diffcheck.Limits(...).")
+    for name in (each.name for each in fields(Limits) if getattr(limits, each.name) != getattr(Limits(), each.name)):
+        require_known("limit of an optimizer", name, _HONOURED_LIMITS)
+    named, chosen = tuple(as_list(conventions, str)), chosen_dtypes(dtypes, like)
+    varied(optimizer, named)
+    written = {require_known("array to overwrite", name, [GRADIENTS]) for name in as_list(limits.in_place, str)}
+    model, candidates = (
+        Precision.named(as_list(precision, str)),
+        frameworks_of(factory, framework, optimizer.hyperparameters),
+    )
+    for candidate in candidates:
+        backend = require_available(candidate, device or "cpu")
+        fitted = fit_factory(factory, candidate, optimizer.title, optimizer.hyperparameters)
+        stepped = backend.step_subject(replace(fitted.callee, in_place=optimizer.writes | written), device or "cpu")
+        source = TrajectorySource(optimizer, _space(optimizer, stepped, fitted.bound, limits), stepped.compiles, named)
+        subject = equipped(stepped, model, timeout)
+        try:
+            probe(subject, next(source.draws(chosen[0], Budget(1))).case)
+            break
+        except UsageError:  # it returned another framework's kind of optimizer
+            subject.close()
+            if candidate == candidates[-1]:
+                raise
+    known = deviations_for(StepDeviation, optimizer.name, backend.name, borrows=True)
+    oracle = StepOracle(optimizer, subject, model, strict, deviations=known, ranks=source.space.ranks)
+    if not named and not strict and subject.pending is None:
+        source, oracle = _with_frameworks_convention(source, oracle, chosen[0])
+    whose = "" if named else f", as {backend.optimizers_of}'s own is"
+    notes = (
+        [f"It was checked as {optimizer.title} with {' and '.join(source.conventions)}{whose}."]
+        if source.conventions
+        else []
+    )
+    return Prepared(Search(source, oracle), chosen, [*_left_out(source, limits), *beyond(chosen, model)], notes)
+
+
+def check_optimizer(
+    factory: Any,
+    like: str,
+    *,
+    framework: str | None = None,
+    dtypes: Any = None,
+    examples: int = 200,
+    seed: int = 0,
+    strict: bool = False,
+    device: str | None = None,
+    limits: Limits | None = None,
+    conventions: str | Iterable[str] = (),
+    precision: str | Iterable[str] = "strict",
+    isolate: bool = False,
+    timeout: float = 10.0,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Checks each step of an optimizer on hard trajectories, and shrinks what fails.
+
+    factory: builds a torch optimizer from `params`, or an optax transformation. Those of the hyperparameters of `like`
+        that it names, by torch's names, are drawn; the others must be at torch's defaults, or stated in `limits`.
+    limits: of a `Limits`, options, ranks, contiguous, and in_place="gradients".
+    conventions: where it differs on purpose, in the words of a diagnosis, such as "eps inside the root".
+    The other keywords are those of `check`.
+    """
+    budget = valid_budget(examples, seed, timeout)
+    with running_user_code():
+        prepared = prepare_optimizer(
+            factory,
+            like,
+            framework=framework,
+            dtypes=dtypes,
+            device=device,
+            limits=limits,
+            conventions=conventions,
+            precision=precision,
+            strict=strict,
+            timeout=timeout if isolate else None,
+        )
+        return run_check(prepared, budget, out)

@@ -1,0 +1,50 @@
+"""Replays one fixture. A user's function is always handed in: a fixture's own names are never imported."""
+
+from pathlib import Path
+from typing import Any
+
+from diffcheck.errors import UsageError
+from diffcheck.findings import fixture
+from diffcheck.optim import is_optimizer
+from diffcheck.running.registry import find_backend
+from diffcheck.search.calls.source import CallSource
+from diffcheck.search.replay import Replayed, blaming, replay_case, replay_own, require_runnable
+from diffcheck.search.triage import quietly
+
+from .limits import Limits
+from .optimizer import prepare_optimizer
+from .prepare import Request, prepare
+from .spec import Spec
+
+
+def replay_file(
+    stored: fixture.Fixture, path: Path, fn: Any, *, like: str | Spec | None, limits: Limits | None, **request: Any
+) -> Replayed:
+    if fn is None and stored.subject is not None:
+        raise UsageError(
+            f"{path}: found in {stored.subject!r}, which replay never imports unasked. Pass --subject MODULE:FN."
+        )
+    if fn is None:
+        return replay_own(stored, path, strict=request["strict"])
+    case, route = stored.case, find_backend(stored.backend).route(stored.path)
+    request |= {
+        "framework": stored.backend,
+        "dtypes": [case.dtype],
+        "device": stored.device,
+        "precision": stored.precision,
+    }
+    if like is None:
+        require_runnable(stored, path)
+    with quietly():
+        if is_optimizer(case.op):
+            request.pop("backward", None)
+            prepared = prepare_optimizer(fn, case.op, limits=limits or Limits(in_place=stored.in_place), **request)
+        else:
+            limits = limits or Limits(in_place=stored.in_place, forward_only=not case.upstream and route.has_upstream)
+            prepared = prepare(Request(fn, like or case.op, limits=limits, path=stored.path, **request))
+    source, oracle = prepared.search
+    with oracle.subject:
+        with blaming(path):
+            case = source.validated(case)
+        has_backward = not isinstance(source, CallSource) or source.gradients
+        return replay_case(oracle, case if has_backward or stored.needs_backward else case.with_upstream())

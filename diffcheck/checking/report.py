@@ -1,0 +1,54 @@
+"""What `check` returns."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from diffcheck.core.verdict import JUDGED, Status
+from diffcheck.findings.finding import Finding
+from diffcheck.search.check import Check
+
+
+@dataclass(repr=False)
+class Report:
+    subject: str
+    findings: list[Finding] = field(default_factory=list)  # errors only
+    warnings: list[Finding] = field(default_factory=list)  # one for each excuse that was met
+    problems: list[str] = field(default_factory=list)  # why it is no pass, although nothing was found
+    counts: Counter[str] = field(default_factory=Counter)  # cases by status
+    not_tested: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # not public: one for each dtype, for the report page
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings and not self.problems
+
+    @property
+    def cases(self) -> int:
+        """How many were judged, shrinking aside."""
+        return sum(self.counts[status] for status in JUDGED)
+
+    @property
+    def warning_lines(self) -> list[str]:
+        return [f"  warning: {each.case.dtype}: {each.title}: {each.excuse_text}" for each in self.warnings]
+
+    def warn(self, findings: Iterable[Finding]) -> None:
+        """Not public. The first finding of each excuse is kept."""
+        self.warnings += [each for each in findings if all(each.excuse != kept.excuse for kept in self.warnings)]
+
+    def __bool__(self) -> bool:  # `assert check(...)` must not always pass
+        return self.ok
+
+    def __repr__(self) -> str:
+        verdict = "ok" if self.ok else "FAILED" if self.findings else "INCONCLUSIVE"
+        counts = ", ".join(f"{self.counts[status]} {status}" for status in Status)
+        warned = f", {len(self.warnings)} warning{'s' if len(self.warnings) > 1 else ''}" if self.warnings else ""
+        return f"{self.subject}: {verdict} ({counts}){warned}"
+
+    def __str__(self) -> str:
+        lines = [*(f"{finding}\n" for finding in self.findings), repr(self)]
+        lines += [f"  no verdict: {problem}" for problem in self.problems]
+        lines += self.warning_lines
+        lines += [f"  {note}" for note in self.notes]
+        return "\n".join(lines + ([f"  not tested: {'; '.join(self.not_tested)}"] if self.not_tested else []))

@@ -1,0 +1,127 @@
+"""An op that isn't in the catalogue: a shape spec, with or without a reference."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from diffcheck.core.backend import Backend
+from diffcheck.core.case import Case, Outcome
+from diffcheck.errors import UsageError, exit_as_error, require_known
+from diffcheck.native.namespace import Tensor
+from diffcheck.ops.declaration import Op, Rule, make_domain
+from diffcheck.oracle.allowance import widen
+from diffcheck.oracle.judge import Trial
+from diffcheck.running.registry import backends, find_backend
+from diffcheck.running.subject import Callee, Subject
+from diffcheck.search.calls.generate import ordinary_case
+from diffcheck.strategies.domain import Domain, Option
+from diffcheck.strategies.formats import format_of
+
+from .growth import affordable
+from .signature import fit
+
+
+def _shadowing() -> list[str]:
+    return [name for name, each in backends().items() if each.has_shadow]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Pass it as `like`. Without a `reference`, the backward is checked against the function's own forward."""
+
+    inputs: str
+    reference: Callable[..., Any] | None = None
+    _: KW_ONLY
+    options: Mapping[str, Option] = field(default_factory=dict)  # the values of each, the default first
+    framework: str | None = None  # of the reference; by default whichever runs it
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        self.domain  # noqa: B018  # a malformed spec is reported where it is written
+        if self.framework is not None:
+            require_known("framework", self.framework, _shadowing())
+
+    @property
+    def domain(self) -> Domain:
+        return make_domain(self.inputs, self.options)
+
+
+@dataclass(frozen=True)
+class Referenced:
+    op: Op
+    notes: list[str]  # how the allowance is computed; they grow as the reference runs
+    backend: Backend
+    callee: Callee
+    not_tested: list[str]
+
+
+def _never_called(*args: Any, **options: Any) -> Rule:
+    raise AssertionError("an op that has a shadow runs that")
+
+
+def _with_output_formats(op: Op, subject: Subject, dtypes: Sequence[str]) -> Op:
+    """Where inputs have dtypes of their own, only a real call can tell the outputs'."""
+    formats = {}
+    for dtype in dtypes if op.domain.is_mixed else ():
+        if isinstance(outcome := Trial(subject, ordinary_case(op, dtype, gradients=False)).first, Outcome):
+            formats[dtype] = [format_of(each.dtype) for each in outcome.results.values() if each is not None]
+    return replace(op, output_formats=formats)
+
+
+def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
+    notes: list[str] = []
+    shadow = backend.shadow(callee, notes)
+
+    def reference(case: Case, inputs: Mapping[str, Tensor]) -> Rule:
+        @contextmanager
+        def blamed() -> Iterator[None]:
+            try:
+                with exit_as_error():
+                    yield
+            except Exception as error:
+                shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
+                raise UsageError(
+                    f"The reference {callee.origin} fails in {backend.name} on shapes {shapes}: {error!r}. "
+                    "It must take all that the spec allows; narrow the spec, or state Limits."
+                ) from error
+
+        with blamed():
+            outputs, vjp = shadow(case, inputs)
+        return outputs, vjp and blamed()(vjp)
+
+    op = Op(spec.name, domain, _never_called, shadow=reference)
+    case = ordinary_case(op, dtypes[0], gradients=False)
+    _, vjp = reference(case, {name: widen(array) for name, array in case.inputs.items()})
+    op, not_tested = affordable(replace(op, knows="outputs") if vjp is None else op)
+    op = _with_output_formats(op, backend.subject(callee, "cpu", backend.route()), dtypes)
+    return Referenced(op, notes, backend, callee, not_tested)
+
+
+def with_reference(spec: Spec, domain: Domain, preferred: str | None, dtypes: Sequence[str]) -> Referenced:
+    callee = fit(spec.reference, spec.name, spec.domain, "reference").callee
+    loaded = [each for each in map(find_backend, _shadowing()) if each.is_loaded]
+    # A framework that differentiates the reference is worth more than NumPy, which may run it too.
+    loaded.sort(key=lambda each: (each.native_on is not None, each.name != preferred))
+    errors = []
+    for backend in [find_backend(spec.framework)] if spec.framework else loaded:
+        try:
+            return _in_framework(spec, domain, callee, backend, dtypes)
+        except UsageError as error:
+            errors.append(str(error))
+    raise UsageError("\n".join(errors))
+
+
+def without_reference(spec: Spec, domain: Domain, subject: Subject, dtypes: Sequence[str]) -> Op:
+    """An op whose reference is the subject itself, and tells only the shapes of the outputs."""
+
+    def shapes(case: Case, inputs: Mapping[str, Tensor]) -> Rule:
+        try:
+            outputs = subject.run(case.with_upstream().contiguous()).results.values()
+        except Exception:  # judging the case will report it
+            return [], None
+        return [np.zeros(each.shape) for each in outputs if each is not None], None
+
+    return _with_output_formats(Op(spec.name, domain, _never_called, knows="shapes", shadow=shapes), subject, dtypes)

@@ -1,0 +1,154 @@
+"""The commands for a user's own function: `check`, `export` and `replay`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+from click.exceptions import Exit
+
+from diffcheck.errors import UsageError
+from diffcheck.running.registry import backends, path_names
+from diffcheck.suite.selection import import_user_module, imported
+
+from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, strict_option
+from .outputs import Outputs, output_options
+
+_seed = click.option("--seed", type=int, default=0, show_default=True)
+_like = click.option("--like", metavar="OP", help="The op or optimizer that it implements: a name, or MODULE:SPEC.")
+_backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
+_limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
+_own_dtypes = click.option("--dtypes", help="Separated by commas.  [default: float32,bfloat16,float16]")
+_precision = click.option("--precision", multiple=True, help="tf32 or fast-math; may be given twice.")
+_examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True)
+_isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
+
+
+def _op(like: str | None) -> Any:
+    return imported(like) if like and ":" in like else like
+
+
+@click.command("check")
+@click.argument("function", metavar="MODULE:FN")
+@_like
+@click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
+@click.option("--reference", metavar="MODULE:FN", help="The reference for --spec.  [default: finite differences]")
+@click.option("--framework", help=f"{', '.join(backends())}.  [default: the one in which it runs]")
+@_backward
+@_own_dtypes
+@click.option("--device", help="cpu or cuda.")
+@click.option("--path", help=f"How an op is run: {', '.join(path_names())}.  [default: eager; in jax, jit]")
+@_limits
+@click.option("--convention", "conventions", multiple=True, help="Where an optimizer differs on purpose, by name.")
+@_precision
+@_examples
+@_seed
+@strict_option
+@_isolate
+@click.option("--timeout", type=float, default=10.0, show_default=True, help="Seconds for one isolated call.")
+@out_option
+@output_options()
+@module_option
+def check_function(
+    function: str,
+    like: str | None,
+    spec: str | None,
+    reference: str | None,
+    conventions: tuple[str, ...],
+    out: str,
+    modules: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Check your own function, or your optimizer's factory."""
+    from diffcheck import Spec, check, check_optimizer
+    from diffcheck.optim import is_optimizer
+    from diffcheck.report.results import results_of
+
+    outputs = Outputs.taken_from(settings)
+    if (like is None) == (spec is None) or (reference and not spec):
+        raise UsageError("Give either --like OP (see `diffcheck list`), or --spec with an optional --reference.")
+    for module in modules:
+        import_user_module(module)
+    given = {"subject": function, "like": like, "limits": settings["limits"], "backward": settings["backward"]}
+    settings |= {name: imported(settings[name]) for name in ("backward", "limits")}
+    if conventions and not is_optimizer(like):
+        raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
+    if is_optimizer(like) and settings.pop("path") is not None:
+        raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
+    if is_optimizer(like) and settings.pop("backward") is None:
+        report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
+    else:
+        report = check(imported(function), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings)
+    click.echo(report)
+    flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
+    flags += [f"--module={module}" for module in modules] + (["--isolate"] if settings["isolate"] else [])
+    for finding in report.findings:
+        click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags])}")
+    if any(vars(outputs).values()):
+        outputs.write(results_of(report, settings["seed"], Path(out)))
+    raise Exit(CLEAN if report.ok else FINDINGS)
+
+
+@click.command()
+@click.argument("like", metavar="OP")
+@click.option("--out", default="diffcheck-vectors", show_default=True, type=click.Path(path_type=Path), help="Folder.")
+@_own_dtypes
+@_limits
+@_precision
+@_examples
+@_seed
+@module_option
+def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], **settings: Any) -> None:
+    """Write test vectors for OP, a name or MODULE:SPEC, as safetensors files."""
+    from diffcheck.checking.export import export_vectors
+
+    for module in modules:
+        import_user_module(module)
+    click.echo(f"Wrote {len(export_vectors(_op(like), out, limits=imported(limits), **settings))} files to {out}.")
+
+
+@click.command()
+@click.argument("places", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--subject", metavar="MODULE:FN", help="Your function, for fixtures that were found in it.")
+@_backward
+@_like
+@click.option("--spec", help="As for check.")
+@click.option("--reference", metavar="MODULE:FN", help="As for check.")
+@_limits
+@_isolate
+@strict_option
+@module_option
+def replay(
+    places: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None
+) -> None:
+    """Run fixtures again: files, or folders of them."""
+    from diffcheck import Spec
+    from diffcheck.checking.replay import replay_file
+    from diffcheck.core.verdict import Status
+    from diffcheck.findings import fixture
+    from diffcheck.findings.store import fixture_paths
+
+    for module in modules:
+        import_user_module(module)
+    function = imported(named["subject"])
+    like = Spec(named["spec"], imported(named["reference"])) if named["spec"] else _op(named["like"])
+    settings = {name: imported(named[name]) for name in ("backward", "limits")}
+    files = [file for path in places for file in fixture_paths(path)]
+    if not files:
+        raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, places))}. Check the path.")
+    status = CLEAN
+    for file in files:
+        try:
+            stored = fixture.load(file)
+            replayed = replay_file(
+                stored, file, function, like=like, strict=strict, timeout=10.0 if isolate else None, **settings
+            )
+        except UsageError as error:
+            click.echo(f"Error: {error}", err=True)
+            status = WRONG_USAGE
+            continue
+        click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
+        if reason := replayed.why_no_verdict(stored):
+            click.echo(f"  no verdict: {reason}")
+        status = max(status, FINDINGS if reason or replayed.status is Status.FAILED else CLEAN)
+    raise Exit(status)

@@ -1,0 +1,89 @@
+"""The two halves of a search. A source makes cases, and an oracle judges what a backend's subject makes of them."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from .case import Case
+from .verdict import Assessment, Key
+
+if TYPE_CHECKING:
+    from diffcheck.findings.finding import Finding
+    from diffcheck.running.subject import Subject
+    from diffcheck.search.probe import Probe
+
+
+@dataclass(frozen=True)
+class Budget:
+    examples: int
+    seed: int = 0
+    signatures: int | None = None  # that a compiling subject may be asked for; None means one for every trigger
+    start: int = 0  # triggers of the plan to pass over
+
+
+@dataclass(frozen=True)
+class Draw:
+    case: Case
+    triggers: tuple[str, ...]  # the classes of case that it aims at
+    reseeded: Callable[[int], Case] | None = None  # for ordinary values: the same recipe with another seed
+    shrink_recipe: Callable[["Probe"], None] | None = None  # a first, coarse way to a smaller failure
+    listener: Callable[[Assessment], None] | None = None  # for a source that steers by verdicts
+
+
+class Source(Protocol):
+    """Draws and shrinks cases: the calls of an op, or the trajectories of an optimizer."""
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        """Without end."""
+
+    def essential_triggers(self, dtype: str) -> set[str]: ...
+
+    def cost(self, case: Case) -> float:
+        """Of judging it, in judgements of a small case."""
+
+    def simplify(self, probe: "Probe") -> None:
+        """Offers the probe simpler cases than the failing one that it holds."""
+
+    def conditions(self, probe: "Probe") -> Iterator[str]:
+        """What the probe's minimal failure depends on, in words."""
+
+    def validated(self, case: Case) -> Case:
+        """A stored case, completed. Raises ValueError if it is no valid call."""
+
+    def admitted(self, case: Case) -> Case | None:
+        """Likewise, but None if it lies outside the user's limits."""
+
+
+class Pool(Protocol):
+    """The evidence of all the cases of one check."""
+
+    def add(self, draw: Draw, assessment: Assessment, reported: Collection[Key]) -> Assessment:
+        """Returns a failure where many cases together show one. That is shrunk like any other."""
+
+    def gap(self, budget: Budget) -> str:
+        """Why the cases so far don't make a pass, if they don't."""
+
+
+class Oracle(Protocol):
+    """Runs a subject, and holds it to the truth."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def subject(self) -> "Subject": ...
+
+    @property
+    def dtypes(self) -> Collection[str]:
+        """That the subject takes."""
+
+    def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
+        """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
+
+    def pool(self) -> Pool: ...
+
+    def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:
+        """Which other algorithm or arithmetic would give the subject's wrong results, in words."""
+
+    def write_up(self, assessment: Assessment, excuse: str | None = None) -> "Finding":
+        """The finding for an assessment's errors or, given an excuse, for what that excuses."""

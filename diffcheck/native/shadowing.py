@@ -1,0 +1,45 @@
+"""What the frameworks' shadow executors share.
+
+Each runs a user's reference step by step in float64, and knows the dtype that every value really has. A sound kernel
+may skip the reference's casts, or compute in its inputs' own dtype throughout. So the truth keeps every digit, and a
+sample rounds each step in the coarser of two formats: the result's real one, and its floor.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from diffcheck.core.case import Case
+from diffcheck.strategies.formats import Array, Format, coarsest
+
+from .namespace import Tensor
+from .rounding import Rounder
+from .simulator import opaque
+
+# The coarsest format among the case's values that a value derives from. A constant has none.
+Floor: TypeAlias = Format | None
+
+
+def floor_of(floors: Iterable[Floor]) -> Floor:
+    known = {each for each in floors if each is not None and each.is_computed}
+    return coarsest(*sorted(known, key=lambda each: each.name)) if len(known) > 1 else next(iter(known), None)
+
+
+def step_format(case: Case, floor: Floor, real: Format) -> Format:
+    return coarsest(floor or case.format, real)
+
+
+def is_quantised(real: Format) -> bool:
+    """A cast to 8 bits is part of a reference's meaning, so the truth is rounded too."""
+    return bool(real.roundoff) and not real.is_computed
+
+
+def unknown_step(rounder: Rounder, name: str, exact: Array, operands: Sequence[Array], notes: list[str]) -> Tensor:
+    """A step that is neither elementwise nor a sum. One that only moves its operands' elements is exact."""
+    if np.isin(exact, np.concatenate([[0.0], *(each.ravel() for each in operands)])).all(where=np.isfinite(exact)):
+        return exact
+    note = f"The steps of {name} are hidden, so its error is taken relative to its largest element."
+    if note not in notes:
+        notes.append(note)
+    return opaque(rounder, exact, max((max(each.shape, default=1) for each in operands), default=1))

@@ -1,1 +1,0 @@
-"""Checking a user's own op in one call."""

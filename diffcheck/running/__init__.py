@@ -1,0 +1,1 @@
+"""What all backends share in running a case. Nothing here knows a framework."""

@@ -1,0 +1,35 @@
+"""The two ways in which a GPU fails that outlast the call: it is full, or its context is lost."""
+
+import re
+from dataclasses import dataclass
+
+from diffcheck.core.case import Case
+
+# In the words of torch, of XLA and the driver, and of CuPy and the runtime.
+_FULL = re.compile("OutOfMemoryError|out of memory|RESOURCE_EXHAUSTED|STATUS_ALLOC_FAILED|ERROR_OUT_OF_MEMORY")
+_STICKY = re.compile(
+    "device-side assert|illegal memory access|misaligned address|illegal instruction|unspecified launch failure"
+    "|CUDA_ERROR_(ASSERT|ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|LAUNCH_FAILED)"
+)
+
+
+@dataclass
+class _Context:
+    is_lost: bool = False  # every later CUDA call of this process fails
+
+
+context = _Context()
+
+
+class ContextLost(Exception):
+    def __init__(self, case: Case, error: Exception) -> None:
+        super().__init__(str(error))
+        self.case, self.error = case, error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _FULL.search(f"{type(error).__name__}: {error}") is not None
+
+
+def loses_the_context(message: str) -> bool:
+    return _STICKY.search(message) is not None

@@ -1,0 +1,176 @@
+"""A function under test, and what all backends share in running one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from diffcheck.core.case import Case, Outcome, Unsupported, Value
+from diffcheck.core.route import EAGER, Route
+from diffcheck.core.slot import Role, Slot
+from diffcheck.errors import UsageError, exit_as_error
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
+
+from .gpu_errors import ContextLost, context, loses_the_context
+
+CHANGED = "was changed"
+OUT_OF_BOUNDS = "had memory round it overwritten"
+
+Passes: TypeAlias = tuple[Sequence[Any], Sequence[Any] | None]  # the outputs, and the gradients if there are any
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A function, and how it wants to be called: arrays by position, then the options that it takes by keyword."""
+
+    function: Callable[..., Any]
+    origin: str | None = None  # "module:name" or a description for a user's function; None for the backend's own op
+    options: tuple[str, ...] | None = None  # None means all
+    in_place: frozenset[str] = frozenset()  # arrays that it may overwrite
+    backward: Callable[..., Any] | None = None  # for NumPy and CuPy: (upstream..., arrays..., **options) -> gradients
+    positional_options: bool = False  # for an autograd.Function's apply, which takes no keywords
+    takes_params: bool = True  # for an optimizer's factory; optax's has no need of them
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Passes on those of `options` that the function takes."""
+        taken = self.taken(options)
+        return self.function(*args, *taken.values()) if self.positional_options else self.function(*args, **taken)
+
+    def taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options) if self.options is None else {name: options[name] for name in self.options}
+
+    def on(self, case: Case, inputs: Mapping[str, Any]) -> Any:
+        """One that works in place and returns nothing has the arrays that it wrote as its outputs."""
+        result = self(*case.arguments(inputs), **case.options)
+        written = tuple(array for name, array in inputs.items() if name in self.in_place)
+        return written if result is None and written else result
+
+    def may_write(self, slot: Slot) -> bool:
+        return (slot.name or slot.role) in self.in_place  # "upstream" means them all
+
+    def placed(self, slot: Slot, value: Value) -> Placed:
+        """What may be written to can't share its elements."""
+        is_written = value.is_state or self.may_write(slot)
+        return place(value.array, CONTIGUOUS if value.layout == BROADCAST and is_written else value.layout)
+
+
+class Buffers:
+    """A case's arrays in their layouts, with what it takes to notice writes to them."""
+
+    def __init__(self, case: Case, callee: Callee) -> None:
+        self._case, self._callee = case, callee
+        self.placed = {slot: callee.placed(slot, value) for slot, value in case.values.items()}
+        self._before = {slot: placed.buffer.tobytes() for slot, placed in self.placed.items()}
+
+    def side_effects(self) -> dict[Slot, str]:
+        effects = {}
+        for slot, placed in self.placed.items():
+            if placed.buffer.tobytes() == self._before[slot]:
+                continue
+            placed.view[...] = self._case.values[slot].array
+            if placed.buffer.tobytes() != self._before[slot]:
+                effects[slot] = OUT_OF_BOUNDS
+            elif not (self._callee.may_write(slot) or self._case.values[slot].is_state):
+                effects[slot] = CHANGED
+        return effects
+
+
+@dataclass(eq=False)
+class Subject(ABC):
+    callee: Callee
+    device: str = "cpu"
+    route: Route = EAGER
+    notes: list[str] = field(default_factory=list)  # what had to be done differently, for the report
+    tf32: bool = False  # whether the framework's float32 matmuls may use it on a GPU
+    pending: ContextLost | None = None  # met before the search began, which raises it again
+
+    backend: ClassVar[str]
+    refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
+    survives_a_fork: ClassVar[bool] = True
+
+    @property
+    def is_users(self) -> bool:
+        return self.callee.origin is not None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether a new shape is expensive."""
+        return self.route.is_compiled
+
+    @property
+    def has_layouts(self) -> bool:
+        # To a compiler each layout is another signature, and a dual tensor can't have stride 0.
+        return not self.compiles and self.route.derivative != "forward"
+
+    @property
+    def _shares_the_gpu_context(self) -> bool:
+        return self.device != "cpu"
+
+    def run(self, case: Case, *, interleaved: bool = False) -> Outcome:
+        """With `interleaved`, another forward call comes between this one and its backward, as in a deeper model."""
+        if (pending := self.pending) is not None:
+            self.pending = None
+            raise pending
+        if self._shares_the_gpu_context and context.is_lost:
+            raise UsageError("An earlier kernel destroyed this process's GPU context. Run this in another process.")
+        try:
+            with exit_as_error():
+                return self._run(case, interleaved)
+        except Exception as error:
+            if self._shares_the_gpu_context and loses_the_context(str(error)):
+                context.is_lost = True
+                raise ContextLost(case, error) from error
+            if not self.is_users and any(refusal in str(error) for refusal in self.refusals):
+                raise Unsupported(str(error).splitlines()[0]) from error
+            raise
+
+    @abstractmethod
+    def _run(self, case: Case, interleaved: bool) -> Outcome: ...
+
+    def close(self) -> None:  # noqa: B027  # most subjects hold nothing
+        """Releases what running took. The subject can still be run again."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def decoy(case: Case) -> dict[str, Array]:
+    """Other valid inputs of the same shapes."""
+    return {name: np.array(np.flip(array), order="C") for name, array in case.inputs.items()}
+
+
+def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:
+    """Whether the backward pass can run. If not, the outputs' shapes are the finding."""
+    return bool(case.upstream) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
+
+
+def split(case: Case, arrays: Iterable[Any]) -> tuple[dict[str, Any], list[Any]]:
+    """An array for each of a case's values, as the inputs and the upstream gradients."""
+    listed = list(arrays)
+    return dict(zip(case.inputs, listed, strict=False)), listed[len(case.inputs) :]
+
+
+def by_slot(case: Case, *passes: Passes) -> dict[Slot, Any]:
+    """`passes` holds the outputs and gradients and, on the routes that take tangents, then theirs."""
+    results: dict[Slot, Any] = {}
+    for is_tangent, (outputs, gradients) in enumerate(passes):
+        found = dict(zip(Slot.numbered(Role.OUTPUT, len(outputs)), outputs, strict=True))
+        if gradients is not None:
+            found |= zip(map(Slot.gradient, case.differentiable), gradients, strict=True)
+        results |= {slot.tangent if is_tangent else slot: each for slot, each in found.items()}
+    return results
+
+
+def read_all(results: Mapping[Slot, Any], read: Callable[[Any], Array]) -> dict[Slot, Array | None]:
+    return {slot: None if each is None else read(each) for slot, each in results.items()}
+
+
+def note_once(notes: list[str], text: str) -> None:
+    if text not in notes:
+        notes.append(text)

@@ -1,0 +1,153 @@
+"""Judges a call of an op, and tells new failures from those that have an excuse."""
+
+import gc
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict
+from diffcheck.findings.deviation import Deviation, deviations_for, is_numeric
+from diffcheck.findings.finding import Finding
+from diffcheck.native.precision import Precision
+from diffcheck.native.processors import HOST, Processor
+from diffcheck.ops.declaration import CATALOGUE, Op
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
+from diffcheck.oracle.blocks import Blocks, is_large
+from diffcheck.oracle.blockwise import Blockwise
+from diffcheck.oracle.expectation import Expectation
+from diffcheck.oracle.judge import Returned, Trial, summary
+from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
+from diffcheck.oracle.tangents import TangentExpectation
+from diffcheck.running.gpu_errors import context
+from diffcheck.running.registry import find_backend, installed_backends, native_backend, own_subject, why_unavailable
+from diffcheck.running.subject import Subject
+from diffcheck.search.triage import Triage, wants_more_samples
+
+from .excuses import Excuses, Grounds
+from .explain import Explanation
+from .user_reference import in_expected_dtype, unjudged_hazards
+
+Referenced: TypeAlias = Expectation | Blockwise
+
+
+@dataclass(frozen=True)
+class CallOracle(Triage[Op]):
+    deviations: Sequence[Deviation] = ()
+    baseline: Subject | None = None  # beside a user's function: the framework's own op, or their reference
+
+    @property
+    def _has_own_reference(self) -> bool:
+        """Whether the op is a user's `Spec`, and the baseline its reference."""
+        return self.declared.shadow is not None and self.baseline is not None
+
+    def _processor(self, op: Op) -> Processor:
+        """For a large case. The catalogue's references are those known to run on CuPy."""
+        is_portable = op.name in CATALOGUE and op.reference is CATALOGUE[op.name].reference
+        has_gpu = (
+            self.subject.device == "cuda"
+            and not context.is_lost
+            and why_unavailable(native_backend("cuda"), "cuda") is None
+        )
+        return find_backend(native_backend("cuda")).processor() if is_portable and has_gpu else HOST
+
+    def expectation_of(self, op: Op, precision: Precision, case: Case) -> Referenced:
+        """What this op, soundly implemented, gives on the subject's path."""
+        if self.subject.route.has_tangents:
+            return TangentExpectation(op, case, precision, QUICK_SAMPLES)
+        if not is_large(op, case):
+            return Expectation(op, case, precision, QUICK_SAMPLES)
+        gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
+        processor = self._processor(op)
+        kind = Blockwise if op.rows and len(Blocks(op, case, processor)) > 1 else Expectation
+        return kind(op, case, precision, QUICK_SAMPLES, processor)
+
+    def _expectation(self, case: Case) -> Referenced | Consistency:
+        subject = self.subject
+        if self.declared.knows != "gradients":
+            kind = ForwardExpectation if self.declared.knows == "outputs" else Consistency
+            return kind(self.declared, case, subject, self.precision)
+        is_the_reference = subject.backend == native_backend("cpu") and not subject.is_users and case.dtype == "float64"
+        if is_the_reference:
+            return AnchoredExpectation(self.declared, case, self.precision, QUICK_SAMPLES)
+        return self.expectation_of(self.declared, self.precision, case)
+
+    def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
+        if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
+            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
+        expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
+        grounds = Grounds(
+            self.declared, self.subject, self.precision, self.deviations, self.baseline, self._has_own_reference
+        )
+        excuses = Excuses(grounds, case)
+        if isinstance(expectation, Referenced) and not self.strict:
+            expectation.excuser = excuses.of_elements
+        verdict = self._judged(trial, expectation, excuses)
+        if wants_more_samples(verdict, reported) and not quick and isinstance(expectation, Referenced):
+            expectation.samples = excuses.samples = FULL_SAMPLES
+            verdict = self._judged(trial, expectation, excuses)
+        if self._has_own_reference and isinstance(expectation, Expectation) and isinstance(trial.first, Outcome):
+            truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
+            verdict.excused += unjudged_hazards(self.declared, truth, trial.first, case, lambda: excuses.theirs)
+        return Assessment(case, verdict)
+
+    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
+        if isinstance(trial.first, Exception):
+            if isinstance(excuses.theirs, Unsupported):
+                return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
+            if _rightly_calls_it_singular(trial.first, expectation):
+                return Verdict(Status.UNDECIDED)
+
+        def compare(results: Returned) -> Verdict:
+            if self._has_own_reference:
+                results = in_expected_dtype(self.declared, results, expectation.case, lambda: excuses.theirs)
+            return expectation.compare(results)
+
+        verdict = trial.judge(compare)
+        if not self.strict:
+            verdict.excuse(lambda each: None if is_numeric(each) else excuses.of_failure(each, trial.first))
+        if self._has_own_reference and isinstance(trial.first, Exception) and verdict.status is Status.KNOWN:
+            verdict.status, verdict.reason = Status.UNSUPPORTED, f"the reference raises {summary(trial.first)}"
+        return verdict
+
+    def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:
+        explanation = Explanation(self, shrunk, first_found)
+        return itertools.chain(explanation.results(), explanation.matches())
+
+    def write_up(self, assessment: Assessment, excuse: str | None = None) -> Finding:
+        """With the other backends' values beside a wrong one."""
+        finding = super().write_up(assessment, excuse)
+        case, mismatch = finding.case, finding.mismatches[0]
+        is_compared = excuse is None and mismatch.kind in (Kind.VALUE, Kind.INVARIANT)
+        if not is_compared or self._has_own_reference or is_large(self.declared, case):
+            return finding
+        return replace(finding, peers=dict(self._peer_values(case, mismatch)))
+
+    def _peers(self) -> Iterator[Subject | None]:
+        subject = self.subject
+        # Importing a second framework would cost a user more than the whole check.
+        names = [subject.backend, native_backend("cpu")] if subject.is_users else installed_backends(subject.device)
+        for backend in map(find_backend, dict.fromkeys(names)):
+            route = next((each for each in backend.routes if each.derivative == subject.route.derivative), None)
+            if route is not None and (subject.is_users or (backend.name, route) != (subject.backend, subject.route)):
+                yield own_subject(self.declared, backend.name, backend.native_on or subject.device, route.name)
+
+    def _peer_values(self, case: Case, mismatch: Mismatch) -> Iterator[tuple[str, float]]:
+        for peer in filter(None, self._peers()):
+            is_fatal = any(each.could_kill(peer, case) for each in deviations_for(Deviation, self.name, peer.backend))
+            if not is_fatal and isinstance(outcome := Trial(peer, case).first, Outcome):
+                results = {slot: widen(each) for slot, each in outcome.results.items() if each is not None}
+                if (values := (results | self.declared.totals(results, case.options)).get(mismatch.slot)) is not None:
+                    yield peer.backend, float(values[mismatch.index])
+
+
+def _rightly_calls_it_singular(error: Exception, expectation: Referenced | Consistency) -> bool:
+    if "LinAlgError" not in type(error).__name__ or not isinstance(expectation, Expectation):
+        return False
+    if not (allowance := expectation.allowance).truth:  # tangents have none at extreme scales
+        return True
+    allowance.complete()
+    return not all(np.isfinite(bounds + allowance.truth[slot]).all() for slot, bounds in allowance.bounds.items())

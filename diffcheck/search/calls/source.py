@@ -1,0 +1,97 @@
+"""Draws and shrinks the calls of an op: one of the catalogue, or a user's `Spec`."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from hypothesis import strategies as st
+
+from diffcheck.core.case import Case
+from diffcheck.core.protocols import Budget, Draw
+from diffcheck.ops.declaration import Op
+from diffcheck.running.subject import Subject
+from diffcheck.search import dealer
+from diffcheck.search.probe import OutOfBudget, Probe
+from diffcheck.strategies.choices import pick
+from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.recipes import Recipe, draw_recipe
+from diffcheck.strategies.signatures import draw_signature
+from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers
+from diffcheck.strategies.values import ORDINARY
+
+from .conditions import Conditions
+from .generate import Dealt, Sharing, build_case, recipes
+from .simplify import CallSimplifier
+from .stored import admits, validated
+
+
+@dataclass
+class CallSource:
+    op: Op
+    subject: Subject
+    gradients: bool = True
+
+    def _case(self, recipe: Recipe, seed: int | None = None) -> Case:
+        recipe = recipe if seed is None else replace(recipe, seed=seed)
+        gradients = self.gradients and self.subject.route.has_upstream
+        return build_case(self.op, recipe, gradients=gradients, layouts=self.subject.has_layouts)
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        op, sharing = self.op, None
+        if self.subject.compiles:
+            small = (2 + len(op.domain.options)) * (1 + budget.examples // 100)
+            small = small if budget.signatures is None else (budget.signatures + 1) // 2
+            others = None if budget.signatures is None else budget.signatures - small
+            sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
+        for dealt in recipes(
+            op.domain, FORMATS[dtype], f"{budget.seed} {op.name} {dtype}", budget.examples, sharing, budget.start
+        ):
+            trigger = dealt.recipe.trigger
+            is_ordinary = trigger.values.trigger == ORDINARY.trigger and trigger.mask is None
+            reseeded = partial(self._case, dealt.recipe) if is_ordinary else None
+            yield Draw(self._case(dealt.recipe), trigger.names, reseeded, partial(self._shrink_recipe, dealt))
+
+    def _shrink_recipe(self, dealt: Dealt, probe: Probe) -> None:
+        """By Hypothesis, from the choices that made it."""
+        original, first, hardest = dealt.recipe, probe.case, dealt.recipe.trigger
+        triggers = (Trigger(), replace(hardest, extent=Extent()), Trigger(hardest.extent), hardest)
+
+        def build(draw: st.DrawFn) -> Recipe:
+            trigger = pick(draw, triggers)
+            signature = draw_signature(draw, original.domain, trigger.extent)
+            return draw_recipe(draw, original.domain, original.fmt, signature, trigger, original.seed)
+
+        def fails(recipe: Recipe) -> bool | None:
+            candidate = replace(self._case(recipe), tight=first.tight)
+            try:
+                if candidate.size <= probe.case.size:
+                    return probe.accept(candidate)
+                return candidate.size <= first.size and probe.fails(candidate) is not None
+            except OutOfBudget:
+                return None
+
+        dealer.shrink(build, (len(triggers) - 1, *dealt.choices), fails)
+
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return {name for each in essential_triggers(self.op.domain, FORMATS[dtype]) for name in each.names}
+
+    def cost(self, case: Case) -> float:
+        return 1
+
+    def simplify(self, probe: Probe) -> None:
+        CallSimplifier(self.op, probe).run()
+
+    def conditions(self, probe: Probe) -> Iterator[str]:
+        tried = Conditions(self.op, probe)
+        return itertools.chain(tried.options(), tried.sizes(), tried.values())
+
+    def validated(self, case: Case) -> Case:
+        return validated(self.op, case)
+
+    def admitted(self, case: Case) -> Case | None:
+        if list(case.inputs) != [each.name for each in self.op.domain.inputs]:
+            return None
+        if not admits(self.op.domain, case := self.validated(case)):
+            return None
+        return case if self.gradients else case.with_upstream()

@@ -1,0 +1,1 @@
+"""The source and the oracle for the trajectories of an optimizer."""

@@ -1,0 +1,112 @@
+"""Judges a trajectory, and tells new failures from known deviations."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from diffcheck.core.case import Case
+from diffcheck.core.verdict import Assessment, Key, Mismatch, Status, Verdict
+from diffcheck.findings.deviation import StepDeviation
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.trajectory import Trajectory, with_steps
+from diffcheck.optim.variants import varied
+from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.comparison import Comparison
+from diffcheck.oracle.expectation import Expectation
+from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch, Steps
+from diffcheck.running.registry import own_step_subject
+from diffcheck.running.steps import A_GRADIENT
+from diffcheck.search.excuses import Covered, FaultModel, dies_alike, explained_by, left_in_doubt_by
+from diffcheck.search.triage import Triage, wants_more_samples
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.trajectories import LONG_RUN
+
+from .explain import matching_variants
+
+
+@dataclass(frozen=True)
+class StepOracle(Triage[Optimizer]):
+    deviations: Sequence[StepDeviation] = ()
+    ranks: Sequence[int] = (1, 2)  # of the parameters that the subject takes
+
+    def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
+        judging = _Judging(self, case, Trial(self.subject, case, self._repeats))
+        run = Trajectory.of(case)
+        is_long = run.steps > LONG_RUN  # its samples are dear
+        assessment = judging.assess(GLANCE_SAMPLES // 2 if is_long and not quick else GLANCE_SAMPLES)
+        if is_long and isinstance(first := next(iter(assessment.errors), None), StepMismatch):
+            if quick:
+                return assessment
+            if (end := first.first_step * 5 // 4 + 2) < run.steps // 2:
+                shorter = self.assess(with_steps(run, range(end)).case, reported=reported)
+                if shorter.errors:
+                    return shorter
+        for samples in (QUICK_SAMPLES,) if quick else (QUICK_SAMPLES, FULL_SAMPLES):
+            if wants_more_samples(assessment.verdict, reported):
+                assessment = judging.assess(samples)
+        return assessment
+
+    def assess_trial(self, case: Case, trial: Trial) -> Assessment:
+        """What the subject made of one case, as if it had been given another."""
+        return _Judging(self, case, trial).assess(QUICK_SAMPLES)
+
+    def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:
+        yield from matching_variants(self, shrunk, first_found)
+        if self.subject.is_users and shrunk.errors[0].slot == A_GRADIENT:
+            yield 'if it is meant to overwrite gradients, say so with limits=Limits(in_place="gradients")'
+
+
+class _Judging:
+    """One trial against the reference and the deviations' models. Samples are kept from one round to the next."""
+
+    def __init__(self, oracle: StepOracle, case: Case, trial: Trial) -> None:
+        self._oracle, self._case, self._trial, self._run = oracle, case, trial, Trajectory.of(case)
+        self._sound = Model(varied(oracle.declared, self._run.conventions), oracle.precision)
+        self._deviations = [each for each in oracle.deviations if not oracle.strict and each.applies(self._run)]
+        self._is_users, self._samples = oracle.subject.is_users, 0
+        self._expectations = {
+            tight: StepExpectation(self._sound, replace(self._run, tight=tight), 0) for tight in (False, True)
+        }
+
+    def _judged(self, *, tight: bool) -> Verdict:
+        expectation = self._expectations[tight]
+        expectation.samples, expectation.excuser = self._samples, self._of_elements
+        verdict = self._trial.judge(expectation.compare)
+        verdict.excuse(self._of_failure)
+        return verdict
+
+    def assess(self, samples: int) -> Assessment:
+        self._samples = samples
+        verdict = self._judged(tight=self._run.tight)
+        is_in_doubt = verdict.status is Status.UNDECIDED and verdict.has_doubts and samples >= QUICK_SAMPLES
+        # A mild deviation would leave case after case undecided, and go unreported.
+        if is_in_doubt and self._deviations and (closer := self._judged(tight=True)).status is Status.KNOWN:
+            verdict = closer
+        return Assessment(self._case, verdict)
+
+    def _of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
+        """By each deviation's model, then by all together."""
+        modelled = [each for each in self._deviations if each.excuses is None]
+        groups = [[each] for each in modelled] + ([modelled] if len(modelled) > 1 else [])
+        groups += [
+            [replace(each, algorithm=each.guarded or each.algorithm) for each in group]
+            for group in groups
+            if any(each.guarded for each in group)
+        ]
+        with_updates, models = len(expectation.truth) > len(self._run.tracks), []
+        for number, group in enumerate(groups):
+            model = reduce(lambda model, deviation: deviation.model(model), group, self._sound)
+            models.append(FaultModel(group[0].name, number, Steps(model, self._run, with_updates), model.precision))
+        yield from explained_by(models, expectation, comparison, failing, self._samples)
+        if not self._is_users:
+            yield from left_in_doubt_by(models, expectation, comparison, self._samples)
+
+    def _of_failure(self, mismatch: Mismatch) -> str | None:
+        known = next((each.name for each in self._deviations if each.excuses and each.excuses(mismatch)), None)
+        if known is None or not self._is_users:
+            return known
+        ours, subject = self._trial.first, self._oracle.subject
+        baseline = own_step_subject(self._oracle.declared, subject.backend, subject.device)
+        is_shared = isinstance(ours, Exception) and baseline and dies_alike(ours, Trial(baseline, self._case).first)
+        return known if is_shared else None

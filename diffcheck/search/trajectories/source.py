@@ -1,0 +1,109 @@
+"""Draws and shrinks the trajectories of an optimizer."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from diffcheck.core.case import Case
+from diffcheck.core.protocols import Budget, Draw
+from diffcheck.errors import require_known
+from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.hyperparameters import completed, conflict
+from diffcheck.optim.trajectory import Trajectory, state_shapes
+from diffcheck.optim.variants import varied
+from diffcheck.running.steps import StepSubject
+from diffcheck.search.probe import Probe
+from diffcheck.strategies.formats import FORMATS, Format
+from diffcheck.strategies.layouts import BROADCAST
+from diffcheck.strategies.streams import ORDINARY_STREAM
+from diffcheck.strategies.trajectories import GROUPS, LONG_RUN, NEW_RATE, Space, StepRecipe, essential_step_triggers
+
+from .conditions import Conditions
+from .generate import build_trajectory, step_recipes
+from .simplify import TrajectorySimplifier
+
+MAX_STEPS = 100_000  # in a stored trajectory
+_STEPS_PER_JUDGEMENT = 16
+
+
+@dataclass(frozen=True)
+class TrajectorySource:
+    optimizer: Optimizer
+    space: Space
+    shares_signatures: bool = False  # for a subject that compiles each one
+    conventions: tuple[str, ...] = ()
+
+    def _case(self, fmt: Format, recipe: StepRecipe, seed: int) -> Case:
+        return build_trajectory(self.optimizer, fmt, replace(recipe, seed=seed), self.conventions).case
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        fmt, seed = FORMATS[dtype], f"{budget.seed} {self.optimizer.name} {dtype}"
+        for recipe in step_recipes(self.space, fmt, seed, shares=self.shares_signatures, signatures=budget.signatures):
+            is_ordinary = recipe.trigger.stream is ORDINARY_STREAM and (recipe.trigger.steps or 0) <= LONG_RUN
+            reseeded = partial(self._case, fmt, recipe)
+            yield Draw(reseeded(recipe.seed), recipe.trigger.names, reseeded if is_ordinary else None)
+
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return {name for each in essential_step_triggers(self.space, FORMATS[dtype]) for name in each.names}
+
+    def cost(self, case: Case) -> float:
+        return 1.5 * (1 + Trajectory.of(case).steps // _STEPS_PER_JUDGEMENT)
+
+    def simplify(self, probe: Probe) -> None:
+        TrajectorySimplifier(self.optimizer, self.space, probe).run()
+
+    def conditions(self, probe: Probe) -> Iterator[str]:
+        tried = Conditions(self.optimizer, self.space, probe)
+        return itertools.chain(tried.course(), tried.hyperparameters(), tried.tensors())
+
+    def validated(self, case: Case) -> Case:
+        """Hyperparameters that it lacks take their defaults."""
+        try:
+            run = Trajectory.of(case)
+        except KeyError as error:
+            raise ValueError(f"a tensor has no {error.args[0]}") from None
+        run = replace(run, hyperparameters=completed(self.optimizer, run.hyperparameters))
+        _validate(self.optimizer, self.space, run)
+        return run.case
+
+    def admitted(self, case: Case) -> Case | None:
+        case = self.validated(replace(case, options={k: v for k, v in case.options.items() if k != "path"}))
+        run, space = Trajectory.of(case), self.space
+        fits = all(value in space.hyperparameters[name] for name, value in run.hyperparameters.items())
+        fits &= all(track.param.ndim in space.ranks for track in run.tracks)
+        if not fits or run.steps_before or (space.contiguous and case.layouts):
+            return None
+        return replace(run, conventions=self.conventions).case
+
+
+def _validate(optimizer: Optimizer, space: Space, run: Trajectory) -> None:
+    if not run.tracks or not 0 < run.steps <= MAX_STEPS:
+        raise ValueError(f"it must have a parameter, and 1 to {MAX_STEPS:,} steps")
+    counts = (run.steps_before, run.restore_before, run.halve_lr_before)
+    if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
+        raise ValueError("steps are counted in whole numbers from 0 up")
+    if run.path not in space.paths:
+        require_known("path", str(run.path), map(str, space.paths))
+    for track in run.tracks:
+        shape, floats = track.param.shape, (track.param, track.gradients, *track.state.values())
+        if any(array.dtype.name != run.dtype for array in floats) or track.missing.dtype != bool:
+            raise ValueError(f"its arrays must be {run.dtype}, and those named missing bool")
+        if (track.gradients.shape, track.missing.shape) != ((run.steps, *shape), (run.steps,)):
+            raise ValueError(f"a parameter of shape {list(shape)} must have gradients of shape {[run.steps, *shape]}")
+        if track.layout == BROADCAST or (len(optimizer.ranks) == 1 and len(shape) not in optimizer.ranks):
+            raise ValueError(f"{optimizer.name} takes no parameter of that layout or rank")
+        wanted = state_shapes(varied(optimizer, run.conventions), run, shape)
+        if {name: array.shape for name, array in track.state.items()} != wanted:
+            raise ValueError(f"a parameter of shape {list(shape)} must have the state {wanted}")
+
+
+def space_of(optimizer: Optimizer, subject: StepSubject) -> Space:
+    """Hyperparameters that the subject doesn't name stay at their defaults."""
+    named = subject.callee.options
+    choices = {k: v if named is None or k in named else v[:1] for k, v in optimizer.hyperparameters.items()}
+    # Rprop's lr is only its first step size, and clipping takes tensors, not groups.
+    is_senseless = {NEW_RATE: "step_size" in optimizer.state, GROUPS: bool(optimizer.writes)}
+    events = [each for each in subject.events if not is_senseless.get(each)]
+    paths = optimizer.paths if subject.has_kernels and not subject.is_users else (None,)
+    return Space(choices, optimizer.ranks, events, paths, not subject.has_layouts, conflict)

@@ -1,0 +1,77 @@
+"""A repro imports only public names, and moves with its project."""
+
+import ast
+import importlib
+import shutil
+import sys
+
+import pytest
+from helpers import make_case
+
+import diffcheck
+from diffcheck.core.case import Outcome
+from diffcheck.search.replay import own_search, replay_case
+
+KERNELS = """
+import diffcheck, numpy as np
+
+def wrong(x):
+    return np.tanh(x) * 2
+
+def unwritten(x):
+    return diffcheck.output_buffer(x.shape, x.dtype)
+"""
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    (source := tmp_path / "project" / "src").mkdir(parents=True)
+    (source / "moving_kernels.py").write_text(KERNELS)
+    monkeypatch.chdir(source.parent)
+    monkeypatch.syspath_prepend(source)
+    monkeypatch.delitem(sys.modules, "moving_kernels", raising=False)
+    return importlib.import_module("moving_kernels")
+
+
+def finding_of(function):
+    return diffcheck.check(function, "tanh", framework="numpy", dtypes="float32").findings[0]
+
+
+def names_of_ours(script):
+    assert "from diffcheck" not in script and "import diffcheck." not in script
+    attributes = (each for each in ast.walk(ast.parse(script)) if isinstance(each, ast.Attribute))
+    return {each.attr for each in attributes if getattr(each.value, "id", None) == "diffcheck"}
+
+
+@pytest.mark.parametrize("name", ["wrong", "unwritten"])
+def test_it_runs_once_the_project_has_moved(name, kernels, tmp_path, python):
+    finding = finding_of(getattr(kernels, name))
+    script = finding.save("found/deep").with_suffix(".py")
+    assert str(tmp_path) not in script.read_text() + finding.repro()
+    assert names_of_ours(script.read_text()) <= set(diffcheck.__all__)
+    shutil.copytree(tmp_path / "project", tmp_path / "moved")
+    shutil.rmtree(tmp_path / "project" / "src")
+    result = python(tmp_path / "moved" / script)
+    assert (result.returncode, result.stdout[:4]) == (1, "got "), result.stderr
+
+
+def test_one_that_is_saved_outside_the_project_still_finds_it(kernels, tmp_path, python):
+    result = python(finding_of(kernels.wrong).save(tmp_path / "elsewhere").with_suffix(".py"))
+    assert (result.returncode, result.stdout[:4]) == (1, "got "), result.stderr
+
+
+def test_an_installed_function_needs_no_path():
+    import scipy.stats
+
+    assert "sys.path" not in finding_of(scipy.stats.zscore).repro()
+
+
+def test_one_of_our_own_op_uses_public_names(monkeypatch, capsys):
+    oracle, case = own_search("tanh", "numpy").oracle, make_case("tanh", x=[1])
+    wrong = Outcome({slot: each * 2 for slot, each in oracle.subject.run(case).results.items()})
+    monkeypatch.setattr(oracle.subject, "run", lambda case, **settings: wrong)
+    script = replay_case(oracle, case).finding.repro()
+    assert names_of_ours(script) == {"trace"}
+    with pytest.raises(SystemExit) as ended:
+        exec(script, {})
+    assert ended.value.code == 0 and "got 0.76159" in capsys.readouterr().out
