@@ -14,7 +14,7 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from corpus import ENTRIES
 from planted_optimizers import FAMILIES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.corpus]
 
 ONE_IN = {"torch": 2, "jax": 4}  # a check in jax takes ten times as long
 

@@ -14,6 +14,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code, python, tmp_path):
     for framework in re.findall(r"^import (torch|jax)$", code, re.MULTILINE):
@@ -29,6 +30,7 @@ def test_the_readme_shows_what_its_example_prints(python, tmp_path, torch):
     assert python("example.py").stdout == shown
 
 
+@pytest.mark.slow
 def test_the_manual_shows_a_finding_as_it_is_printed(cli, live):
     live("torch-half-precision-accumulator")
     live("jax-half-precision-accumulator")

@@ -181,6 +181,7 @@ def test_misuse_is_an_error_and_never_a_finding(function, like, settings, messag
         check(function, like, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["inference_mode", "no_grad", "autocast"])
 def test_the_callers_modes_of_torch_change_nothing(mode, torch):
     def matmul(a, b):

@@ -33,6 +33,7 @@ def planted(name, fault, **settings):
     return check_optimizer(family.build(fault), family.like, **QUICK | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault"), [(name, f) for name, each in FAMILIES.items() for f in each.faults if f not in LONG_RUNS]
 )
@@ -43,6 +44,7 @@ def test_a_planted_fault_is_caught_shrunk_and_described(name, fault):
     assert sum(array.size for array in report.findings[0].case.args) <= (260 if "tail" in fault else 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_its_twin_passes(name):
     report = planted(name, None, dtypes=None, examples=40 if FAMILIES[name].framework == "torch" else 10)
@@ -140,6 +142,7 @@ def test_check_points_to_check_optimizer():
         check(lambda x: x, like="adam")
 
 
+@pytest.mark.slow
 def test_a_finding_is_stored_replayed_and_reproduced_until_it_is_fixed(torch, tmp_path, cli, python):
     module = tmp_path / "own_sgd.py"
     module.write_text(OWN_SGD.format(fault="p.data.sub_(p.grad)"))

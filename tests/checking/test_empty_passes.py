@@ -50,6 +50,7 @@ def replay_command(result):
     return shlex.split(result.stdout.split("replay: diffcheck ")[1].splitlines()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "wrong"),
     [
@@ -85,6 +86,7 @@ def test_one_ordinary_case_outside_the_allowance_is_no_failure():
     assert report.ok and report.counts["undecided"] == 1
 
 
+@pytest.mark.slow
 def test_a_failure_inside_the_margin_replays_as_one(kernels, cli, python, tmp_path):
     found = cli("check", "kernels:a_fifth_off", "--like=tanh", "--framework=numpy", "--dtypes=bfloat16")
     assert found.returncode == 1 and "keep landing outside the allowance" in found.stdout
@@ -119,6 +121,7 @@ def test_a_check_with_no_result_to_compare_is_no_pass():
     assert not report.ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 @pytest.mark.parametrize("path", ["forward", "second"])
 def test_the_paths_that_take_tangents_judge_the_values_too(path, framework, tmp_path, python, monkeypatch):
@@ -139,6 +142,7 @@ def test_the_second_path_judges_the_first_gradient(torch):
     assert report.findings[0].title == "wrong gradient of x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("environment", [{"CXX": "false"}, {"TORCHDYNAMO_DISABLE": "1"}], ids=str)
 def test_a_compiler_that_does_not_work_is_a_missing_requirement(environment, torch, cli, tmp_path):
     (tmp_path / "wrong.py").write_text("import torch\ndef f(x): return 2 * torch.tanh(x) + 1")
@@ -154,6 +158,7 @@ def test_a_backward_that_returns_none_is_a_missing_gradient():
     assert report.findings[0].title.startswith("no gradient of")
 
 
+@pytest.mark.slow
 def test_a_function_that_exits_has_crashed(kernels, cli, python, tmp_path):
     found = cli("check", "kernels:exits", "--like=tanh", "--framework=numpy")
     assert found.returncode == 1 and "it called sys.exit()" in found.stdout
@@ -175,6 +180,7 @@ def test_other_code_that_exits_is_an_error(torch):
         check(np.tanh, "tanh", limits=Limits(intended=diffcheck.Intended("why", "output", exits)), **QUICK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     ["check quits:f --like tanh", "run tanh --module quits", "list --module quits", "stability quits:factory"],
@@ -185,6 +191,7 @@ def test_a_module_that_exits_on_import_is_an_error(arguments, cli, tmp_path):
     assert result.returncode == 2 and "Can't import 'quits': it called sys.exit()" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_declared_reference_that_exits_is_no_pass(cli, tmp_path):
     source = "import sys, diffcheck\n@diffcheck.op('x[...]')\ndef quitter(xp, x):\n    sys.exit(0)"
     (tmp_path / "ops.py").write_text(source)
@@ -192,6 +199,7 @@ def test_a_declared_reference_that_exits_is_no_pass(cli, tmp_path):
     assert cli("export", "quitter", "--module=ops").returncode == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_judges_nothing_is_no_pass_but_a_shard_of_it_may_be(torch, cli):
     arguments = ("run", "cholesky", "--backends=torch", "--dtypes=bfloat16", "-n0")
     whole = cli(*arguments)
@@ -202,6 +210,7 @@ def test_a_run_that_judges_nothing_is_no_pass_but_a_shard_of_it_may_be(torch, cl
     assert beside.returncode == 0 and "No case was judged of cholesky." in beside.stdout
 
 
+@pytest.mark.slow
 def test_a_suite_that_judges_nothing_is_no_pass_under_pytest(torch, pytester):
     arguments = ("-p", "diffcheck.suite.plugin", "--pyargs", "diffcheck.suite.test_catalogue", "--ops=cholesky")
     result = pytester.runpytest_subprocess(*arguments, "--backends=torch", "--dtypes=bfloat16")
@@ -223,6 +232,7 @@ def test_a_fixture_that_can_not_be_judged_is_no_pass(cli, tmp_path):
     assert result.returncode == 1 and "none of its values can be judged" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_fixture_of_a_forward_only_kernel_that_raised_passes_once_it_is_mended(kernels, cli):
     arguments = ("check", "kernels:raises", "--like=tanh", "--framework=numpy", "--examples=20")
     command = replay_command(cli(*arguments))
@@ -231,6 +241,7 @@ def test_the_fixture_of_a_forward_only_kernel_that_raised_passes_once_it_is_mend
     assert again.returncode == 0 and "1 stored cases" in again.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", ["backward", "raising_backward"])
 def test_the_fixture_of_a_backward_does_not_pass_without_one(backward, kernels, cli):
     command = replay_command(cli("check", "kernels:tanh", "--like=tanh", f"--backward=kernels:{backward}"))

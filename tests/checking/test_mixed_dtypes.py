@@ -22,6 +22,7 @@ def checked(function, framework, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 def test_it_runs_shrinks_saves_and_replays(framework, tmp_path, monkeypatch, python):
     pytest.importorskip(framework)
@@ -41,6 +42,7 @@ def test_it_runs_shrinks_saves_and_replays(framework, tmp_path, monkeypatch, pyt
     assert checked(mixed_kernels.kernel, framework, out=tmp_path).ok
 
 
+@pytest.mark.slow
 def test_the_command_replays_it(cli, tmp_path):
     path = checked(mixed_kernels.kernel, "numpy").findings[0].save(tmp_path)
     named = ("--subject=mixed_kernels:kernel", f"--spec={mixed_kernels.SPEC}", "--reference=mixed_kernels:reference")

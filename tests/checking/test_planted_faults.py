@@ -30,6 +30,7 @@ PLANTED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "like", "framework", "most", "title"), PLANTED, ids=[row[0] for row in PLANTED])
 def test_found_shrunk_kept_and_replayed(name, like, framework, most, title, tmp_path, monkeypatch, python):
     pytest.importorskip(framework)

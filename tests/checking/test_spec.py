@@ -62,6 +62,7 @@ def test_a_references_own_cancellation_is_allowed_for(framework):
     assert not run(1e-4).ok
 
 
+@pytest.mark.slow
 def test_fused_torch_ops_are_seen_into_and_casts_do_not_narrow_the_truth(torch):
     functional = torch.nn.functional
 
@@ -101,6 +102,7 @@ def test_a_reference_that_hides_its_steps_is_reported():
     assert "hides its steps" in str(check(np.tanh, spec, framework="numpy", dtypes="float32", examples=60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", [0, 1e-2])
 def test_finite_differences_work_for_a_float32_only_kernel(torch, floor):
     class Kernel(torch.autograd.Function):

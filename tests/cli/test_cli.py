@@ -41,6 +41,7 @@ def faulty_module(tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY_OPS)
 
 
+@pytest.mark.slow
 def test_run_ignores_the_users_pytest_setup_and_gives_the_same_results_with_any_workers(cli, tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
     (tmp_path / "conftest.py").write_text("raise SystemExit")
@@ -81,6 +82,7 @@ def test_a_finding_is_printed_saved_and_replayed_by_the_printed_command(cli, tmp
     assert (cli(*command).returncode, cli(*command, FIXED="1").returncode) == (1, 0)
 
 
+@pytest.mark.slow
 def test_strict_shows_a_known_deviation_with_the_other_backends_beside_it(cli, live):
     live("torch-half-precision-accumulator")
     arguments = ("run", "embedding", "--backends=torch", "--dtypes=bfloat16", "-n0", "--examples=40")
@@ -90,12 +92,14 @@ def test_strict_shows_a_known_deviation_with_the_other_backends_beside_it(cli, l
     assert "got 256, expected 512" in result.stdout and "beside it: numpy 512" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_never_a_pass(cli):
     result = cli("run", "dies", "relu", *NATIVE, "-n", "2")
     assert result.returncode == 1
     assert "dies-numpy-eager-float64] did not finish" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_ctrl_c_keeps_what_was_found(tmp_path, workers):
     command = [
@@ -181,6 +185,7 @@ def test_a_gpu_that_was_asked_for_is_required():
     assert result.exit_code == 2 and "cupy" in result.output
 
 
+@pytest.mark.slow
 def test_replay_goes_on_after_a_bad_fixture_and_imports_nothing_that_one_names(cli, tmp_path):
     (tmp_path / "kernels.py").write_text("import numpy as np\nprint('imported')\ndef relu(x):\n    return np.abs(x)\n")
     result = cli("check", "kernels:relu", "--like", "relu", "--out", "kept")

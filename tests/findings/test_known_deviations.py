@@ -25,6 +25,7 @@ def oracle_and_case(deviation):
     return oracle, source.validated(stored.case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deviation", [each for each in DEVIATIONS if not each.is_fatal], ids=lambda each: each.name)
 def test_its_fixture_needs_this_very_deviation(deviation, monkeypatch):
     oracle, case = oracle_and_case(deviation)
@@ -38,6 +39,7 @@ def test_its_fixture_needs_this_very_deviation(deviation, monkeypatch):
     assert replay_case(replace(oracle, strict=True), case).status == "failed"
 
 
+@pytest.mark.slow
 @each_deviation
 def test_it_does_not_mask_another_fault_in_its_ops(deviation, monkeypatch):
     """In ordinary cases every result is negated. Each that this changes must be an error, whatever else is excused."""
@@ -136,6 +138,7 @@ def test_a_known_crash_does_not_mask_another_on_its_very_case(monkeypatch):
     assert not assessment.excused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "op", "dtype", "deviation"),
     [
@@ -200,6 +203,7 @@ def test_the_reference_has_the_right_value(case, slot, right):
     assert Expectation(CATALOGUE[case.op], case).truth[Slot.parse(slot)] == pytest.approx(np.array(right))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["torch-group-norm-one-pass-variance", "torch-half-precision-accumulator", "jax-norm-powers-leave-the-range"],

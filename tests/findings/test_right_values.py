@@ -125,6 +125,7 @@ MOVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deviation", [each for each in STEP_DEVIATIONS if numbers(each)], ids=lambda each: each.name)
 def test_an_optimizers_right_step(deviation):
     pytest.importorskip(deviation.backend)

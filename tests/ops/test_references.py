@@ -64,6 +64,7 @@ def test_pointwise_values_and_derivatives_match_mpmath(name, options, exact):
     assert Expectation(op, case).compare({k: v * (1 + 1e-9) for k, v in results.items()}).status is Status.FAILED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_finite_differences_expose_a_reference_gradient_that_is_one_percent_off(name):
     """The suite's numpy float64 check is this one, on the references as they are."""
@@ -78,6 +79,7 @@ def test_finite_differences_expose_a_reference_gradient_that_is_one_percent_off(
     assert finding.mismatches[0].kind is Kind.SLOPE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_few_cases_are_out_of_range(name):
     """A careless reference would be a hidden tolerance. Only ops whose answers really overflow may exceed a tenth."""

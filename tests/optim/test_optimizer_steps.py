@@ -135,6 +135,7 @@ def test_the_search_meets_live_faults_by_itself_and_goes_on(backend, name, dtype
     assert (check.cases, check.findings) == (28, [])
 
 
+@pytest.mark.slow
 @each_deviation
 def test_its_fixture_needs_this_very_deviation(deviation):
     case = fixture.load(deviation.fixture).case
@@ -146,6 +147,7 @@ def test_its_fixture_needs_this_very_deviation(deviation):
     assert replay_case(oracle_of(case.op, deviation.backend, deviations=others), case).status == "failed"
 
 
+@pytest.mark.slow
 @each_deviation
 def test_it_does_not_mask_another_fault(deviation, monkeypatch):
     stored = Trajectory.of(fixture.load(deviation.fixture).case)
@@ -162,6 +164,7 @@ def test_it_does_not_mask_another_fault(deviation, monkeypatch):
     assert oracle.assess(replace(run, path=stored.path, conventions=stored.conventions).case).errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -199,6 +202,7 @@ def test_a_repro_takes_the_course_that_the_check_took(backend, monkeypatch, caps
     assert ended.value.code == 0, capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, each in OPTIMIZERS.items() if each.exact_optax])
 def test_the_documented_optax_recipe_is_torchs_optimizer(name, jax):
     recipe = find_backend("jax").own_function(replace(OPTIMIZERS[name], bindings={"jax": OPTIMIZERS[name].exact_optax}))

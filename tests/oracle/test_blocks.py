@@ -37,6 +37,7 @@ def divisible_cases(op):
     return (case for case in cases if blocks.is_large(op, case) and 1 < len(blocks.Blocks(op, case)) < 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_ROWS)
 def test_blocks_accept_the_whole_reference_and_place_a_fault_in_each_result(name, block_of):
     op, placed = CATALOGUE[name], 0
@@ -57,6 +58,7 @@ def test_blocks_accept_the_whole_reference_and_place_a_fault_in_each_result(name
     assert placed > 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cross_entropy", "layer_norm", "attention"])
 def test_sound_kernels_pass_in_blocks(name, block_of, torch):
     block_of(2000)
@@ -88,6 +90,7 @@ def test_memory_is_that_of_a_block(block_of):
     assert peaks[1] < peaks[0] / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cross_entropy", "attention", "matmul"])
 def test_on_a_gpu_a_large_reference_runs_on_cupy(name, block_of, stand_in, monkeypatch):
     block_of(2000)
@@ -106,6 +109,7 @@ def drops_the_last_row(x):
     return y, vjp
 
 
+@pytest.mark.slow
 def test_a_large_finding_has_a_repro_that_reads_its_fixture(block_of, monkeypatch, python, tmp_path):
     block_of(500)
     monkeypatch.setattr(repro, "_EMBEDDED_ELEMENTS", 1000)

@@ -87,6 +87,7 @@ def shown_rows(browser):
     return [row.text for row in browser.find_elements("css selector", ".matrix tbody th") if row.is_displayed()]
 
 
+@pytest.mark.slow
 def test_the_matrix_is_filtered_and_leads_to_its_details(visit, browser):
     find = visit("run.html")
     assert len(shown_rows(browser)) == 4
@@ -102,6 +103,7 @@ def test_the_matrix_is_filtered_and_leads_to_its_details(visit, browser):
     assert find("details:target .scatterlayer .point") and find("details:target option:checked").text == "bfloat16"
 
 
+@pytest.mark.slow
 def test_a_finding_shows_its_shape_and_a_repro_to_copy(visit, browser, saved):
     find = visit("tail.html")
     assert find(".heatmaplayer image")
@@ -113,11 +115,13 @@ def test_a_finding_shows_its_shape_and_a_repro_to_copy(visit, browser, saved):
     assert browser.find_element("xpath", "//button[text()='Copied' or text()='Selected']")
 
 
+@pytest.mark.slow
 def test_a_users_message_stays_text(visit, saved):
     assert HOSTILE[:-1] in visit("shouts.html")("#findings").text
     assert HOSTILE[:-1] in ElementTree.parse(saved / "shouts.xml").find(".//failure").text
 
 
+@pytest.mark.slow
 def test_stability_curves_and_where_two_runs_part(visit, browser):
     find = visit("stability.html")
     assert find(".scatterlayer .lines path") and "exploded at step" in find("#stability").text
@@ -127,6 +131,7 @@ def test_stability_curves_and_where_two_runs_part(visit, browser):
     assert curve["first"] == 3001 and len(curve["points"]) <= 2000
 
 
+@pytest.mark.slow
 def test_junit_and_markdown(saved):
     suite = ElementTree.parse(saved / "run.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("errors")) == ("16", "0")
@@ -139,6 +144,7 @@ def report(*arguments):
     return CliRunner().invoke(main, ["report", *map(str, arguments)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_saved_results_give_the_same_page_however_they_were_saved(saved, tmp_path, encoding):
     text = json.dumps(dict(reversed(json.loads((saved / "run.json").read_text()).items())), indent=4)
@@ -148,6 +154,7 @@ def test_saved_results_give_the_same_page_however_they_were_saved(saved, tmp_pat
     assert is_the_same  # a diff of two such pages would take minutes
 
 
+@pytest.mark.slow
 def test_a_run_and_stability_trials_share_a_page_and_no_input_is_overwritten(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert report(saved / "run.json", saved / "stability.json").exit_code == 0
@@ -163,6 +170,7 @@ def places(node, path=()):
         yield from places(node[key], (*path, key))
 
 
+@pytest.mark.slow
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_damaged_results_give_an_error_or_a_page_and_never_a_traceback(saved, tmp_path, data):

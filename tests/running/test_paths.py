@@ -80,6 +80,7 @@ forward.defjvps(lambda tangent, y, x: scaled(tangent) * jnp.cos(x))
 SMALL = diffcheck.Limits(sizes={"...": 2}, ranks=1)  # one signature, so that little is compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "path"),
     [("torch", path) for path in ("compile", "forward", "second", "sdpa-math")]
@@ -104,6 +105,7 @@ def test_a_fault_of_one_path_is_found_there_alone_and_replays_there(backend, pat
     assert float(result.stdout.split()[1].rstrip(",")) == pytest.approx(finding.mismatches[0].got), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "path", "name"),
     [

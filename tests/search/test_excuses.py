@@ -68,6 +68,7 @@ def test_terms_that_cancel_need_not_overflow_in_a_model(torch):
     )
 
 
+@pytest.mark.slow
 def test_an_overflow_in_a_narrower_part_of_a_model_has_its_symptom_too(torch):
     limits = Limits(ranks=2, options={"ns_steps": 1})
     assert check_optimizer(torch.optim.Muon, "muon", dtypes="float32", limits=limits, examples=120).ok
@@ -119,6 +120,7 @@ def test_a_large_case_is_excused_element_by_element_too(monkeypatch):
     assert [each.index[0] for each in assess(spoilt_in(1, 4, 7), case, baseline=baseline).errors] == [7]
 
 
+@pytest.mark.slow
 def test_a_wrong_sign_is_not_put_down_to_a_narrow_accumulator(torch):
     def layer_norm(x, weight, bias):
         return torch.nn.functional.layer_norm(x, x.shape[-1:], with_gradient(weight, torch.neg), bias)
@@ -153,6 +155,7 @@ def test_dropped_ids_are_not_put_down_to_a_narrow_accumulator(limits, torch):
     assert check(Embedding, "embedding", limits=limits, **BFLOAT16).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_a_mistyped_constant_is_not_put_down_to_unrelated_deviations(seed, torch):
     def attention(q, k, v):
@@ -247,6 +250,7 @@ def test_an_excused_fixture_is_shown_too(tmp_path):
     assert check(squaring_norm, "vector_norm", dtypes="float32", examples=1, out=tmp_path).warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "gain", "status"), [(65_520, 1, "known"), (65_520, 0.5, "failed"), (65_519, 1, "failed")]
 )

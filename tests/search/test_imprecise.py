@@ -89,6 +89,7 @@ def saving_cross_entropy(torch, dtype):
     return CrossEntropy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_reference", "values"), [(False, None), (False, (4090, 4110)), (True, (4090, 4110))])
 def test_a_logsumexp_saved_in_float32_is_a_warning_and_in_half_an_error(has_reference, values, torch):
     spec = Spec("logits[N, C]: logits, target[N]: ids(C)", lambda x, t: torch.nn.functional.cross_entropy(x, t))

@@ -52,6 +52,7 @@ def held(x):
     return x.detach() if hasattr(x, "detach") else pytest.importorskip("jax").lax.stop_gradient(x)
 
 
+@pytest.mark.slow
 def test_all_backends_learn_and_agree_in_a_real_process(cli):
     result = cli("soak", "--steps=24")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -73,6 +74,7 @@ def test_cupy_on_its_stand_in(monkeypatch):
     assert soak("--backends=native", "--device=cuda").output.endswith("3 passed.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change", "expected"),
     [

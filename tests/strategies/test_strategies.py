@@ -84,6 +84,7 @@ def test_a_layout_keeps_every_bit(layout, array):
     assert place(array, layout).view.tobytes() == array.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_forty_half_precision_cases_reach_a_block_edge_on_every_dimension(name):
     domain = CATALOGUE[name].domain

@@ -10,6 +10,7 @@ from diffcheck.cli import main
 TABLE = '[tool.diffcheck]\nbackends = ["numpy"]\ndtypes = "float32, float16"\nexamples = 8\nseed = 7\nworkers = 0\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [TABLE, "\ufeff" + TABLE.replace("\n", "\r\n")], ids=["clean", "windows"])
 def test_they_apply_unless_an_option_is_given(saved, cli, tmp_path):
     (tmp_path / "pyproject.toml").write_bytes((saved + "strict = true").encode())
@@ -32,6 +33,7 @@ def test_check_takes_them_from_a_folder_above(tmp_path, monkeypatch):
     assert list((tmp_path / "kept").glob("relu-*.json"))
 
 
+@pytest.mark.slow
 def test_the_suite_takes_them_under_pytest(pytester):
     pytester.makepyprojecttoml(TABLE)
     suite = ("-p", "diffcheck.suite.plugin", "--pyargs", "diffcheck.suite", "--ops=relu")

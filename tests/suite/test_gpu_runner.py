@@ -62,6 +62,7 @@ def test_workers_are_counted_by_free_memory_and_spread_by_it(runner, monkeypatch
     assert capacities() == {"1": 1, "GPU-aa": 2, "MIG-x": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("visible", "used"), [("0,1", ["0", "1"]), ("1,2", ["1"])])
 def test_auto_starts_as_many_workers_as_the_gpus_hold(runner, cli, tmp_path, visible, used):
     result = cli(*RUN, *SOUND, CUDA_VISIBLE_DEVICES=visible, PYTEST_XDIST_AUTO_NUM_WORKERS="2")
@@ -69,6 +70,7 @@ def test_auto_starts_as_many_workers_as_the_gpus_hold(runner, cli, tmp_path, vis
     assert sorted(each.read_text() for each in tmp_path.glob("*.gpu")) == used
 
 
+@pytest.mark.slow
 def test_a_full_card_or_a_lost_context_fails_that_check_alone(runner, cli, tmp_path):
     result = cli(*RUN, "asserts", "fills", *SOUND, "-n1")
     assert result.returncode == 1
@@ -91,6 +93,7 @@ def test_after_a_lost_context_a_users_later_checks_run_in_a_new_process(runner, 
     assert ": ok" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cupy", "torch", "jax"])
 def test_asking_for_a_gpu_never_runs_on_the_cpu(backend, cli):
     result = cli("run", "relu", "--device=cuda", f"--backends={backend}", CUDA_VISIBLE_DEVICES="")

@@ -36,6 +36,7 @@ def tanh_that_drifts(x):
     return (y * (1 + 2.1e-6 / (1 + (distance / 2) ** 2))).astype(x.dtype), lambda g: (g * (1 - y * y)).astype(x.dtype)
 
 
+@pytest.mark.slow
 def test_steering_climbs_to_a_fault_that_the_same_number_of_plain_cases_misses():
     def caught(kind):
         oracle = CallOracle(CATALOGUE["tanh"], make_subject("numpy", Callee(tanh_that_drifts, "subject"), "cpu"))
@@ -47,6 +48,7 @@ def test_steering_climbs_to_a_fault_that_the_same_number_of_plain_cases_misses()
     assert caught(SteeredSource) >= caught(CallSource) + 3
 
 
+@pytest.mark.slow
 def test_a_hunt_comes_back_with_fresh_seeds_and_groups_what_has_one_cause(cli, tmp_path):
     (tmp_path / "mine.py").write_text(OPS)
     names = ("relu", "wrong_in_every_dtype", "sgd", "--module=mine", "--backends=numpy", "--dtypes=float32,float16")
@@ -61,6 +63,7 @@ def test_a_hunt_comes_back_with_fresh_seeds_and_groups_what_has_one_cause(cli, t
     assert max(check["cases"] for check in results["checks"]) > 2 * 60
 
 
+@pytest.mark.slow
 def test_an_error_in_one_check_is_reported_and_the_hunt_goes_on(cli, tmp_path):
     (tmp_path / "mine.py").write_text(OPS)
     names = ("broken", "relu", "--module=mine", "--backends=numpy", "--dtypes=float32")
@@ -70,6 +73,7 @@ def test_an_error_in_one_check_is_reported_and_the_hunt_goes_on(cli, tmp_path):
     assert results["checks"][0]["cases"] > 2 * 60
 
 
+@pytest.mark.slow
 def test_a_hunt_without_a_seed_says_which_it_took(cli):
     results = [cli("run", "relu", "--backends=numpy", "--time=0.2", "-n0") for _ in range(2)]
     assert [each.returncode for each in results] == [0, 0]

@@ -72,6 +72,7 @@ def results(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_socket_workers_give_what_one_process_gives_and_their_files_arrive_whole(remote, results, python, tmp_path):
     elsewhere = results(*RUN, remote(), remote())
     arrived = {each.name: each.read_bytes() for each in (tmp_path / "diffcheck-findings").iterdir()}
@@ -83,6 +84,7 @@ def test_socket_workers_give_what_one_process_gives_and_their_files_arrive_whole
     assert {each.name: each.read_bytes() for each in (tmp_path / "diffcheck-findings").iterdir()} == arrived
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", "socket"])
 def test_the_check_of_a_killed_worker_is_run_again_or_reported(kind, remote, results, tmp_path, monkeypatch):
     (tmp_path / "token").touch()
@@ -94,6 +96,7 @@ def test_the_check_of_a_killed_worker_is_run_again_or_reported(kind, remote, res
     assert len(found["checks"]) + left == 10
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_in_a_hunt_fails_it(results, tmp_path, monkeypatch):
     (tmp_path / "token").touch()
     monkeypatch.setenv("KILL_ONCE", str(tmp_path / "token"))
@@ -101,6 +104,7 @@ def test_a_worker_that_dies_in_a_hunt_fails_it(results, tmp_path, monkeypatch):
     assert "test_hunt[" in problem and "crashed" in problem
 
 
+@pytest.mark.slow
 def test_when_the_last_worker_is_gone_what_is_left_is_reported(remote, results, tmp_path, monkeypatch):
     (tmp_path / "token").touch()
     monkeypatch.setenv("KILL_ONCE", str(tmp_path / "token"))
@@ -108,6 +112,7 @@ def test_when_the_last_worker_is_gone_what_is_left_is_reported(remote, results, 
     assert any("No worker was left" in each and "fatal-numpy-eager-float64" in each for each in found["problems"])
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_or_be_reached_says_why(remote, results):
     problem, *_ = results(*RUN, remote(), remote("raise OSError('no such driver')"))["problems"]
     assert "no such driver" in problem and "Traceback" not in problem
@@ -117,6 +122,7 @@ def test_a_worker_that_cannot_start_or_be_reached_says_why(remote, results):
     assert "can't be reached" in problem and "Traceback" not in problem
 
 
+@pytest.mark.slow
 def test_merged_shards_are_the_whole_run(cli, results, tmp_path):
     for number in "123":
         cli(*RUN, "-n0", f"--shard={number}/3", f"--json={number}.json")
@@ -129,6 +135,7 @@ def test_merged_shards_are_the_whole_run(cli, results, tmp_path):
     assert "differ in seed" in cli("merge", "1.json", "other.json").stderr
 
 
+@pytest.mark.slow
 def test_an_empty_shard_is_clean_and_a_missing_one_is_not(cli, results):
     parts = [
         results(
@@ -140,6 +147,7 @@ def test_an_empty_shard_is_clean_and_a_missing_one_is_not(cli, results):
     assert (cli("merge", "1.json", "2.json").returncode, cli("merge", "1.json").returncode) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "says"), [("--shard=0/2", "I from 1 to N"), ("--shard=3/2", "1/4"), ("--tx=somewhere", "ssh=HOST")]
 )

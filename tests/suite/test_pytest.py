@@ -22,6 +22,7 @@ def test_a_finding_is_expected():
 """
 
 
+@pytest.mark.slow
 def test_a_users_failure_becomes_a_fixture_that_is_replayed_first(pytester, monkeypatch):
     pytester.makepyfile(test_kernels=USERS_TESTS)
     monkeypatch.setenv("EXAMPLES", "40")
@@ -48,6 +49,7 @@ def test_the_plugin_loads_nothing_heavy_and_claims_no_common_option(pytester):
     pytester.runpytest_subprocess("--seed=1").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_files_in_regressions_are_tests(pytester, live):
     live("torch-half-precision-accumulator")
     pytester.makeconftest('pytest_plugins = ["diffcheck.suite.plugin"]')
@@ -61,6 +63,7 @@ def test_files_in_regressions_are_tests(pytester, live):
     pytester.runpytest_subprocess("--strict-deviations").assert_outcomes(passed=1, failed=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "outcome"),
     [

@@ -61,6 +61,7 @@ def in_process(monkeypatch):
     sys.modules.pop("layer", None)
 
 
+@pytest.mark.slow
 def test_an_unmodified_script_in_a_real_process(cli, script):
     result = cli("trace", "--counts", script, "--level", "none", *ORIGINS, DIFFCHECK_TRACE_LEVEL="1")
     assert result.returncode == 1
@@ -115,6 +116,7 @@ with diffcheck.trace(1, log="run.jsonl") as block:
     assert [(each.op, each.line) for each in diffcheck.read_trace(tmp_path / "run.jsonl")] == [("log", 3), ("add", 3)]
 
 
+@pytest.mark.slow
 def test_check_numerics_inside_torch_compile(python, torch):
     # In a fresh process, so that its first use is inside the compiled function.
     code = """import diffcheck, torch

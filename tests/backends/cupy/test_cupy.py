@@ -20,6 +20,7 @@ from diffcheck.search.replay import own_search
 from diffcheck.strategies.formats import FORMATS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CATALOGUE, *OPTIMIZERS])
 def test_every_op_and_optimizer_runs_on_the_stand_in(name, stand_in):
     for dtype in ("float32", "bfloat16"):
@@ -28,6 +29,7 @@ def test_every_op_and_optimizer_runs_on_the_stand_in(name, stand_in):
         assert not check.inconclusive
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_the_simulator_rounds_on_the_device_as_it_does_on_the_host(name, stand_in):
     op, gpu, fmt = CATALOGUE[name], Gpu(), FORMATS["float32"]

@@ -36,6 +36,7 @@ def expectation_of(function, dtype="float32"):
     return Expectation(op, case.with_upstream([FORMATS[dtype].round(np.ones(evaluate(op, case)[OUTPUT].shape))]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_truth_in_float32_is_what_float64_gives(name):
     expectation = expectation_of(function := FUNCTIONS[name])

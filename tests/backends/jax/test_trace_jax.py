@@ -137,6 +137,7 @@ def training_step(optimizer, labels=(0, 1)):
     return step, params, optimizer.init(params)
 
 
+@pytest.mark.slow
 def test_roles():
     origin = caught(*training_step(optax.adam(0.1, eps=0.0))).origin
     assert (origin.op, origin.role, origin.line, origin.nan) == ("divide", "optimizer", marked("update"), 3)

@@ -24,12 +24,14 @@ def compiler():
         lacks_tool("needs a C compiler, as cc")
 
 
+@pytest.mark.slow
 def test_the_example_is_sound(python):
     result = python(c_lstm.__file__)
     assert result.returncode == 0, result.stdout + result.stderr
     assert ": ok (200 passed" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong", "title", "shape"),
     [
@@ -71,6 +73,7 @@ def overrunning_tanh(x):
     return y
 
 
+@pytest.mark.slow
 def test_the_repro_of_an_overrun_sees_the_guards(tmp_path, python):
     script = diffcheck.check(overrunning_tanh, "tanh", framework="numpy").findings[0].save(tmp_path).with_suffix(".py")
     here = str(SUPPORT)
