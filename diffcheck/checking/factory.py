@@ -56,7 +56,7 @@ def fit_factory(factory: Any, framework: str, title: str, hyperparameters: Any) 
     named = tuple(name for name in hyperparameters if name in parameters)
     signature = inspect.signature(factory)
     try:
-        signature.bind(*[None] * takes_params, **dict.fromkeys(named))
+        signature.bind(*([None] if takes_params else []), **dict.fromkeys(named))
     except TypeError as error:
         renames = "".join(f" Take {each} as {new}." for each in parameters if (new := _USUAL_NAMES.get(each)))
         first = "takes the parameters first, and " if needs_params else ""

@@ -1,14 +1,15 @@
 """Fits a user's function to an op: arrays by position, and by keyword the options that its signature names."""
 
 import inspect
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from diffcheck.core.backend import Described
 from diffcheck.errors import UsageError
 from diffcheck.findings.script import importable_name
+from diffcheck.running.registry import backends
 from diffcheck.running.subject import Callee
 from diffcheck.strategies.domain import Domain
 
@@ -31,27 +32,21 @@ def expected_call(name: str, domain: Domain) -> str:
     return f"A function like {name} takes {', '.join(map(str, domain.inputs))} by position{options}."
 
 
-def _autograd_function(fn: Any) -> Any:
-    """The torch.autograd.Function subclass that `fn` is, or is the `apply` of."""
-    owner = fn if isinstance(fn, type) else getattr(fn, "__self__", None)
-    return owner if isinstance(owner, type) and hasattr(owner, "apply") and hasattr(owner, "setup_context") else None
-
-
-def _signature(fn: Any) -> inspect.Signature | None:
-    if (owner := _autograd_function(fn)) is not None:
-        signature = inspect.signature(owner.forward)
-        has_context = owner.setup_context is sys.modules["torch"].autograd.Function.setup_context
-        return signature.replace(parameters=list(signature.parameters.values())[has_context:])
+def _described(fn: Any) -> Described:
+    """By the first backend that knows it as more than a plain function."""
+    if found := next(filter(None, (each.described(fn) for each in backends().values() if each.is_loaded)), None):
+        return found
     try:
-        return inspect.signature(fn.forward if hasattr(fn, "named_parameters") else fn)
+        return Described(fn, inspect.signature(fn))
     except ValueError:  # a built-in
-        return None
+        return Described(fn, None)
 
 
 def origin_of(fn: Any) -> str:
     if found := importable_name(fn):
         return ":".join(found)
-    named = _autograd_function(fn) or getattr(fn, "func", fn)
+    owner = getattr(fn, "__self__", None)  # a class whose method it is, such as an inherited `apply`
+    named = owner if isinstance(owner, type) else getattr(fn, "func", fn)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
@@ -59,9 +54,7 @@ def fit(fn: Any, name: str, domain: Domain, role: str = "function", leading: int
     """`leading` further arguments come before the arrays, as the upstream gradient does for a backward."""
     if not callable(fn):
         raise UsageError(f"The {role} is a {type(fn).__name__}, which can't be called. {expected_call(name, domain)}")
-    owner = _autograd_function(fn)
-    function = fn if owner is None else owner.apply
-    signature = _signature(fn)
+    function, signature, takes_keywords = _described(fn)
     if signature is None:
         return Fitted(Callee(function, origin_of(function), ()), {}, False)
     kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -77,9 +70,9 @@ def fit(fn: Any, name: str, domain: Domain, role: str = "function", leading: int
         problem = f"The {role} {origin_of(function)}{signature} doesn't fit {name}: {error}."
         raise UsageError(f"{problem} {expected_call(name, domain)}{first}{''.join(renames)}") from None
     bound = {key: value for key, value in fn.keywords.items() if key in options} if isinstance(fn, partial) else {}
-    if owner is not None and options != tuple(parameters[len(domain.inputs) :][: len(options)]):
+    if not takes_keywords and options != tuple(parameters[len(domain.inputs) :][: len(options)]):
         raise UsageError(
-            f"{owner.__name__}.apply takes no keywords, so its options must follow its arrays. Wrap it in a lambda."
+            f"{origin_of(function)} takes no keywords, so its options must follow its arrays. Wrap it in a lambda."
         )
-    callee = Callee(function, origin_of(function), options, positional_options=owner is not None)
+    callee = Callee(function, origin_of(function), options, positional_options=not takes_keywords)
     return Fitted(callee, bound, len(parameters) >= len(domain.inputs))

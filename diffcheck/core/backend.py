@@ -8,7 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from diffcheck.errors import UsageError, require_known
 
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
     from diffcheck.tracing.hooks import Hooks
+
+
+class Described(NamedTuple):
+    """What to call for a user's callable, and how."""
+
+    function: Callable[..., Any]
+    signature: inspect.Signature | None
+    takes_keywords: bool = True
 
 
 class Backend(ABC):
@@ -67,6 +75,10 @@ class Backend(ABC):
         return ()
 
     def tracing(self) -> "Hooks | None":
+        return None
+
+    def described(self, fn: Any) -> Described | None:
+        """For one of the framework's own kinds of callable, such as a module."""
         return None
 
     def binding(self, declared: "Op | Optimizer") -> Callable[..., Any] | None:

@@ -121,3 +121,9 @@ class Assessment:
         """The first error is the one that is shrunk and reported."""
         self.errors.sort(key=lambda each: each.key != key)
         return self
+
+
+def note_once(notes: list[str], text: str) -> None:
+    """Notes tell the user what had to be done differently."""
+    if text not in notes:
+        notes.append(text)

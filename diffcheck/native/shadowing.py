@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.core.verdict import note_once
 from diffcheck.strategies.formats import Array, Format, coarsest
 
 from .namespace import Tensor
@@ -39,7 +40,5 @@ def unknown_step(rounder: Rounder, name: str, exact: Array, operands: Sequence[A
     """A step that is neither elementwise nor a sum. One that only moves its operands' elements is exact."""
     if np.isin(exact, np.concatenate([[0.0], *(each.ravel() for each in operands)])).all(where=np.isfinite(exact)):
         return exact
-    note = f"The steps of {name} are hidden, so its error is taken relative to its largest element."
-    if note not in notes:
-        notes.append(note)
+    note_once(notes, f"The steps of {name} are hidden, so its error is taken relative to its largest element.")
     return opaque(rounder, exact, max((max(each.shape, default=1) for each in operands), default=1))

@@ -30,7 +30,9 @@ def junit(results: Results) -> str:
             add(*names, "skipped", check["inconclusive"] or check["unsupported"])
         else:
             add(*names)
-    for number, problem in enumerate([*sorted(results.problems), *["The run was interrupted."] * results.interrupted]):
+    for number, problem in enumerate(
+        [*sorted(results.problems), *(["The run was interrupted."] if results.interrupted else [])]
+    ):
         add("diffcheck", f"no verdict {number + 1}", "error", problem)
     tags = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     suite.attrib |= {name: str(len(suite.findall(tag))) for name, tag in tags.items()}

@@ -60,7 +60,7 @@ class Results:
         count, stopped = len(self.messages()), "Interrupted. " if self.interrupted else ""
         problems = f", {len(self.problems)} checks without a verdict" if self.problems else ""
         shard = f", shard {self.shard[0]}/{self.shard[1]}" if self.shard else ""
-        return f"{stopped}Seed {self.seed}{shard}: {count} finding{'s' * (count != 1)}{problems}."
+        return f"{stopped}Seed {self.seed}{shard}: {count} finding{'' if count == 1 else 's'}{problems}."
 
     def require_a_judged_case(self) -> None:
         """For a whole run. One shard of it may well hold nothing, or only what its framework refuses."""

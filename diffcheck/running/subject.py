@@ -169,8 +169,3 @@ def by_slot(case: Case, *passes: Passes) -> dict[Slot, Any]:
 
 def read_all(results: Mapping[Slot, Any], read: Callable[[Any], Array]) -> dict[Slot, Array | None]:
     return {slot: None if each is None else read(each) for slot, each in results.items()}
-
-
-def note_once(notes: list[str], text: str) -> None:
-    if text not in notes:
-        notes.append(text)

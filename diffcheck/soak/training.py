@@ -15,6 +15,7 @@ from diffcheck.optim import find_optimizer
 from diffcheck.optim.hyperparameters import completed
 from diffcheck.optim.parts import State
 from diffcheck.optim.trajectory import Track, Trajectory
+from diffcheck.running.registry import native_backend
 from diffcheck.search.replay import own_search
 from diffcheck.search.trajectories.source import TrajectorySource
 from diffcheck.strategies.formats import FORMATS, Array
@@ -143,4 +144,4 @@ class Soak:
             )
             self._params[name] = param + update
             if detail := _non_finite(f"parameter {name}", self._params[name]):
-                raise SoakFailure(step, "numpy", "optimizer", detail)
+                raise SoakFailure(step, native_backend("cpu"), "optimizer", detail)

@@ -10,7 +10,7 @@ from diffcheck.errors import UsageError, require_known
 from diffcheck.optim import Optimizer, find_optimizer
 from diffcheck.optim.hyperparameters import completed
 from diffcheck.optim.variants import varied
-from diffcheck.running.registry import installed_backends, own_step_subject, require_available
+from diffcheck.running.registry import installed_backends, native_backend, own_step_subject, require_available
 from diffcheck.running.steps import StepSubject
 from diffcheck.search.triage import quietly
 from diffcheck.strategies.formats import format_name
@@ -82,7 +82,7 @@ def _judged(entrant: _Entrant, scenario: str, settings: Settings) -> StabilityRe
     result = run_scenario(entrant.subject, name, entrant.hyperparameters, scenario, settings, settings.dtype)
     if not result.failed or result.cause == CRASHED or entrant.reference is None:
         return result
-    subject = own_step_subject(entrant.reference, "numpy")
+    subject = own_step_subject(entrant.reference, native_backend("cpu"))
     assert subject is not None
 
     def fails_alike(dtype: str) -> bool:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.verdict import note_once
 from diffcheck.ops.declaration import as_tuple
-from diffcheck.running.subject import Passes, Subject, by_slot, fits_upstream, note_once, read_all
+from diffcheck.running.subject import Passes, Subject, by_slot, fits_upstream, read_all
 from diffcheck.strategies.formats import Array
 
 # Many workers share a card, and jax would reserve most of it for each. It reads this when it first uses the card.

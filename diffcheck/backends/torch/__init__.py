@@ -1,13 +1,13 @@
 """torch, and its optimizers."""
 
-import importlib
+import inspect
 import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from diffcheck.core.backend import Backend
+from diffcheck.core.backend import Backend, Described
 from diffcheck.core.route import EAGER, Route
 
 if TYPE_CHECKING:
@@ -78,8 +78,23 @@ class TorchBackend(Backend):
             return False
         return route.kernel is None or "scaled_dot_product_attention" in binding.__code__.co_names
 
+    def described(self, fn: Any) -> Described | None:
+        import torch
+
+        owner = fn if isinstance(fn, type) else getattr(fn, "__self__", None)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            signature, has_context = (
+                inspect.signature(owner.forward),
+                owner.setup_context is torch.autograd.Function.setup_context,
+            )
+            parameters = list(signature.parameters.values())[1 if has_context else 0 :]
+            return Described(owner.apply, signature.replace(parameters=parameters), takes_keywords=False)
+        return Described(fn, inspect.signature(fn.forward)) if isinstance(fn, torch.nn.Module) else None
+
     def has_gpu(self) -> bool:
-        return bool(importlib.import_module("torch").cuda.is_available())
+        import torch
+
+        return torch.cuda.is_available()
 
     def why_unavailable(self, device: str, route: Route) -> str | None:
         if route.is_compiled and device == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "c++"), "cl"))):

@@ -16,6 +16,7 @@ import torch
 
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Role
+from diffcheck.core.verdict import note_once
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.shadowing import Floor, floor_of, is_quantised, step_format
 from diffcheck.native.simulator import active_rounder
@@ -134,11 +135,8 @@ class _Run:
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
-        dtypes = (
-            [each.dtype for each in written if written_arguments(func)]
-            or _result_dtypes(func, args, kwargs)
-            or [torch.float64]
-        )
+        dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
+        dtypes = dtypes or [torch.float64]  # it gives a Python number
         wide = {id(each): self.wide(each) for each in operands}
         floor = floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
@@ -151,10 +149,8 @@ class _Run:
             result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
         for real in written:
             self._write_back(real, wide[id(real)], floor)
-        reals, kinds = (
-            {id(wide[id(each)]): each for each in written},
-            itertools.chain(dtypes, itertools.repeat(dtypes[0])),
-        )
+        reals = {id(wide[id(each)]): each for each in written}
+        kinds = itertools.chain(dtypes, itertools.repeat(dtypes[0]))
         return mapped(lambda x: reals[id(x)] if id(x) in reals else self.real(x, next(kinds), floor), result)
 
     def _rounded(self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor]) -> Any:
@@ -186,19 +182,24 @@ class TorchShadow:
         notes.append(_SIMULATED)
 
     def __call__(self, case: Case, inputs: Mapping[str, Tensor]) -> Rule:
-        """A reference that refuses its real dtypes, as `Tensor.numpy` does bfloat16, is given float64 tensors."""
         try:
             outputs, vjp = self._rule(case, inputs, real_dtypes=True)
         except Exception:
-            return self._rule(case, inputs, real_dtypes=False)
+            return self._in_float64(case, inputs)
 
         def gradients(*upstream: Tensor) -> Any:
             try:
                 return vjp(*upstream)
             except Exception:
-                return self._rule(case, inputs, real_dtypes=False)[1](*upstream)
+                return self._in_float64(case, inputs)[1](*upstream)
 
         return outputs, vjp and gradients
+
+    def _in_float64(self, case: Case, inputs: Mapping[str, Tensor]) -> Rule:
+        """For a reference that refuses its real dtypes, as `Tensor.numpy` does bfloat16."""
+        rule = self._rule(case, inputs, real_dtypes=False)
+        note_once(self._notes, f"The reference raises in {case.dtype}, so there it was given float64 tensors.")
+        return rule
 
     @plain_modes()
     def _rule(self, case: Case, inputs: Mapping[str, Tensor], *, real_dtypes: bool) -> Rule:

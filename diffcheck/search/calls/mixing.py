@@ -111,9 +111,8 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
     leading = rows[op.domain.inputs[0].name]
     own_rows = next((shape for name, shape in rows.items() if Slot.gradient(name) == slot), leading)
     magnitudes = _largest_by_row(comparison.expected, own_rows)
-    masked = {
-        Slot.input(each.name) for each in op.domain.inputs if each.kind == "logits"
-    }  # a mask of -1e9 is not mixed in
+    # A mask of -1e9 is not mixed in.
+    masked = {Slot.input(each.name) for each in op.domain.inputs if each.kind == "logits"}
     names = sorted(mixing[slot].intersection(case.values) - masked)
     if not names or is_large(op, case):
         return magnitudes
@@ -131,5 +130,7 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
         counted = with_all(lambda name: np.ones(largest[name].shape)) - none
         terms = np.minimum(terms, _largest_by_row(counted, own_rows))
     # A long sum that doesn't cancel has more than a few roundoffs of error, and a transform spreads them over its row.
-    magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, 1)
+    # However few the terms, a transform also rounds once in each of its stages, whose number grows with the row.
+    stages = math.log(max([4, *comparison.expected.shape[-1:]]), 4)
+    magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, stages)
     return np.asarray(np.maximum(magnitudes, _largest_by_row(most, own_rows)))

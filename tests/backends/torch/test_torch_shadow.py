@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import diffcheck
 from diffcheck.core.case import Case
 from diffcheck.core.slot import OUTPUT, Slot
 from diffcheck.ops.declaration import Op
@@ -122,3 +123,15 @@ def test_autocast_inside_a_reference_widens_the_allowance():
     plain.complete(), cast.complete()
     assert (cast.truth[OUTPUT] == plain.truth[OUTPUT]).all()
     assert (cast.bounds[OUTPUT] > 1000 * plain.bounds[OUTPUT]).all()
+
+
+def test_the_report_says_when_the_real_dtype_could_not_be_used():
+    def kernel(x):
+        return (x.float() * x.detach().float().cos()).to(x.dtype)
+
+    report = diffcheck.check(
+        kernel, diffcheck.Spec("x[N]", by_numpy), examples=20, limits=diffcheck.Limits(values=(-3, 3))
+    )
+    assert report.ok and [note for note in report.notes if "float64 tensors" in note] == [
+        "The reference raises in bfloat16, so there it was given float64 tensors."
+    ]
