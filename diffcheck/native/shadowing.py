@@ -36,9 +36,16 @@ def is_quantised(real: Format) -> bool:
     return bool(real.roundoff) and not real.is_computed
 
 
+def _only_moves(results: Array, operands: Sequence[Array]) -> bool:
+    # One element nearly always tells, and spares sorting them all.
+    if results.size and not any((each == results[results.size // 2]).any() for each in operands):
+        return False
+    return not results.size or bool(np.isin(results, np.concatenate([each.ravel() for each in operands])).all())
+
+
 def unknown_step(rounder: Rounder, name: str, exact: Array, operands: Sequence[Array], notes: list[str]) -> Tensor:
     """A step that is neither elementwise nor a sum. One that only moves its operands' elements is exact."""
-    if np.isin(exact, np.concatenate([[0.0], *(each.ravel() for each in operands)])).all(where=np.isfinite(exact)):
+    if _only_moves(exact[np.isfinite(exact) & (exact != 0)], operands):
         return exact
     note_once(notes, f"The steps of {name} are hidden, so its error is taken relative to its largest element.")
     return opaque(rounder, exact, max((max(each.shape, default=1) for each in operands), default=1))

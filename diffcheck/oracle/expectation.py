@@ -116,7 +116,9 @@ class Expectation:
         return simulate(self.formula, self.case, rounder, jitter_inputs=jitter_inputs, on=self._processor)
 
     def _format(self, slot: Slot) -> Format:
-        return self.formula.format_of(self.case, slot)
+        """A result of 8 bits is rounded in the truth too, so storing it costs no more than the arithmetic does."""
+        fmt, arithmetic = self.formula.format_of(self.case, slot), self.case.arithmetic
+        return fmt if fmt.is_computed else replace(arithmetic, name=fmt.name, max=fmt.max)
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
         truth = self._evaluate(xp)

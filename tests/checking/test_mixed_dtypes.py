@@ -67,6 +67,18 @@ def test_without_a_reference_the_gradients_are_still_checked(torch):
     assert "gradient of w" in check(lambda x, w: kernel(x, w, lambda g: g * 1.1), spec, examples=20).findings[0].title
 
 
+def test_a_float8_output_is_judged_to_its_last_bit(torch):
+    def quantise(x, scale, top=448):
+        return (x / scale).clamp(-top, top).to(torch.float8_e4m3fn)
+
+    spec, settings = Spec("x[N], scale[1]: fixed float32 positive", quantise), {"dtypes": "float32", "examples": 40}
+    for top in (448, 416):
+        report = check(
+            lambda x, scale, top=top: quantise(x, scale, top), spec, limits=Limits(forward_only=True), **settings
+        )
+        assert (report.ok, bool(report.findings)) == (top == 448, top != 448), report
+
+
 def test_a_large_float8_array_is_stored_bit_for_bit(tmp_path):
     x = np.arange(1024).astype(np.uint8).view(FLOATS["float8_e5m2"].dtype)
     for suffix, content in fixture.encode(fixture.Fixture(Case.of("a", "float32", {"x": x}, {}), "numpy"), {}).items():

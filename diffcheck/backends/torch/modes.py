@@ -26,6 +26,14 @@ def plain_modes() -> Iterator[None]:
 
 
 @contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """Given float32, an LSTM would pick that library's kernel, which has no float64 version."""
+    with ExitStack() as undo:
+        _switch(undo, torch.backends.mkldnn, "enabled", False)
+        yield
+
+
+@contextmanager
 def gpu_precision(device: str, *, tf32: bool) -> Iterator[None]:
     """TF32 as stated, and half types summed in float32. Afterwards the switches are as they were."""
     backends: Any = torch.backends

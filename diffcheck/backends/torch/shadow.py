@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Role
@@ -25,10 +27,11 @@ from diffcheck.running.subject import Callee
 from diffcheck.strategies.formats import Array, Format, format_of
 
 from .dispatch import Dispatch, mapped, tensors_in, written_arguments
-from .modes import plain_modes
+from .modes import plain_modes, without_mkldnn
 from .rounding import Rounding, is_exact
 
 _SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _real_dtypes: dict[tuple[Any, ...], list[torch.dtype]] = {}  # of an op's results, by all that can decide them
 
 
@@ -88,6 +91,19 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return _real_dtypes[key]
 
 
+class _WholeConstants(TorchFunctionMode):
+    """`torch.tensor(0.999, dtype=x.dtype)` would be 1 in bfloat16 before any op sees it. So it is made wide, and cast."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if func not in _FROM_DATA or not result.is_floating_point() or any(result is each for each in args):
+            return result
+        if result.grad_fn is not None:  # it was made from a tensor, by ops that have been seen
+            return result
+        whole = func(*args, **kwargs | {"dtype": torch.float64}).detach()
+        return whole.to(result.dtype).requires_grad_(result.requires_grad)
+
+
 class _Run:
     """One forward pass, and its backward."""
 
@@ -95,6 +111,11 @@ class _Run:
         self._case, self._rounder = case, active_rounder()
         self._rounding = None if self._rounder is None else Rounding(self._rounder, notes)
         self._copies = WeakKeyDictionary[torch.UntypedStorage, _Copy]()
+
+    @contextmanager
+    def shadowing(self, default: torch.dtype) -> Iterator[None]:
+        with _defaulting_to(default), without_mkldnn(), _WholeConstants(), Dispatch(self._dispatch):
+            yield
 
     def real(self, wide: torch.Tensor, dtype: torch.dtype, floor: Floor) -> torch.Tensor:
         if not _is_inexact(wide.dtype):
@@ -131,7 +152,7 @@ class _Run:
         is_same = (stored == real) | (stored.isnan() & real.isnan())
         return wide if is_same.all() else torch.where(is_same, wide, real.to(wide.dtype))
 
-    def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
@@ -215,7 +236,7 @@ class TorchShadow:
 
         tensors = {name: real(array, case.input(name).format) for name, array in inputs.items()}
         leaves = [tensors[name].requires_grad_() for name in case.differentiable]
-        with _defaulting_to(default), Dispatch(run.dispatch):
+        with run.shadowing(default):
             outputs = as_tuple(self._callee.on(case, tensors))
         for state, new in zip(case.state(inputs).values(), read(case.state(tensors).values()), strict=True):
             state[...] = new
@@ -228,10 +249,10 @@ class TorchShadow:
                 for y, g, fmt in zip(outputs, upstream, formats, strict=True)
                 if y.requires_grad
             ]
-            with _defaulting_to(default), Dispatch(run.dispatch):
-                gradients = torch.autograd.grad(
-                    [y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True
-                )
-            return read(gradients)
+            # Given tensors, `grad` would itself go through the function mode, and so run the backward without it.
+            ends, starts = [get_gradient_edge(y) for y, _ in pairs], list(map(get_gradient_edge, leaves))
+            with run.shadowing(default):
+                gradients = torch.autograd.grad(ends, starts, [g for _, g in pairs], allow_unused=True)
+            return read(torch.zeros_like(x) if g is None else g for g, x in zip(gradients, leaves, strict=True))
 
         return read(outputs), vjp if any(y.requires_grad for y in outputs) else None

@@ -44,6 +44,28 @@ def into_a_constant(x):
     return total
 
 
+def with_constants(x):
+    return (
+        x * (1 - x.new_tensor(0.999))
+        + torch.tensor([0.1], dtype=x.dtype) * torch.as_tensor(0.3, dtype=x.dtype)
+        + torch.as_tensor(x)
+    )
+
+
+class ScaledBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, g):
+        return g * g.new_tensor(0.999)
+
+
+def with_a_constant_in_the_backward(x):
+    return ScaledBackward.apply(x)
+
+
 def by_a_negated_view(x):
     return (torch.complex(x.float(), x.float()) / 3).conj().imag * x
 
@@ -85,6 +107,8 @@ def results(function, dtype):
         by_complex_numbers,
         into_a_constant,
         by_a_negated_view,
+        with_constants,
+        with_a_constant_in_the_backward,
         by_a_list_op,
         by_control_flow,
         by_running_statistics,
@@ -135,3 +159,9 @@ def test_the_report_says_when_the_real_dtype_could_not_be_used():
     assert report.ok and [note for note in report.notes if "float64 tensors" in note] == [
         "The reference raises in bfloat16, so there it was given float64 tensors."
     ]
+
+
+def test_a_float32_lstm_runs_in_shadow():
+    lstm = torch.nn.LSTM(4, 3).requires_grad_(False)
+    truth = evaluate(*results(lambda x: lstm(x)[0], "float32"))[OUTPUT]
+    assert truth == pytest.approx(lstm.double()(torch.tensor(X))[0].numpy(), rel=1e-12)
