@@ -92,7 +92,7 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class _WholeConstants(TorchFunctionMode):
-    """`torch.tensor(0.999, dtype=x.dtype)` would be 1 in bfloat16 before any op sees it. So it is made wide, and cast."""
+    """`torch.tensor(0.999, dtype=x.dtype)` is 1 in bfloat16 before any op sees it. So it is made wide, and cast."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
