@@ -20,7 +20,10 @@ class Format:
     tiny: float = 0.0  # the smallest normal number
     subnormal: float = 0.0
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @cached_property
     def is_computed(self) -> bool:
         """Whether kernels do inexact arithmetic in it. They only store integers and floats of 8 bits."""
         return self.name in FORMATS

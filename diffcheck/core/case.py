@@ -102,7 +102,7 @@ class Case:
 
     def arguments(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
         """The positional arguments, with these arrays of any framework in the inputs' places."""
-        return [_filled(part, inputs) for part in self.structure or self.inputs]
+        return [_filled(part, inputs) for part in self.structure] if self.structure else list(inputs.values())
 
     def state(self, inputs: Mapping[str, Any]) -> dict[Slot, Any]:
         """Those of these arrays that are results once the call has run."""
@@ -117,6 +117,8 @@ class Case:
 
     def with_upstream(self, arrays: Sequence[Array] = ()) -> "Case":
         """Without any, only the forward pass is checked. Those that it had keep their formats and layouts."""
+        if not arrays and not self.upstream:
+            return self
         values = {slot: value for slot, value in self.values.items() if slot.role is Role.INPUT}
         for slot, array in zip(Slot.numbered(Role.UPSTREAM, len(arrays)), arrays, strict=True):
             values[slot] = replace(self.values[slot], array=array) if slot in self.values else Value.of(array)

@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 _TANGENT = "tangent of "
@@ -26,6 +27,7 @@ class Slot(NamedTuple):
     is_tangent: bool = False  # the derivative of that result along the case's tangents
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def input(cls, label: str) -> "Slot":
         """An optimizer's inputs are numbered by their tensor, as "exp_avg 0" is."""
         name, _, number = label.rpartition(" ")
@@ -36,9 +38,10 @@ class Slot(NamedTuple):
         return cls(Role.GRADIENT, name)
 
     @classmethod
-    def numbered(cls, role: Role, count: int) -> list["Slot"]:
+    @lru_cache(maxsize=1024)
+    def numbered(cls, role: Role, count: int) -> tuple["Slot", ...]:
         """A call's outputs, or their upstream gradients. One that is alone has no number."""
-        return [cls(role)] if count == 1 else [cls(role, "", number) for number in range(count)]
+        return (cls(role),) if count == 1 else tuple(cls(role, "", number) for number in range(count))
 
     @classmethod
     def parse(cls, label: str) -> "Slot | None":
@@ -59,6 +62,8 @@ class Slot(NamedTuple):
         return self._replace(is_tangent=True)
 
     def __str__(self) -> str:
+        if self.role is Role.INPUT and self.number is None and not self.is_tangent:  # nearly every call
+            return self.name
         label = f"{self.role} of {self.name}" if self.role in (Role.GRADIENT, Role.STATE) else self.name or self.role
         numbered = str(label) if self.number is None else f"{label} {self.number}"
         return _TANGENT + numbered if self.is_tangent else numbered

@@ -68,6 +68,7 @@ class Expectation:
         self.samples = samples  # the most that may be drawn; it can be raised later
         self.excuser: Excuser = no_excuse
         self._reaches: dict[tuple[object, Kind], Reach] = {}
+        self._formats: dict[Slot, Format] = {}
         self._standards: dict[object, Expectation] = {}
         self._results: Returned = {}  # those being compared
         xp = processor.namespace()
@@ -117,8 +118,10 @@ class Expectation:
 
     def _format(self, slot: Slot) -> Format:
         """A result of 8 bits is rounded in the truth too, so storing it costs no more than the arithmetic does."""
-        fmt, arithmetic = self.formula.format_of(self.case, slot), self.case.arithmetic
-        return fmt if fmt.is_computed else replace(arithmetic, name=fmt.name, max=fmt.max)
+        if slot not in self._formats:
+            fmt = self.formula.format_of(self.case, slot)
+            self._formats[slot] = fmt if fmt.is_computed else replace(self.case.arithmetic, name=fmt.name, max=fmt.max)
+        return self._formats[slot]
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
         truth = self._evaluate(xp)
@@ -257,19 +260,23 @@ class Expectation:
         expected, fmt = allowance.truth[slot], self._format(slot)
         error = self._distance(slot, got, expected, ignored)
         # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
-        widest = np.where(np.isfinite(got), fmt.max, fmt.max * (CONSTANT * JITTER * fmt.roundoff))
+        is_finite = np.isfinite(got)
+        widest = (
+            fmt.max if is_finite.all() else np.where(is_finite, fmt.max, fmt.max * (CONSTANT * JITTER * fmt.roundoff))
+        )
         while True:
             bounds = allowance.bounds[slot]
-            worst = np.where(bounds > widest, 0, error / bounds).max(initial=0)
+            unbounded = bounds > widest
+            ratios = np.where(unbounded, 0, error / bounds)
+            worst = ratios.max(initial=0)
             is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG
             if worst <= 1 or is_plain or not allowance.refine(self.samples):
                 break
-        unbounded = bounds > widest
         fails_at = 1.0 if self.case.tight else FAILS_AT
         if worst > fails_at and kind is Kind.VALUE and self._has_no_digit_left():
-            unbounded = unbounded | (np.isfinite(got) & (bounds > np.abs(expected)))
+            unbounded = unbounded | (is_finite & (bounds > np.abs(expected)))
+            ratios = np.where(unbounded, 0, ratios)
         unjudged = unbounded & (error > own_roundoff(expected, fmt)) if unbounded.any() else unbounded
-        ratios = np.where(unbounded, 0, error / bounds)
         bounds = np.where(ignored, np.inf, bounds) if ignored.any() else bounds
         return Comparison(kind, slot, got, expected, ratios, bounds, unjudged, fails_at)
 

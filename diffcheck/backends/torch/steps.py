@@ -30,7 +30,7 @@ class _Guarded:
         self.placed = placed
         # A kernel that ignores strides of 0 must not read memory that isn't ours.
         self._host = np.concatenate([placed.buffer, np.full(placed.view.size, np.nan, placed.buffer.dtype)])
-        self._flat = to_torch(self._host[GUARD:]).to(device)
+        self._flat = to_torch(self._host[GUARD:], device)
         self.tensor = self._flat.as_strided(placed.shape, placed.strides, placed.offset)
 
     def refill(self, placed: Placed) -> None:

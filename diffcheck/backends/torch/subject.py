@@ -29,11 +29,13 @@ _WORTH_THREADS = 2**20  # elements
 _compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
 
 
-def to_torch(array: Array) -> torch.Tensor:
-    """A tensor that shares the array's memory."""
+def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
+    """On the CPU, it shares the array's memory."""
     if (name := format_of(array.dtype).name) in _NOT_IN_NUMPY:
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-    return torch.from_numpy(array)
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor if device == "cpu" else tensor.to(device)
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -45,7 +47,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 def differentiated(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     def run(params: Mapping[Any, Array], *arrays: Array) -> tuple[Any, Any]:
-        leaves = {name: to_torch(each).to(device).requires_grad_() for name, each in params.items()}
+        leaves = {name: to_torch(each, device).requires_grad_() for name, each in params.items()}
         with gpu_precision(device, tf32=False), ExitStack() as undo:
             if max(each.size for each in params.values()) < _WORTH_THREADS:  # they would wait longer than they work
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -94,7 +96,7 @@ class TorchSubject(Subject):
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         buffers = Buffers(case, self.callee)
         # The storage starts after the guard, so that only the "offset" layout has a storage offset.
-        flat = {name: to_torch(placed.buffer[GUARD:]).to(self.device) for name, placed in buffers.placed.items()}
+        flat = {name: to_torch(placed.buffer[GUARD:], self.device) for name, placed in buffers.placed.items()}
         views = (flat[slot].as_strided(p.shape, p.strides, p.offset) for slot, p in buffers.placed.items())
         inputs, upstream = split(case, views)
         with gpu_precision(self.device, tf32=self.tf32), self._on_route():
@@ -118,7 +120,7 @@ class TorchSubject(Subject):
         return forward_ad.dual_level() if self.route.derivative == "forward" else nullcontext()
 
     def _tangents(self, case: Case) -> dict[str, torch.Tensor]:
-        return {name: to_torch(tangent).to(self.device) for name, tangent in case.tangents.items()}
+        return {name: to_torch(tangent, self.device) for name, tangent in case.tangents.items()}
 
     def _passes(
         self, case: Case, inputs: dict[str, torch.Tensor], upstream: list[torch.Tensor], interleaved: bool
@@ -132,7 +134,7 @@ class TorchSubject(Subject):
             return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)]
         outputs = self._forward(case, inputs)
         if interleaved:
-            self._forward(case, {name: to_torch(array).to(self.device) for name, array in decoy(case).items()})
+            self._forward(case, {name: to_torch(array, self.device) for name, array in decoy(case).items()})
         if not fits_upstream(case, (output.shape for output in outputs)):
             return [(outputs, None)]
         leaves = [inputs[name] for name in case.differentiable]
