@@ -98,11 +98,8 @@ def _frameworks(request: Request) -> list[Backend]:
         return [native]
     others = [each for each in (native, *frameworks()) if each.is_installed]
     likely = list(dict.fromkeys([*(each for each in frameworks() if each.is_loaded), *others]))
-    return (
-        [each for each in likely if request.path in (None, *(route.name for route in each.routes))]
-        or likely
-        or [native]
-    )
+    with_the_path = [each for each in likely if request.path in (None, *(route.name for route in each.routes))]
+    return with_the_path or likely or [native]
 
 
 def equipped(subject: Subject, precision: Precision, timeout: float | None) -> Subject:

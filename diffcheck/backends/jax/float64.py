@@ -162,7 +162,7 @@ class Widened(Interpreter[Any]):
             return _run(step, arrays)
         if name in VIEWS:
             return [VIEWS[name](arrays[0], equation.params)]
-        if name in POINTWISE:
+        if name in POINTWISE and max(each.size for each in arrays) <= _MOST_PADDED:
             shape = equation.outvars[0].aval.shape
             size = _rounded_up(math.prod(shape), 256)
             (flat,) = _run(step, [_padded(np.broadcast_to(each, shape).ravel(), [size], 1) for each in arrays])

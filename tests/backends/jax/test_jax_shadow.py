@@ -26,6 +26,7 @@ FUNCTIONS = {
     "checkpoint": jax.checkpoint(lambda x: jax.nn.gelu(x, approximate=False)),
     "reductions": lambda x: jnp.stack([x.max(0), x.min(0), x.prod(0), jnp.cumsum(x / 3, 0)[1], -jnp.abs(x).max(0)]),
     "pooling": lambda x: jax.lax.reduce_window(x / 3, 0.0, jax.lax.add, (1, 2), (1, 1), "VALID"),
+    "large": lambda x: jnp.tanh(jnp.tile(x, (1, 9000)) / 3).mean(1),
     "empty": lambda x: x[:0].sum(0) + x[1] / 3,
 }
 
