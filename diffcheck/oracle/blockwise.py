@@ -77,9 +77,8 @@ class _Sums(Expectation):
     def _evaluate(self, xp: Namespace) -> Results:
         # A namespace of its own: subgradients would be worked out on the whole case.
         fresh, on = self._processor.namespace(), self._processor
-        return self._added((block, evaluate(self.formula, self._case_of(block), fresh, on)) for block in self._blocks)[
-            0
-        ]
+        parts = ((block, evaluate(self.formula, self._case_of(block), fresh, on)) for block in self._blocks)
+        return self._added(parts)[0]
 
     def _simulate(self, rounder: Rounder, *, jitter_inputs: bool) -> Results:
         totals, magnitudes = self._added(
