@@ -23,12 +23,6 @@ ONES = np.ones((1, 1024, 1))
 LONG_SUM = forward("conv1d", x=ONES, weight=ONES, bias=[0], options={"groups": 1, "padding": 1})
 
 
-def spike(length, size):
-    """A row through one tap, and its result with an error of this size where the row is 0."""
-    x = np.eye(1, length)[None]
-    return forward("conv1d", x=x, weight=[[[1]]], bias=[0], **GEOMETRY), x + np.eye(1, length, 2) * size
-
-
 @pytest.mark.parametrize(
     ("case", "got", "excuse"),
     [
@@ -36,9 +30,6 @@ def spike(length, size):
         (forward("conv1d", x=[[[0, 0, 1]]], weight=[[[1, 0, 0]]], bias=[0], **GEOMETRY), [[[1e-4]]], None),
         (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.09999847, 90]]], "imprecise"),
         (forward("conv1d", x=[[[0.1, 90]]], weight=[[[1]]], bias=[0], **GEOMETRY), [[[0.099, 90]]], None),
-        (*spike(4099, 8e-6), "imprecise"),
-        (*spike(4099, 4e-5), None),
-        (*spike(4, 8e-6), None),
         (ONLY_PADDING, [[[0, -2e-6]]], "imprecise"),
         (ONLY_PADDING, [[[0, 1e-3]]], None),
         (LONG_SUM, [[[0, 1024, 0.004]]], "imprecise"),

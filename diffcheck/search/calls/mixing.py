@@ -130,7 +130,5 @@ def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -
         counted = with_all(lambda name: np.ones(largest[name].shape)) - none
         terms = np.minimum(terms, _largest_by_row(counted, own_rows))
     # A long sum that doesn't cancel has more than a few roundoffs of error, and a transform spreads them over its row.
-    # However few the terms, a transform also rounds once in each of its stages, whose number grows with the row.
-    stages = math.log(max([4, *comparison.expected.shape[-1:]]), 4)
-    magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, stages)
+    magnitudes = magnitudes * np.maximum(error_growth(np, terms) / FAILS_AT, 1)
     return np.asarray(np.maximum(magnitudes, _largest_by_row(most, own_rows)))
