@@ -130,6 +130,10 @@ class Subject(ABC):
     @abstractmethod
     def _run(self, case: Case, interleaved: bool) -> Outcome: ...
 
+    def run_with_exact_transforms(self, case: Case) -> Outcome | None:
+        """With the framework's own FFT in float64. None if it calls none, or if that can't be arranged."""
+        return None
+
     def close(self) -> None:  # noqa: B027  # most subjects hold nothing
         """Releases what running took. The subject can still be run again."""
 

@@ -73,6 +73,25 @@ def test_a_scan_in_chunks_against_a_users_loop(gain):
     assert report.findings or "imprecise" in str(report.warnings[0])
 
 
+@pytest.mark.parametrize(("loser", "is_excused"), [("the FFT", True), ("the kernel", False), ("no FFT", False)])
+def test_what_the_frameworks_fft_loses_is_excused_and_nothing_else(loser, is_excused, torch):
+    from diffcheck.backends.torch.dispatch import Dispatch
+
+    def lossy(func, args, kwargs):
+        result = func(*args, **kwargs)
+        return result + 1e-5 if func is torch.ops.aten._fft_c2r.default and result.dtype == torch.float32 else result
+
+    def kernel(x, weight, bias):
+        y = x * weight if loser == "no FFT" else torch.fft.irfft(torch.fft.rfft(x) * weight, x.shape[-1])
+        return y + bias + (0 if loser == "the FFT" else 1e-5)
+
+    row = np.arange(4096).reshape(1, 1, -1) % 2
+    case = forward("conv1d", x=row, weight=[[[1]]], bias=[0], **GEOMETRY)
+    with Dispatch(lossy if loser == "the FFT" else lambda func, args, kwargs: func(*args, **kwargs)):
+        assessment = assess(lambda *arrays, **options: kernel(*arrays), case, "torch")
+    assert (assessment.verdict.status == "passed") == is_excused == bool(assessment.excused)
+
+
 def saving_cross_entropy(torch, dtype):
     class CrossEntropy(torch.autograd.Function):
         @staticmethod

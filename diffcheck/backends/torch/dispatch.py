@@ -20,6 +20,21 @@ class Dispatch(TorchDispatchMode):
         return self._handle(func, args, kwargs or {})
 
 
+class ExactTransforms(Dispatch):
+    """Computes each FFT in float64, and rounds its result."""
+
+    def __init__(self) -> None:
+        super().__init__(self._widened)
+        self.met_one = False
+
+    def _widened(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        aten, result = torch.ops.aten, func(*args, **kwargs)
+        if func not in (aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default):
+            return result
+        self.met_one = True
+        return result.copy_(func(args[0].to(torch.promote_types(args[0].dtype, torch.float64)), *args[1:], **kwargs))
+
+
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):

@@ -18,6 +18,7 @@ from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot,
 from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
+from .dispatch import ExactTransforms
 from .modes import gpu_precision, plain_modes
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -106,6 +107,13 @@ class TorchSubject(Subject):
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
         return Outcome(results, buffers.side_effects())
+
+    def run_with_exact_transforms(self, case: Case) -> Outcome | None:
+        if self.compiles:
+            return None
+        with ExactTransforms() as mode:
+            outcome = self.run(case)
+        return outcome if mode.met_one else None
 
     def close(self) -> None:
         if self.device != "cpu" and not context.is_lost:  # other workers share the card

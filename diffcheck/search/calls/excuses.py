@@ -12,7 +12,7 @@ from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP, Kind, Mismatch
 from diffcheck.findings.deviation import Deviation
 from diffcheck.findings.excuses import REFERENCE, SHARED
 from diffcheck.native.precision import Precision
-from diffcheck.native.rounding import HEADROOM
+from diffcheck.native.rounding import HEADROOM, error_growth
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff
 from diffcheck.oracle.comparison import Comparison
@@ -52,6 +52,13 @@ class Excuses:
             return None
         return Trial(baseline, self._case).first
 
+    @cached_property
+    def _with_exact_transforms(self) -> Outcome | None:
+        try:
+            return self._grounds.subject.run_with_exact_transforms(self._case)
+        except RuntimeError:  # not every function can be watched
+            return None
+
     def _covering(self, slot: Slot) -> list[Deviation]:
         grounds = self._grounds
         return [each for each in grounds.deviations if each.applies(grounds.op, grounds.subject, self._case, slot)]
@@ -88,17 +95,24 @@ class Excuses:
             yield from self._as_imprecise(expectation, comparison, failing)
 
     def _as_imprecise(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-        op, fmt, is_finite = (
-            self._grounds.op,
-            self._grounds.op.format_of(self._case, comparison.slot),
-            np.isfinite(comparison.got),
-        )
-        magnitudes = mixed_magnitudes(op, expectation, comparison) if comparison.kind is Kind.VALUE else None
+        op, case, is_finite = self._grounds.op, self._case, np.isfinite(comparison.got)
+        fmt, is_value = op.format_of(case, comparison.slot), comparison.kind is Kind.VALUE
+        magnitudes = mixed_magnitudes(op, case, comparison.slot, comparison.expected) if is_value else None
         if magnitudes is not None:
             error = np.abs(np.clip(comparison.got, -fmt.max, fmt.max) - comparison.expected)
-            yield IMPRECISE, error <= comparison.fails_at * own_roundoff(magnitudes, self._case.arithmetic.accumulator)
+            bound = comparison.fails_at * own_roundoff(magnitudes, case.arithmetic.accumulator)
+            yield IMPRECISE, error <= bound
+            longest = max(max(array.shape, default=1) for array in case.args)
+            # An FFT of an awkward length is partly a plain sum. That excuses only what an exact FFT would mend.
+            is_near = failing & (error <= bound * error_growth(np, longest))
+            if is_near.any() and self._with_exact_transforms is not None:
+                mended = expectation.values_of(self._with_exact_transforms.results, comparison)
+                if mended is not None:
+                    yield (
+                        IMPRECISE,
+                        is_near & (np.abs(mended - comparison.expected) <= np.fmax(bound, comparison.bounds)),
+                    )
             # A transform adds up a whole row of such numbers. If that can't be held, the case is beyond judging.
-            longest = max(max(array.shape, default=1) for array in self._case.args)
             yield None, ~is_finite & (magnitudes * longest > fmt.accumulator.max / HEADROOM)
         if (failing & is_finite).any() and expectation.has_softmax:
             precision = replace(self._grounds.precision, saved_logsumexp=True)

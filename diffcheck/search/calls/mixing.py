@@ -20,8 +20,6 @@ from diffcheck.native.rounding import error_growth
 from diffcheck.ops.declaration import CATALOGUE, Op
 from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, widen
 from diffcheck.oracle.blocks import is_large, is_row
-from diffcheck.oracle.comparison import Comparison
-from diffcheck.oracle.expectation import Expectation
 from diffcheck.strategies.domain import is_batch
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.spec import SpecError
@@ -101,16 +99,15 @@ def _largest_by_row(values: Array, rows: tuple[int, ...]) -> Array:
     return np.array(np.broadcast_to(sizes.max(axes, keepdims=True, initial=0, where=np.isfinite(sizes)), values.shape))
 
 
-def mixed_magnitudes(op: Op, expectation: Expectation, comparison: Comparison) -> Array | None:
+def mixed_magnitudes(op: Op, case: Case, slot: Slot, expected: Array) -> Array | None:
     """For each element of a result, how large the numbers are that its row mixes. None if it mixes none."""
-    case, slot = expectation.case, comparison.slot
     mixing = _mixing(op, tuple(case.options.items()))
     if slot not in mixing:
         return None
     rows = _row_shapes(op, case)
     leading = rows[op.domain.inputs[0].name]
     own_rows = next((shape for name, shape in rows.items() if Slot.gradient(name) == slot), leading)
-    magnitudes = _largest_by_row(comparison.expected, own_rows)
+    magnitudes = _largest_by_row(expected, own_rows)
     # A mask of -1e9 is not mixed in.
     masked = {Slot.input(each.name) for each in op.domain.inputs if each.kind == "logits"}
     names = sorted(mixing[slot].intersection(case.values) - masked)
