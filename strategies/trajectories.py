@@ -104,6 +104,18 @@ def essential_step_triggers(space: Space, fmt: Format) -> list[StepTrigger]:
     return [*triggers, StepTrigger(undecayed, STEADY, 200 if fmt.name == "float32" else 24, 0.0)]
 
 
+def realistic_step_triggers(space: Space) -> list[StepTrigger]:
+    """For the accuracy test. Next to 0 an update shows whole, and further away the rounding of the parameter does."""
+    sizes = (12, 40) if 2 in space.ranks else (480,)
+    usual, unusual = Setup("usual settings", sizes, DEFAULTS), Setup("unusual settings", sizes, UNDECAYED)
+    return [
+        StepTrigger(usual, steps=4, scale=0.0),
+        StepTrigger(unusual, steps=4, scale=0.0),
+        StepTrigger(usual, DRIFTING, steps=4, scale=0.02),
+        StepTrigger(Setup("drawn settings", sizes), steps=4, scale=0.02),
+    ]
+
+
 def _further_triggers(space: Space, fmt: Format, rng: random.Random) -> list[StepTrigger]:
     hard = [StepTrigger(stream=each) for each in hard_streams(fmt) if not each.essential]
     shaped = [StepTrigger(Setup("block edge", (size,)), steps=2) for size in (256, *rng.sample(BLOCK_EDGES, 4))]

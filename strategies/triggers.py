@@ -57,7 +57,7 @@ def elements(domain: Domain, sizes: dict[str, int]) -> int:
     return max(math.prod(product(dim, least) for dim in each.dims) for each in domain.inputs)
 
 
-def _affordable(domain: Domain, sizes: dict[str, int]) -> bool:
+def is_affordable(domain: Domain, sizes: dict[str, int]) -> bool:
     return elements(domain, sizes) <= max(MAX_ELEMENTS, 4 * elements(domain, {}))
 
 
@@ -66,10 +66,10 @@ def _sized(domain: Domain, name: str, wanted: dict[str, int]) -> list[Extent]:
     sizes = {dim: domain.nearest(dim, size) for dim, size in wanted.items()}
     exact = all(sizes[dim] == size for dim, size in wanted.items() if size < 2)
     reached = name == "block edge" or all(sizes[dim] >= size for dim, size in wanted.items())
-    return [Extent(name, tuple(sizes.items()))] if exact and reached and _affordable(domain, sizes) else []
+    return [Extent(name, tuple(sizes.items()))] if exact and reached and is_affordable(domain, sizes) else []
 
 
-def _sizable(domain: Domain) -> list[str]:
+def sizable(domain: Domain) -> list[str]:
     return [dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks) > 0]
 
 
@@ -81,7 +81,7 @@ def _masks(domain: Domain, fmt: Format) -> list[tuple[str, float]]:
 
 def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
     """One trigger for each kind of fault that applies, on each dimension."""
-    dims, masks = _sizable(domain), _masks(domain, fmt)
+    dims, masks = sizable(domain), _masks(domain, fmt)
     triggers = [Trigger(), Trigger(Extent("ones")), Trigger(upstream="last")]
     triggers += [Trigger(values=values) for values in hard_values(fmt) if values.essential]
     if any(isinstance(option, Sequence) and len(option) > 1 for option in domain.options.values()):
@@ -118,7 +118,7 @@ def essential_triggers(domain: Domain, fmt: Format) -> list[Trigger]:
 
 def _further_shapes(domain: Domain, rng: random.Random) -> list[Trigger]:
     """The likeliest to matter first."""
-    dims = _sizable(domain)
+    dims = sizable(domain)
     full = [Trigger(extent) for dim in dims for extent in _sized(domain, "block edge", {dim: 256})]
     full += [Trigger(extent, upstream="last") for dim in dims[:1] for extent in _sized(domain, "block edge", {dim: 65})]
     wanted = [{dim: rng.choice(sizes)} for dim in dims for sizes in (BLOCK_EDGES[:9], BLOCK_EDGES[9:])]

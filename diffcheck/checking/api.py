@@ -15,6 +15,7 @@ from diffcheck.errors import Exited, UsageError, exit_as_error
 from diffcheck.findings import fixture
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.store import fixture_paths
+from diffcheck.search.check import Check
 from diffcheck.search.explore import Reported, examples_by_dtype, explore
 from diffcheck.search.replay import blaming, replay_case
 from diffcheck.search.triage import quietly
@@ -57,6 +58,13 @@ def _replay_first(prepared: Prepared, folder: Path, report: Report, reported: Re
         report.notes.append(f"{count} stored cases were replayed first.")
 
 
+def _unresolved(checked: Check) -> list[str]:
+    coarse = [f"errors of 10% in the {row.result} in {row.dtype}" for row in checked.accuracy if row.is_too_coarse]
+    return coarse + (
+        [f"accuracy in {checked.dtype} with {', '.join(checked.unmeasured)}"] if checked.unmeasured else []
+    )
+
+
 def _search(
     prepared: Prepared, budget: Budget, report: Report, reported: Reported, keep: Callable[[Finding], Any]
 ) -> None:
@@ -74,6 +82,8 @@ def _search(
         refusals += [f"{dtype}, which is refused: {checked.refusal}"] if checked.refusal else []
         missed = set(checked.missed) if missed is None else missed & set(checked.missed)
         report.warn(checked.excused.values())
+        report.accuracy += checked.accuracy
+        report.not_tested += _unresolved(checked)
     (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
     if missed and not report.findings:
         report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")
@@ -126,6 +136,7 @@ def check(
     examples: int = 200,
     seed: int = 0,
     strict: bool = False,
+    require: str | Iterable[str] = (),
     device: str | None = None,
     path: str | None = None,
     backward: Callable[..., Any] | None = None,
@@ -141,6 +152,7 @@ def check(
     framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
     dtypes: by default float32, bfloat16 and float16, about 3:1:1.
     strict: failures that have an excuse, such as that the framework's own op shares them, are errors too.
+    require: properties whose absence is an error, and no mere warning: "rounded-once".
     path: how `fn` is run, such as "compile", "vmap", "forward" (mode) or "second" (derivatives).
     backward: for NumPy and CuPy: `backward(upstream, *arrays, **options)`, returning the gradients.
     precision: "strict", "tf32", "fast-math", or a list of those.
@@ -150,7 +162,9 @@ def check(
     budget = valid_budget(examples, seed, timeout)
     settings = (framework, dtypes, device, backward, Limits() if limits is None else limits, precision, strict)
     with running_user_code():
-        return run_check(prepare(Request(fn, like, *settings, timeout if isolate else None, path)), budget, out)
+        return run_check(
+            prepare(Request(fn, like, *settings, timeout if isolate else None, path, require)), budget, out
+        )
 
 
 def assert_correct(fn: Any, like: str | Spec, **settings: Any) -> Report:

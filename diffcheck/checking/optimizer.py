@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from diffcheck.core.protocols import Budget
+from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Harm, StepDeviation, deviations_for
 from diffcheck.findings.excuses import SHARED
@@ -101,6 +102,7 @@ def prepare_optimizer(
     precision: str | Iterable[str],
     strict: bool,
     timeout: float | None,
+    require: str | Iterable[str] = (),
 ) -> Prepared:
     optimizer, limits = find_optimizer(like), Limits() if limits is None else limits
     if not isinstance(limits, Limits):
@@ -128,7 +130,15 @@ def prepare_optimizer(
             if candidate == candidates[-1]:
                 raise
     known = deviations_for(StepDeviation, optimizer.name, backend.name, borrows=True)
-    oracle = StepOracle(optimizer, subject, model, strict, deviations=known, ranks=source.space.ranks)
+    oracle = StepOracle(
+        optimizer,
+        subject,
+        model,
+        strict,
+        deviations=known,
+        ranks=source.space.ranks,
+        require=required(as_list(require, str)),
+    )
     if not named and not strict and subject.pending is None:
         source, oracle = _with_frameworks_convention(source, oracle, chosen[0])
     whose = "" if named else f", as {backend.optimizers_of}'s own is"
@@ -149,6 +159,7 @@ def check_optimizer(
     examples: int = 200,
     seed: int = 0,
     strict: bool = False,
+    require: str | Iterable[str] = (),
     device: str | None = None,
     limits: Limits | None = None,
     conventions: str | Iterable[str] = (),
@@ -177,6 +188,7 @@ def check_optimizer(
             conventions=conventions,
             precision=precision,
             strict=strict,
+            require=require,
             timeout=timeout if isolate else None,
         )
         return run_check(prepared, budget, out)

@@ -9,6 +9,7 @@ from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.protocols import Budget
 from diffcheck.core.route import EAGER, TANGENT_DTYPES, Route
+from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Deviation, deviations_for
 from diffcheck.native.precision import Precision
@@ -60,6 +61,7 @@ class Request:
     strict: bool = False
     timeout: float | None = None  # of one call, in a process of its own; None runs it in this one
     path: str | None = None
+    require: str | Iterable[str] = ()
 
 
 @dataclass(frozen=True)
@@ -223,15 +225,19 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
         if isinstance(like, Spec)
         else deviations_for(Deviation, op.name, backend.name, borrows=bool(backend.native_on))
     )
-    oracle = CallOracle(op, subject, precision, request.strict, dtypes, known, standard.baseline)
+    require = required(as_list(request.require, str))
+    oracle = CallOracle(op, subject, precision, request.strict, dtypes, known, standard.baseline, require=require)
     if backend.native_on and not limits.forward_only:
         limits = replace(limits, forward_only=not _has_backward(CallSource(op, subject), dtypes[0], probed))
     if limits.forward_only and op.knows == "shapes":
         raise UsageError(
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
         )
+    if require and (op.knows == "shapes" or route.has_tangents):
+        raise UsageError(f"require={list(require)} needs a reference, and a path that takes plain gradients.")
     unknown = {
         "the output's values, for want of a reference": op.knows == "shapes",
+        "accuracy as a whole": op.knows == "shapes" or route.has_tangents,
         "gradients at extreme scales": op.knows != "gradients" and not limits.forward_only,
     }
     not_tested = [*untested(op, limits), *standard.not_tested, *beyond(dtypes, precision), *those_that_hold(unknown)]

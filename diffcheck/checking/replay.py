@@ -32,6 +32,7 @@ def replay_file(
         "dtypes": [case.dtype],
         "device": stored.device,
         "precision": stored.precision,
+        "require": stored.require,
     }
     if like is None:
         require_runnable(stored, path)

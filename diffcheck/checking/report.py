@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from diffcheck.core.verdict import JUDGED, Status
 from diffcheck.findings.finding import Finding
+from diffcheck.search.accuracy.resolution import Accuracy, evidence
 from diffcheck.search.check import Check
 
 
@@ -19,6 +20,7 @@ class Report:
     not_tested: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)  # not public: one for each dtype, for the report page
+    accuracy: list[Accuracy] = field(default_factory=list)  # a row for each dtype and result
 
     @property
     def ok(self) -> bool:
@@ -31,7 +33,8 @@ class Report:
 
     @property
     def warning_lines(self) -> list[str]:
-        return [f"  warning: {each.case.dtype}: {each.title}: {each.excuse_text}" for each in self.warnings]
+        said = ((each.case.dtype, each.title, *each.diagnosis[:1], each.excuse_text) for each in self.warnings)
+        return [f"  warning: {': '.join(parts)}" for parts in said]
 
     def warn(self, findings: Iterable[Finding]) -> None:
         """Not public. The first finding of each excuse is kept."""
@@ -49,6 +52,7 @@ class Report:
     def __str__(self) -> str:
         lines = [*(f"{finding}\n" for finding in self.findings), repr(self)]
         lines += [f"  no verdict: {problem}" for problem in self.problems]
+        lines += [f"  ok: {evidence(self.accuracy)}"] if self.ok and self.accuracy else []
         lines += self.warning_lines
         lines += [f"  {note}" for note in self.notes]
         return "\n".join(lines + ([f"  not tested: {'; '.join(self.not_tested)}"] if self.not_tested else []))

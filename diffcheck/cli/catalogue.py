@@ -11,7 +11,16 @@ from diffcheck.errors import UsageError
 from diffcheck.running.registry import path_names
 from diffcheck.suite.selection import EFFORTS, import_user_module, select
 
-from .options import CLEAN, FINDINGS, INTERRUPTED, backends_option, module_option, out_option, strict_option
+from .options import (
+    CLEAN,
+    FINDINGS,
+    INTERRUPTED,
+    backends_option,
+    module_option,
+    out_option,
+    require_option,
+    strict_option,
+)
 from .outputs import Outputs, output_options
 
 
@@ -31,6 +40,7 @@ from .outputs import Outputs, output_options
 @out_option
 @output_options()
 @strict_option
+@require_option
 @module_option
 def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
     """Check the catalogue's ops and optimizers on each backend."""

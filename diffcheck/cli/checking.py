@@ -11,7 +11,7 @@ from diffcheck.errors import UsageError
 from diffcheck.running.registry import backends, path_names
 from diffcheck.suite.selection import import_user_module, imported
 
-from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, strict_option
+from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, require_option, strict_option
 from .outputs import Outputs, output_options
 
 _seed = click.option("--seed", type=int, default=0, show_default=True)
@@ -44,6 +44,7 @@ def _op(like: str | None) -> Any:
 @_examples
 @_seed
 @strict_option
+@require_option
 @_isolate
 @click.option("--timeout", type=float, default=10.0, show_default=True, help="Seconds for one isolated call.")
 @out_option

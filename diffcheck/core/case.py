@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,15 @@ class Value:
         return cls(array, fmt, layout, needs_gradient and fmt.is_computed)
 
 
+class Focus(NamedTuple):
+    """What the accuracy test found wrong in many cases, and so asks of one of them alone."""
+
+    slot: Slot
+    statistic: str
+    part: str  # of the result
+    baseline: str
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     op: str
@@ -38,6 +47,7 @@ class Case:
     options: Mapping[str, Any]  # passed by keyword
     structure: Sequence[Any] = ()  # nested arguments: tuples and dicts of the inputs' names, or None
     tight: bool = False  # cases like it keep landing outside the allowance, so here that is a failure
+    focus: Focus | None = None  # with one, the case is judged by that statistic, and not element by element
 
     @classmethod
     def of(

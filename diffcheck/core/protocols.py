@@ -4,11 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from diffcheck.strategies.realistic import BASELINES
+
 from .case import Case
 from .verdict import Assessment, Key
 
 if TYPE_CHECKING:
     from diffcheck.findings.finding import Finding
+    from diffcheck.oracle.measurement import Measurement
     from diffcheck.running.subject import Subject
     from diffcheck.search.probe import Probe
 
@@ -19,6 +22,7 @@ class Budget:
     seed: int = 0
     signatures: int | None = None  # that a compiling subject may be asked for; None means one for every trigger
     start: int = 0  # triggers of the plan to pass over
+    measures: bool = True  # whether the accuracy test follows the search
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,25 @@ class Draw:
     listener: Callable[[Assessment], None] | None = None  # for a source that steers by verdicts
 
 
+@dataclass(frozen=True)
+class Series:
+    """Realistic cases for the accuracy test. They differ only in their random numbers."""
+
+    name: str
+    case: Callable[[int], Case]  # by its number
+    baselines: tuple[str, ...] = BASELINES  # that they are held to
+    long: str = ""  # the dimension that is long, in the user's words
+    shortened: Callable[[Case], Case | None] = lambda case: None  # with a small part of that dimension
+    shows_resolution: bool = False
+
+
 class Source(Protocol):
     """Draws and shrinks cases: the calls of an op, or the trajectories of an optimizer."""
 
     def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
         """Without end."""
+
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]: ...
 
     def essential_triggers(self, dtype: str) -> set[str]: ...
 
@@ -76,6 +94,13 @@ class Oracle(Protocol):
     @property
     def dtypes(self) -> Collection[str]:
         """That the subject takes."""
+
+    @property
+    def require(self) -> Collection[str]:
+        """The properties whose absence is an error, and no mere warning."""
+
+    def measure(self, case: Case) -> "Measurement | None":
+        """None if the subject's results can't be set beside a truth."""
 
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""

@@ -1,14 +1,16 @@
 """What the oracle says of one case."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeAlias
 
 import numpy as np
 
+from diffcheck.errors import require_known
 from diffcheck.strategies.formats import Array
+from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .case import Case
 from .slot import Slot
@@ -24,7 +26,9 @@ class Status(StrEnum):
 
 
 IMPRECISE, SAVED_LOGSUMEXP = "imprecise", "saved logsumexp"
+PROPERTIES = (ROUNDED_ONCE,)  # that sound kernels may lack, so that it takes `require=` to make that an error
 JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
+_CLEARLY = 4.0  # times what is allowed
 _WORST_FIRST = (Status.FAILED, Status.KNOWN, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
 
 
@@ -32,6 +36,7 @@ class Kind(StrEnum):
     VALUE = "value"
     NON_FINITE = "non-finite"  # an optimizer's; it is reported and shrunk apart from a value that is merely off
     INVARIANT = "invariant"
+    ACCURACY = "accuracy"  # no one element is wrong, but the result as a whole is worse than a sound one
     SLOPE = "slope"  # a gradient that finite differences contradict
     SHAPE = "shape"
     DTYPE = "dtype"
@@ -66,6 +71,10 @@ class Mismatch:
         error = abs(self.got - self.expected)
         return error / self.allowed if math.isfinite(error) and self.allowed > 0 else math.inf
 
+    def is_as_clear_as(self, original: "Mismatch") -> bool:
+        """Whether shrinking may move on from that failure to this one."""
+        return self.excess >= min(_CLEARLY, original.excess)
+
 
 @dataclass
 class Verdict:
@@ -86,7 +95,7 @@ class Verdict:
         """Failures decide the status, and then excuses. A case that is merely imprecise has been judged, and passes."""
         if self.mismatches:
             self.status = Status.FAILED
-        elif any(excuse not in (IMPRECISE, SAVED_LOGSUMEXP) for excuse, _ in self.excused):
+        elif any(excuse not in (IMPRECISE, SAVED_LOGSUMEXP, ROUNDED_ONCE) for excuse, _ in self.excused):
             self.status = Status.KNOWN
 
     def excuse(self, excuse_of: Callable[[Mismatch], str | None]) -> None:
@@ -121,6 +130,10 @@ class Assessment:
         """The first error is the one that is shrunk and reported."""
         self.errors.sort(key=lambda each: each.key != key)
         return self
+
+
+def required(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({require_known("property", name, PROPERTIES) for name in names}))
 
 
 def note_once(notes: list[str], text: str) -> None:

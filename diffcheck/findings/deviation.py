@@ -136,7 +136,7 @@ def deviations_for(kind: type[D], name: str, backend: str, *, borrows: bool = Fa
 
 
 def is_numeric(mismatch: Mismatch) -> bool:
-    return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE, Kind.INVARIANT)
+    return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE, Kind.INVARIANT, Kind.ACCURACY)
 
 
 def is_wrong_tangent(mismatch: Mismatch) -> bool:

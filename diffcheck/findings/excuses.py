@@ -1,6 +1,7 @@
 """Why a failure is only a warning: a known deviation's name, or one of these."""
 
 from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP
+from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .deviation import all_deviations
 
@@ -9,6 +10,8 @@ REFERENCE = "shared with the reference"
 REFERENCE_NAN = "the reference gives NaN"
 
 _MEANINGS = {
+    ROUNDED_ONCE: "less accurate than a kernel that works in float32 and rounds once, to nearest. Many sound kernels "
+    'are; require=["rounded-once"] makes it an error.',
     REFERENCE: "the reference itself does the same in this dtype. If the function should do better, mend both.",
     REFERENCE_NAN: "the reference gives NaN although no input is NaN, so nothing was judged there. Guard against it "
     "in both functions, or narrow the spec.",

@@ -36,6 +36,7 @@ class Finding:
     peers: Mapping[str, float] = field(default_factory=dict)
     diagnosis: tuple[str, ...] = ()
     picture: Picture | None = None  # of the case as it was first found
+    require: tuple[str, ...] = ()
 
     @property
     def severity(self) -> Literal["error", "warning"]:
@@ -102,7 +103,7 @@ class Finding:
     def _fixture(self) -> fixture.Fixture:
         subject, callee = self.subject, self.subject.callee
         how = (subject.device, callee.origin, self.precision.names, tuple(sorted(callee.in_place)), subject.route.name)
-        return fixture.Fixture(self.case, subject.backend, *how, has_separate_backward=callee.backward is not None)
+        return fixture.Fixture(self.case, subject.backend, *how, callee.backward is not None, require=self.require)
 
     def fixture_contents(self) -> dict[str, bytes]:
         backend = find_backend(self.subject.backend)

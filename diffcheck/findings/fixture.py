@@ -12,14 +12,17 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.numpy
 
-from diffcheck.core.case import Case, Value
+from diffcheck.core.case import Case, Focus, Value
 from diffcheck.core.route import DEVICES
 from diffcheck.core.slot import Role, Slot
+from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
 from diffcheck.native.precision import MODELS
+from diffcheck.oracle.accuracy import STATISTICS
 from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import FORMATS, STORED, Array, is_float
 from diffcheck.strategies.layouts import LAYOUTS
+from diffcheck.strategies.realistic import BASELINES
 
 from .wording import shortest
 
@@ -31,6 +34,7 @@ MAX_JSON_BYTES = 4 * 2**20
 MAX_ELEMENTS = 2**30  # in one array
 MAX_RANK = 16
 _INLINE_ELEMENTS = 512
+_FOCUS = ("result", "statistic", "part", "baseline")
 _DEEPEST = 16  # of nested arguments
 
 
@@ -44,6 +48,7 @@ class Fixture:
     in_place: tuple[str, ...] = ()
     path: str | None = None  # of execution; None is the backend's usual one
     has_separate_backward: bool = False  # the user's function was checked with `backward=`
+    require: tuple[str, ...] = ()
     # From the words that say what was found, which a file may lack:
     is_of_values: bool = True  # and not of a crash, a shape or the like
     is_of_a_crash: bool = False
@@ -58,7 +63,7 @@ class Fixture:
         """The oldest that can hold it, so that older releases open all that they can."""
         case, usual = self.case, (self.case.dtype, "int64", "bool")
         is_plain = all(each.format.name in usual and not each.is_state for each in case.values.values())
-        return 1 if is_plain and not case.structure else 2
+        return 1 if is_plain and not case.structure and not case.focus else 2
 
     @property
     def name(self) -> str:
@@ -70,6 +75,7 @@ class Fixture:
         settings += (
             [] if self.version == 1 else [case.signature, case.structure, list(map(str, case.state(case.inputs)))]
         )
+        settings += [list(map(str, case.focus)), self.require] if case.focus else []
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for slot, value in case.values.items():
             digest.update(repr((str(slot), value.array.shape, value.layout)).encode() + value.array.tobytes())
@@ -114,7 +120,13 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
     header |= {
         name: getattr(fixture, name) for name in ("backend", "path", "device", "subject", "precision", "in_place")
     }
-    optional = {"tight": case.tight, "backward": fixture.has_separate_backward, "structure": case.structure}
+    optional: dict[str, Any] = {
+        "tight": case.tight,
+        "backward": fixture.has_separate_backward,
+        "structure": case.structure,
+    }
+    if case.focus is not None:
+        optional |= {"accuracy": dict(zip(_FOCUS, map(str, case.focus), strict=True)), "require": fixture.require}
     header |= {name: given for name, given in optional.items() if given}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (header | {"about": about}).items()]
     entries = [entry(slot, value) for slot, value in case.values.items()]
@@ -191,6 +203,15 @@ def _nested_names(part: Any, depth: int = 0) -> Iterator[str]:
             yield from _nested_names(each, depth + 1)
 
 
+def _decode_focus(entry: Any) -> Focus:
+    result, statistic, part, baseline = (_field(entry, key, str) for key in _FOCUS)
+    if (slot := Slot.parse(result)) is None:
+        raise ValueError(f"{result!r} names no result")
+    return Focus(
+        slot, require_known("statistic", statistic, STATISTICS), part, require_known("baseline", baseline, BASELINES)
+    )
+
+
 def _decode(document: Any, sidecar: Path) -> Fixture:
     inputs, upstream = _field(document, "inputs", list), _field(document, "upstream", list)
     names = [_field(entry, "name", str) for entry in inputs]
@@ -210,6 +231,7 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         },
         structure,
         tight=_flag(document, "tight"),
+        focus=_decode_focus(_field(document, "accuracy", dict)) if "accuracy" in document else None,
     )
     backend = find_backend(_field(document, "backend", str))
     route = backend.route(None if document.get("path") is None else _field(document, "path", str))
@@ -225,7 +247,8 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         tuple(map(str, _field(document, "in_place", list))),
         route.name,
         _flag(document, "backward"),
-        is_of_values="allowed error" in str(about.get("failure", "allowed error")),
+        required(_field(document, "require", list) if "require" in document else ()),
+        is_of_values=case.focus is not None or "allowed error" in str(about.get("failure", "allowed error")),
         is_of_a_crash=": crashes with " in str(about.get("finding")),
     )
 

@@ -12,6 +12,7 @@ from diffcheck.errors import Exited
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory
+from diffcheck.oracle.accuracy import BIAS, DIRECTION, EXCESS, KEPT, Shortfall
 from diffcheck.oracle.steps import StepMismatch
 from diffcheck.running.isolation import Hang
 from diffcheck.running.output_buffers import OVERRUN, UNWRITTEN
@@ -84,6 +85,25 @@ def _expects_number(got: str, mismatch: Mismatch, shift: str = "") -> list[str]:
     ]
 
 
+def _expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> list[str]:
+    """`stored` has the signs of the stored numbers, where `result` is only their change."""
+    statistic = {
+        BIAS: "(errors * signal).sum() / (signal**2).sum()",
+        EXCESS: "np.sqrt(np.mean(errors**2))",
+        DIRECTION: f"(1 - np.mean(np.sign(errors * {f'{stored}[counts]' if stored else 'signal'}))) / 2",
+    }[shortfall.focus.statistic]
+    return [
+        f"truth = np.array({values_source(shortfall.truth)})",
+        f"scale = np.array({values_source(shortfall.scale.astype('float32'))})  # of each error; 0 leaves it out",
+        "counts = scale > 0",
+        f"errors, signal = ({result} - truth)[counts] / scale[counts], truth[counts] / scale[counts]",
+        f'cap = np.quantile(abs(errors), {KEPT}, method="higher")',
+        "errors = errors.clip(-cap, cap)",
+        f"print({f'the {shortfall.focus.statistic} of the {shortfall.slot} {shortfall.focus.part}:'!r})",
+        *_expects_number(f"{statistic} / {float(shortfall.unit)!r}", shortfall),
+    ]
+
+
 def _array_source(subject: Subject, slot: Slot, value: Value, guarded: bool) -> str:
     stored = f"safetensors.numpy.load_file(__file__.removesuffix('.py') + '.safetensors')[{str(slot)!r}]"
     if value.array.size <= _EMBEDDED_ELEMENTS:
@@ -106,6 +126,8 @@ def _result_source(slot: Slot) -> str:
 def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     slot, result = mismatch.slot, _result_source(mismatch.slot)
     run, expected = "outputs, gradients = run()", mismatch.detail.partition(", expected ")[2]
+    if isinstance(mismatch, Shortfall):
+        return [run, *_expects_statistic(f"wide({result})", mismatch)]
     if mismatch.detail in (OVERRUN, UNWRITTEN):
         is_spoilt = f"({result}.view(f'i{{{result}.itemsize}}') == -1).any()"
         is_spoilt = "any((each != 0x35).any() for each in guards)" if mismatch.detail == OVERRUN else is_spoilt
@@ -161,6 +183,10 @@ def _call(subject: Subject, case: Case, mismatch: Mismatch, dialect: Dialect) ->
 
 
 def _steps_verdict(mismatch: Mismatch) -> list[str]:
+    if isinstance(mismatch, Shortfall):
+        history = "history = np.array([start[0], *(step['parameter'][0] for step in run())])"
+        first = "history[0] = wide(array(start[0], dtype))"
+        return [history, first, *_expects_statistic("np.diff(history, axis=0)", mismatch, "history[1:]")]
     if isinstance(mismatch, StepMismatch):
         tensor, step, *element = mismatch.index
         value = f"[{str(mismatch.slot)!r}][{tensor}][{tuple(element)}]"

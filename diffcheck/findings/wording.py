@@ -70,6 +70,7 @@ def title(mismatch: Mismatch) -> str:
     return {
         Kind.VALUE: f"wrong {slot}",
         Kind.NON_FINITE: f"non-finite {slot}",
+        Kind.ACCURACY: f"inaccurate {slot}",
         Kind.SLOPE: f"the {slot} disagrees with finite differences",
         Kind.INVARIANT: f'breaks "{slot}"',
         Kind.SHAPE: "wrong number of outputs" if slot == OUTPUT_COUNT else f"wrong shape of {slot}",

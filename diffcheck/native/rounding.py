@@ -40,7 +40,7 @@ def error_growth(xp: Any, terms: Any) -> Any:
     return xp.maximum(xp.sqrt(terms), terms / 32)
 
 
-def _to_nearest(xp: Any, values: Tensor, fmt: Format) -> Tensor:
+def to_nearest(xp: Any, values: Tensor, fmt: Format) -> Tensor:
     """Rounded to the format's precision, whatever its range."""
     fractions, exponents = xp.frexp(values)
     return xp.asarray(xp.ldexp(xp.rint(fractions / fmt.roundoff) * fmt.roundoff, exponents))
@@ -57,9 +57,12 @@ def _all_regular(xp: Any, operands: tuple[Any, ...]) -> Any:
 class Rounder:
     """One sample of the rounding errors that a sound implementation might make. What overflows becomes NaN."""
 
+    is_real = False  # whether it rounds as hardware does, and no worse
+
     def __init__(self, fmt: Format, precision: Precision, number: int, xp: Any = np) -> None:
         self.precision, self.xp = precision, xp
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
+        self.is_opaque = False  # it met a routine whose steps can't be seen
         self.largest = 0  # elements in any array of the run so far
         self._random = random.Random(number)
         self._damping: dict[tuple[int, ...], Tensor] = {}
@@ -164,7 +167,7 @@ class Rounder:
         if not exact.size:
             return exact
         size, (noise, factor) = self.xp.abs(exact), self._noise_and_factor(exact)
-        result = _to_nearest(self.xp, exact, self._nearest) if self._nearest else exact * factor
+        result = to_nearest(self.xp, exact, self._nearest) if self._nearest else exact * factor
         # On small arrays argmax is quicker than max, and it too finds a NaN.
         if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
             slack = -1 if self.precision.narrow_range else 4  # a faulty algorithm may overflow at the very edge

@@ -206,5 +206,5 @@ class Simulated(np.ndarray[Any, Any]):
 
 def opaque(rounder: Rounder, exact: Array, terms: int) -> Tensor:
     """The result of a routine whose steps can't be seen: accurate relative to its largest element, at best."""
-    largest = np.abs(exact).max(initial=0, where=np.isfinite(exact))
+    largest, rounder.is_opaque = np.abs(exact).max(initial=0, where=np.isfinite(exact)), True
     return rounder.summed(exact, np.full(exact.shape, largest), terms, False)

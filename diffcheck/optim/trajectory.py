@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.core.case import Case, Value
+from diffcheck.core.case import Case, Focus, Value
 from diffcheck.core.slot import Role, Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
@@ -45,7 +45,8 @@ class Trajectory:
     halve_lr_before: int = 0
     conventions: tuple[str, ...] = ()  # that the subject is known to follow
     grouped: bool = False  # each tensor is in a parameter group of its own, which overrides the defaults
-    tight: bool = False  # as in a `Case`
+    tight: bool = False  # these two are as in a `Case`
+    focus: Focus | None = None
 
     @property
     def steps(self) -> int:
@@ -75,7 +76,7 @@ class Trajectory:
                 own[MISSING] = Value.of(track.missing)
             values |= {Slot(Role.INPUT, name, number): value for name, value in own.items()}
         course = {name: getattr(self, name) for name, usual in COURSE.items() if getattr(self, name) != usual}
-        return Case(self.optimizer, self.dtype, values, {**self.hyperparameters, **course}, tight=self.tight)
+        return Case(self.optimizer, self.dtype, values, {**self.hyperparameters, **course}, (), self.tight, self.focus)
 
     @classmethod
     def of(cls, case: Case) -> "Trajectory":
@@ -87,7 +88,7 @@ class Trajectory:
             tracks.append(Track(param.array, gradients.array, missing, state, param.layout, gradients.layout))
         hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
         course = {name: value for name, value in case.options.items() if name in COURSE}
-        return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course, tight=case.tight)
+        return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course, tight=case.tight, focus=case.focus)
 
 
 def by_tensor(inputs: Mapping[Slot, Any]) -> list[dict[str, Any]]:

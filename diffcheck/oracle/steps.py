@@ -4,7 +4,7 @@ Each step of the reference starts from the subject's own parameters, while its s
 rounding doesn't pile up, and each update is judged by itself.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,13 +56,15 @@ class _Signs(Namespace):
     def __init__(self, truths: list[Array]) -> None:
         super().__init__()
         self._truths = truths
-        self._replayed: Iterator[Array] | None = None if active_rounder() is None else iter(truths)
+        self._rounder, self._replayed = active_rounder(), iter(truths)
 
     def sign(self, values: Tensor) -> Tensor:
         plain = np.asarray(values)
-        if self._replayed is None:
+        if self._rounder is None:
             self._truths.append(plain)
             return np.sign(plain)
+        if self._rounder.is_real:
+            return np.sign(values)
         truth = next(self._replayed)
         is_in_doubt = (CONSTANT * FAILS_AT * np.abs(plain - truth) > np.abs(truth)) & (np.sign(plain) == np.sign(truth))
         return simulated(np.where(is_in_doubt, -np.sign(truth), np.sign(plain)))
@@ -117,6 +119,13 @@ class Steps(Formula):
         return results | {Slot(Role.UPDATE, "", n): each for n, each in enumerate(updates) if self._with_updates}
 
 
+def started_from(run: Trajectory, before: list[Array]) -> Case:
+    """The case for `Steps`, given each tensor's parameters before every step."""
+    none_missing = np.zeros(run.steps, bool)
+    tracks = (replace(track, param=old, missing=none_missing) for track, old in zip(run.tracks, before, strict=True))
+    return replace(run, tracks=tuple(tracks)).case
+
+
 class StepExpectation:
     def __init__(self, model: Model, run: Trajectory, samples: int) -> None:
         self._model, self._run = model, run
@@ -126,9 +135,7 @@ class StepExpectation:
 
     def _expectation(self, results: Returned, before: list[Array]) -> Expectation:
         if id(results) not in self._known:
-            run, none_missing = self._run, np.zeros(self._run.steps, bool)
-            tracks = (replace(t, param=old, missing=none_missing) for t, old in zip(run.tracks, before, strict=True))
-            steps, case = Steps(self._model, run, len(results) > len(before)), replace(run, tracks=tuple(tracks)).case
+            steps, case = Steps(self._model, self._run, len(results) > len(before)), started_from(self._run, before)
             self._known[id(results)] = results, Expectation(steps, case, self._model.precision)
         expectation = self._known[id(results)][1]
         expectation.samples, expectation.excuser = self.samples, self.excuser

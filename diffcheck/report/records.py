@@ -1,5 +1,6 @@
 """Checks and findings as dictionaries: the form in which they leave a worker, and in which `--json` stores them."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,11 +11,18 @@ from diffcheck.findings.wording import describe_mismatch
 
 if TYPE_CHECKING:
     from diffcheck.findings.finding import Finding
+    from diffcheck.search.accuracy.resolution import Accuracy
     from diffcheck.search.check import Check
 
 _LONGEST_REPRO = 200_000  # characters; a longer one is only written beside its fixture
 
 Record: TypeAlias = dict[str, Any]
+
+
+def _accuracy_record(row: "Accuracy") -> Record:
+    numbers = {"excess": row.excess, "bias": row.bias, "resolution": row.resolution}
+    stored = {name: float(f"{x:.3g}") if x is not None and math.isfinite(x) else None for name, x in numbers.items()}
+    return {"result": row.result, **stored}
 
 
 def check_record(check: "Check") -> Record:
@@ -27,6 +35,7 @@ def check_record(check: "Check") -> Record:
         "conventions": sorted(check.conventions),
         "closeness": round(check.closeness, 3),
         "errors": [[decade, *(float(f"{x:.3g}") for x in pair)] for decade, pair in sorted(check.errors.items())],
+        "accuracy": [_accuracy_record(row) for row in check.accuracy],
         "unsupported": check.refusal or None,
         "inconclusive": check.inconclusive or None,
     }

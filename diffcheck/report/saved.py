@@ -28,6 +28,13 @@ class _Target(TypedDict):
     dtype: str
 
 
+class _Accuracy(TypedDict):
+    result: str
+    excess: float | None
+    bias: float | None
+    resolution: _Positive | None
+
+
 class _Check(_Target):
     device: str
     cases: _Count
@@ -38,6 +45,7 @@ class _Check(_Target):
     conventions: list[str]
     closeness: float
     errors: list[tuple[int, _Positive, _Positive]]
+    accuracy: NotRequired[list[_Accuracy]]
     unsupported: str | None
     inconclusive: str | None
 

@@ -12,6 +12,8 @@ from diffcheck.core.verdict import JUDGED, Status, Verdict
 from diffcheck.findings.finding import Finding
 from diffcheck.strategies.formats import is_float
 
+from .accuracy.resolution import Accuracy
+
 _LARGEST_PLOTTED = 2**20  # elements; beyond that, finding the largest would cost time and memory
 
 
@@ -32,6 +34,8 @@ class Check:
     closeness: float = 0.0  # the largest error over its allowance among the cases that passed or were undecided
     # By the decade of the largest input: the relative error that came closest to its allowance, and that allowance.
     errors: dict[int, tuple[float, float]] = field(default_factory=dict)
+    accuracy: list[Accuracy] = field(default_factory=list)
+    unmeasured: list[str] = field(default_factory=list)  # what the accuracy test had to leave out
     refusal: str = ""  # why the framework takes too few of the cases
     inconclusive: str = ""  # why it can't be called a pass, although nothing failed
     is_out_of_memory: bool = False

@@ -12,7 +12,9 @@ from diffcheck.findings.finding import Finding
 from diffcheck.findings.picture import picture
 from diffcheck.oracle.judge import crash
 from diffcheck.running.gpu_errors import ContextLost, is_out_of_memory
+from diffcheck.strategies.realistic import ROUNDED_ONCE
 
+from .accuracy.survey import Survey
 from .check import Check
 from .shrink import diagnose, shrink
 from .triage import quietly
@@ -22,6 +24,7 @@ _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywh
 _REFUSALS_THAT_SETTLE_IT = 8
 _TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
+_BLIND = "rounding is so coarse that an error of 10% would pass in every result"
 _OUT_OF_MEMORY = "the GPU ran out of memory ({}). Use fewer workers, or smaller sizes."
 
 
@@ -46,6 +49,7 @@ class Reported:
     keys: set[Key] = field(default_factory=set)
     findings: int = 0
     repeats: int = 0
+    has_warned: bool = False  # that its results are not rounded once
 
     def add(self, mismatches: Iterable[Mismatch]) -> None:
         self.keys |= {mismatch.key for mismatch in mismatches}
@@ -80,7 +84,7 @@ class _Exploration:
             if any(each.key in reported.keys for each in assessment.errors):
                 reported.repeats += 1
             elif assessment.errors:
-                self._write_up(draw, assessment)
+                self._write_up(assessment, draw)
             if reported.is_enough or (check.cases >= budget.examples and (reported.keys or not self.pool.gap(budget))):
                 return
 
@@ -94,13 +98,27 @@ class _Exploration:
                 self.smallest.get(excuse, assessment), assessment, key=lambda each: each.case.size
             )
 
-    def _write_up(self, draw: Draw, found: Assessment) -> None:
+    def measure(self, budget: Budget) -> None:
+        """The accuracy test, up to its first error."""
+        (source, oracle), check = self._search, self._check
+        survey = Survey(oracle, warns=oracle.subject.is_users and not self._reported.has_warned)
+        for found, symptoms in itertools.chain.from_iterable(map(survey.findings, source.series(check.dtype, budget))):
+            if found.errors:
+                check.add(found.case, (), found.verdict)
+                self._write_up(found, symptoms=symptoms)
+                break
+            excuse = found.excused[0][0]
+            check.excused.setdefault(excuse, replace(oracle.write_up(found, excuse), diagnosis=symptoms))
+            self._reported.has_warned |= excuse == ROUNDED_ONCE
+        check.accuracy, check.unmeasured = survey.rows, list(dict.fromkeys(survey.left_out))
+
+    def _write_up(self, found: Assessment, draw: Draw | None = None, symptoms: tuple[str, ...] = ()) -> None:
         shrunk = shrink(*self._search, found, draw)
         finding, diagnosis = self._search.oracle.write_up(shrunk), diagnose(*self._search, shrunk, found)
         if shrunk.case.tight:
             diagnosis = (_TIGHT, *diagnosis)
         self._reported.add([*found.errors, *shrunk.errors])
-        self.keep(replace(finding, diagnosis=diagnosis, picture=picture(found.errors[0])))
+        self.keep(replace(finding, diagnosis=(*symptoms, *diagnosis), picture=picture(found.errors[0])))
 
     def keep(self, finding: Finding) -> None:
         self._check.findings.append(finding)
@@ -121,6 +139,8 @@ def explore(
     with quietly():
         try:
             exploration.run(budget)
+            if budget.measures and not reported.keys and not exploration.pool.gap(budget):
+                exploration.measure(budget)
         except ContextLost as lost:
             check.counts[Status.FAILED] += 1
             exploration.keep(lost_context_finding(oracle, lost))
@@ -130,12 +150,13 @@ def explore(
                 raise
             check.is_out_of_memory = True
             check.inconclusive = _OUT_OF_MEMORY.format(str(error).strip().partition("\n")[0][:200])
-        check.excused = {excuse: oracle.write_up(each, excuse) for excuse, each in exploration.smallest.items()}
+        check.excused |= {excuse: oracle.write_up(each, excuse) for excuse, each in exploration.smallest.items()}
     check.missed = sorted(search.source.essential_triggers(dtype) - set(check.triggers))
     if check.findings or check.inconclusive:
         return check
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
     elif not reported.keys:
-        check.inconclusive = exploration.pool.gap(budget)
+        is_blind = check.accuracy and all(row.is_too_coarse for row in check.accuracy)
+        check.inconclusive = _BLIND if is_blind else exploration.pool.gap(budget)
     return check

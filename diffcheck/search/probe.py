@@ -8,7 +8,6 @@ from diffcheck.core.verdict import Assessment, Mismatch, Status
 _COMPILE_COST = 8
 _ELEMENTS_PER_JUDGEMENT = 4000
 _ELEMENTS_PER_HUGE_JUDGEMENT = 2**20  # at production sizes a budget lasts for a few only
-_CLEARLY = 4.0  # times what is allowed, unless the failure was found closer than that
 
 
 class OutOfBudget(Exception):
@@ -38,9 +37,8 @@ class Probe:
     def fails(self, case: Case) -> Mismatch | None:
         key = hash((case.signature, *((each.layout, each.array.tobytes()) for each in case.values.values())))
         if key not in self._seen:
-            margin = min(_CLEARLY, self._original.excess)
             same = (each for each in self._assess(case).errors if each.key == self._original.key)
-            self._seen[key] = next((each for each in same if each.excess >= margin), None)
+            self._seen[key] = next((each for each in same if each.is_as_clear_as(self._original)), None)
             self.failures += [case] if self._seen[key] else []
         return self._seen[key]
 

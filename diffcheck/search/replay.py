@@ -65,7 +65,13 @@ def replay_case(oracle: Oracle, case: Case) -> Replayed:
 
 
 def own_search(
-    name: str, backend: str, device: str = "cpu", *, path: str | None = None, strict: bool = False
+    name: str,
+    backend: str,
+    device: str = "cpu",
+    *,
+    path: str | None = None,
+    strict: bool = False,
+    require: tuple[str, ...] = (),
 ) -> Search:
     """For a backend's own version of an op, or of an optimizer, which is held to that backend's convention."""
     if is_optimizer(name):
@@ -77,10 +83,13 @@ def own_search(
             )
             known = deviations_for(StepDeviation, name, backend)
             return Search(
-                source, StepOracle(optimizer, stepped, strict=strict, deviations=known, ranks=optimizer.ranks)
+                source,
+                StepOracle(optimizer, stepped, strict=strict, deviations=known, ranks=optimizer.ranks, require=require),
             )
     elif (subject := own_subject(op := find_op(name), backend, device, path)) is not None:
-        oracle = CallOracle(op, subject, strict=strict, deviations=deviations_for(Deviation, name, backend))
+        oracle = CallOracle(
+            op, subject, strict=strict, deviations=deviations_for(Deviation, name, backend), require=require
+        )
         return Search(CallSource(op, subject), oracle)
     raise UsageError(f"{name} has no {backend} binding. Choose another backend.")
 
@@ -97,7 +106,9 @@ def require_runnable(stored: fixture.Fixture, path: Path) -> None:
 def replay_own(stored: fixture.Fixture, path: Path, *, strict: bool = False) -> Replayed:
     """Replays a fixture on the backend's own op or optimizer."""
     require_runnable(stored, path)
-    source, oracle = own_search(stored.case.op, stored.backend, stored.device, path=stored.path, strict=strict)
+    source, oracle = own_search(
+        stored.case.op, stored.backend, stored.device, path=stored.path, strict=strict, require=stored.require
+    )
     with blaming(path):
         case = source.validated(stored.case)
     return replay_case(oracle, case)

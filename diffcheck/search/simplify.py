@@ -91,6 +91,11 @@ class Simplifier(ABC):
             return True
         return self._allows(slot, candidate) and self._accept(self.case.with_value(slot, array=candidate))
 
+    @property
+    def _varied_slots(self) -> list[Slot]:
+        """A statistic needs random values. Equal ones round alike, and would give a sound kernel a bias."""
+        return [] if self.case.focus else list(self.case.values)
+
     def _plainer_array(self, slot: Slot) -> None:
         array = self._array(slot)
         values = array.astype(np.float64)

@@ -8,7 +8,7 @@ from diffcheck.errors import UsageError, require_known
 
 _NAMES = "a list of names"
 _KINDS = {
-    **dict.fromkeys(("backends", "paths", "dtypes", "precision", "modules"), _NAMES),
+    **dict.fromkeys(("backends", "paths", "dtypes", "precision", "modules", "require"), _NAMES),
     **dict.fromkeys(("device", "effort", "out"), "a string"),
     **dict.fromkeys(("examples", "seed"), "a whole number"),
     "strict": "true or false",
@@ -22,7 +22,7 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
         case ("a list of names", str()):
             return _checked(key, value.replace(",", " ").split(), folder)
         case ("a list of names", list()) if all(isinstance(each, str) for each in value):
-            return value if key in ("precision", "modules") else ",".join(value)
+            return value if key in ("precision", "modules", "require") else ",".join(value)
         case ("a string", str()):
             return str(folder / value) if key == "out" else value
         case ("true or false", bool()):

@@ -31,6 +31,7 @@ OUTBOX = pytest.StashKey[Record]()  # what a test sends to the controller, insid
 _SPARE_SLICES = 8  # an error ends one early; those that are left at the deadline take no time
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("backends", "paths", "dtypes", "examples"))
 _DEFAULTS |= {"device": "cpu", "effort": "default", "seed": 0, "strict": False, "out": DEFAULT_OUT, "modules": []}
+_DEFAULTS |= {"require": []}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,6 +47,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--time", help="hunt for this long with fresh seeds, such as 30m, in place of one pass")
     add("--shard", metavar="I/N", help="run only the Ith of N parts, from 1")
     add("--strict-deviations", action="store_true", default=None, help="fail on known deviations too")
+    add("--require", action="append", help="fail where a result lacks this property: rounded-once")
     add("--out", help="where findings are written; tests/regressions keeps them as tests")
     add("--module", dest="modules", action="append", help="import this module, for the ops that it declares")
     add("--no-defaults", action="store_true", help=argparse.SUPPRESS)  # `diffcheck run` has applied them already

@@ -78,6 +78,7 @@ def _arguments(chosen: Selection, given: Mapping[str, Any], workers: str, remote
         arguments += ["-p", plugin]
     arguments += [f"--{name}={value}" for name, value in settings.items()]
     arguments += [f"--module={module}" for module in chosen.modules]
+    arguments += [f"--require={name}" for name in chosen.require]
     arguments += ["--strict-deviations"] if chosen.strict else []
     if not remote and workers == "0":
         return arguments

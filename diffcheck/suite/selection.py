@@ -154,6 +154,7 @@ class Selection:
     seed: int
     time: float | None  # seconds to hunt for, in place of one pass
     strict: bool
+    require: tuple[str, ...]
     out: Path
     modules: tuple[str, ...]
     shard: tuple[int, int] | None
@@ -195,7 +196,10 @@ class Selection:
         if route is not find_backend(backend).route():
             examples = max(examples // _SIDE_PATH_SHARE, min(examples, _LEAST_ON_A_SIDE_PATH))
         signatures = effort.costly_signatures if route.is_costly else effort.signatures
-        return Budget(examples_by_dtype(examples, self._dtypes_on(route))[dtype], self.seed, signatures.get(dtype))
+        # Batching, or running without the compiler, changes no kernel's arithmetic.
+        measures = route is find_backend(backend).route() or route.is_costly or route.kernel is not None
+        examples = examples_by_dtype(examples, self._dtypes_on(route))[dtype]
+        return Budget(examples, self.seed, signatures.get(dtype), measures=measures)
 
 
 def select(
@@ -213,8 +217,10 @@ def select(
     out: str | Path,
     modules: Iterable[str],
     shard: str | None,
+    require: Iterable[str] = (),
     runs_here: bool = True,
 ) -> Selection:
+    from diffcheck.core.verdict import required
     from diffcheck.ops import CATALOGUE
     from diffcheck.optim import OPTIMIZERS
     from diffcheck.strategies.formats import FORMATS
@@ -245,8 +251,23 @@ def select(
         "time": duration,
         "strict": strict,
     }
+    if properties := required(listed(require)):
+        recorded["require"] = list(properties)
     selection = Selection(
-        names, chosen, routes, formats, device, budget, seed, duration, strict, folder, tuple(modules), part, recorded
+        names,
+        chosen,
+        routes,
+        formats,
+        device,
+        budget,
+        seed,
+        duration,
+        strict,
+        properties,
+        folder,
+        tuple(modules),
+        part,
+        recorded,
     )
     if not selection.targets():
         raise UsageError(

@@ -42,7 +42,7 @@ def _send(check: Check, outbox: Record) -> None:
 
 def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> None:
     (name, backend, path, dtype), chosen = target, pytestconfig.stash[SELECTION]
-    search = own_search(name, backend, chosen.device, path=path, strict=chosen.strict)
+    search = own_search(name, backend, chosen.device, path=path, strict=chosen.strict, require=chosen.require)
     with _kept_if_interrupted(chosen) as found, search.oracle.subject:
         check = explore(search, dtype, chosen.budget(target), on_finding=found.append)
     _send(check, outbox)

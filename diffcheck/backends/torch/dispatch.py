@@ -20,7 +20,7 @@ class Dispatch(TorchDispatchMode):
         return self._handle(func, args, kwargs or {})
 
 
-class ExactTransforms(Dispatch):
+class ExactTransforms(Dispatch):  # type: ignore[no-untyped-call]
     """Computes each FFT in float64, and rounds its result."""
 
     def __init__(self) -> None:

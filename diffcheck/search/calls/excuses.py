@@ -42,7 +42,7 @@ class Excuses:
 
     def __init__(self, grounds: Grounds, case: Case) -> None:
         self._grounds, self._case, self._is_users = grounds, case, grounds.subject.is_users
-        self._shared = REFERENCE if grounds.is_reference else SHARED
+        self.shared = REFERENCE if grounds.is_reference else SHARED
         self.samples = GLANCE_SAMPLES  # of each model
 
     @cached_property
@@ -59,11 +59,11 @@ class Excuses:
         except RuntimeError:  # not every function can be watched
             return None
 
-    def _covering(self, slot: Slot) -> list[Deviation]:
+    def covering(self, slot: Slot) -> list[Deviation]:
         grounds = self._grounds
         return [each for each in grounds.deviations if each.applies(grounds.op, grounds.subject, self._case, slot)]
 
-    def _models(self, covering: Sequence[Deviation]) -> list[FaultModel]:
+    def models(self, covering: Sequence[Deviation]) -> list[FaultModel]:
         op, precision = self._grounds.op, self._grounds.precision
         modelled = [each for each in covering if each.has_model(op)]
         # Two causes can meet in one element: a faulty algorithm, run in another deviation's arithmetic.
@@ -75,8 +75,8 @@ class Excuses:
 
     def of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
         """An `Excuser`."""
-        covering = self._covering(comparison.slot)
-        models = self._models(covering)
+        covering = self.covering(comparison.slot)
+        models = self.models(covering)
         yield from explained_by(models, expectation, comparison, failing, self.samples)
         if not self._is_users:
             yield from _by_predicates(covering, comparison, failing)
@@ -88,7 +88,7 @@ class Excuses:
                 is_shared = comparison.is_wrong_like(theirs)
                 # A deviation without a model can only name what the framework's op is seen to do.
                 yield from _by_predicates(covering, comparison, failing & is_shared)
-                yield self._shared, is_shared
+                yield self.shared, is_shared
         if any(each.is_arbitrary for each in covering):  # the framework's op may be right this time, and wrong the next
             yield None, np.asarray(True)
         if not comparison.slot.is_tangent:
@@ -122,10 +122,10 @@ class Excuses:
 
     def of_failure(self, mismatch: Mismatch, ours: Outcome | Exception) -> str | None:
         """For a failure that has no elements, such as a crash."""
-        known = (each.name for each in self._covering(mismatch.slot) if each.excuses and each.excuses(mismatch))
+        known = (each.name for each in self.covering(mismatch.slot) if each.excuses and each.excuses(mismatch))
         if not self._is_users:
             return next(known, None)
-        return next(known, self._shared) if self._is_shared(mismatch, ours) else None
+        return next(known, self.shared) if self._is_shared(mismatch, ours) else None
 
     def _is_shared(self, mismatch: Mismatch, ours: Outcome | Exception) -> bool:
         if isinstance(ours, Exception):

@@ -20,6 +20,7 @@ from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Returned, Trial, summary
+from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.running.gpu_errors import context
@@ -29,6 +30,7 @@ from diffcheck.search.triage import Triage, wants_more_samples
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
+from .measure import measured
 from .user_reference import in_expected_dtype, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
@@ -75,14 +77,20 @@ class CallOracle(Triage[Op]):
             return AnchoredExpectation(self.declared, case, self.precision, QUICK_SAMPLES)
         return self.expectation_of(self.declared, self.precision, case)
 
-    def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
+    @property
+    def _grounds(self) -> Grounds:
+        return Grounds(
+            self.declared, self.subject, self.precision, self.deviations, self.baseline, self._has_own_reference
+        )
+
+    def measure(self, case: Case) -> Measurement | None:
+        return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
+
+    def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
         if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
-        grounds = Grounds(
-            self.declared, self.subject, self.precision, self.deviations, self.baseline, self._has_own_reference
-        )
-        excuses = Excuses(grounds, case)
+        excuses = Excuses(self._grounds, case)
         if isinstance(expectation, Referenced) and not self.strict:
             expectation.excuser = excuses.of_elements
         verdict = self._judged(trial, expectation, excuses)

@@ -26,7 +26,7 @@ class CallSimplifier(Simplifier):
         self._plain_layouts()
         for simplify in (self._plainer_array, self._rounder_elements):
             self._fewer_elements()
-            for slot in reversed(list(self.case.values)):
+            for slot in reversed(self._varied_slots):
                 simplify(slot)
 
     def _constants(self, slot: Slot) -> Sequence[float]:

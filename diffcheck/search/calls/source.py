@@ -8,7 +8,7 @@ from functools import partial
 from hypothesis import strategies as st
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw
+from diffcheck.core.protocols import Budget, Draw, Series
 from diffcheck.ops.declaration import Op
 from diffcheck.running.subject import Subject
 from diffcheck.search import dealer
@@ -22,6 +22,7 @@ from diffcheck.strategies.values import ORDINARY
 
 from .conditions import Conditions
 from .generate import Dealt, Sharing, build_case, recipes
+from .realistic import realistic_series
 from .simplify import CallSimplifier
 from .stored import admits, validated
 
@@ -51,6 +52,12 @@ class CallSource:
             is_ordinary = trigger.values.trigger == ORDINARY.trigger and trigger.mask is None
             reseeded = partial(self._case, dealt.recipe) if is_ordinary else None
             yield Draw(self._case(dealt.recipe), trigger.names, reseeded, partial(self._shrink_recipe, dealt))
+
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
+        if self.op.knows != "shapes" and not self.subject.route.has_tangents:
+            yield from realistic_series(
+                self.op, dtype, budget, gradients=self.gradients, compiles=self.subject.compiles
+            )
 
     def _shrink_recipe(self, dealt: Dealt, probe: Probe) -> None:
         """By Hypothesis, from the choices that made it."""
@@ -84,6 +91,8 @@ class CallSource:
 
     def conditions(self, probe: Probe) -> Iterator[str]:
         tried = Conditions(self.op, probe)
+        if probe.case.focus is not None:  # with other sizes or values, a statistic would pass or fail by chance
+            return tried.options()
         return itertools.chain(tried.options(), tried.sizes(), tried.values())
 
     def validated(self, case: Case) -> Case:

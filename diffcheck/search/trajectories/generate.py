@@ -32,6 +32,7 @@ from diffcheck.strategies.trajectories import (
     draw_step_recipe,
     draw_step_signature,
     essential_step_triggers,
+    realistic_step_triggers,
     step_plan,
 )
 
@@ -71,6 +72,16 @@ def step_recipes(space: Space, fmt: Format, seed: str, *, shares: bool, signatur
 
     while True:
         yield from deal(dealer, [partial(build, trigger) for trigger in itertools.islice(triggers, _BATCH)])
+
+
+def realistic_recipes(space: Space, seed: str) -> list[StepRecipe]:
+    """For the accuracy test. Each has one tensor."""
+    space = replace(space, contiguous=True)
+
+    def build(trigger: StepTrigger, draw: st.DrawFn) -> StepRecipe:
+        return draw_step_recipe(draw, space, draw_step_signature(draw, space, trigger.setup, 1, 1), trigger)
+
+    return deal(Dealer(seed), [partial(build, trigger) for trigger in realistic_step_triggers(space)])
 
 
 def build_trajectory(optimizer: Optimizer, fmt: Format, recipe: StepRecipe, conventions: tuple[str, ...]) -> Trajectory:

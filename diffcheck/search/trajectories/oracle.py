@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from diffcheck.core.case import Case
+from diffcheck.core.case import Case, Outcome
 from diffcheck.core.verdict import Assessment, Key, Mismatch, Status, Verdict
 from diffcheck.findings.deviation import StepDeviation
 from diffcheck.optim.declaration import Optimizer
@@ -14,6 +14,7 @@ from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPL
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.steps import Model, StepExpectation, StepMismatch, Steps
 from diffcheck.running.registry import own_step_subject
 from diffcheck.running.steps import A_GRADIENT
@@ -23,6 +24,19 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.trajectories import LONG_RUN
 
 from .explain import matching_variants
+from .measure import measured
+
+
+def _models(sound: Model, deviations: Sequence[StepDeviation]) -> list[tuple[str, Model]]:
+    """Each deviation's, then that of all together, with the name of its excuse."""
+    modelled = [each for each in deviations if each.excuses is None]
+    groups = [[each] for each in modelled] + ([modelled] if len(modelled) > 1 else [])
+    groups += [
+        [replace(each, algorithm=each.guarded or each.algorithm) for each in group]
+        for group in groups
+        if any(each.guarded for each in group)
+    ]
+    return [(group[0].name, reduce(lambda model, each: each.model(model), group, sound)) for group in groups]
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,18 @@ class StepOracle(Triage[Optimizer]):
     deviations: Sequence[StepDeviation] = ()
     ranks: Sequence[int] = (1, 2)  # of the parameters that the subject takes
 
-    def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
+    def measure(self, case: Case) -> Measurement | None:
+        run = Trajectory.of(case)
+        if len(run.tracks) > 1 or not isinstance(outcome := Trial(self.subject, case).first, Outcome):
+            return None
+        sound = Model(varied(self.declared, run.conventions), self.precision)
+        known = [each for each in self.deviations if each.applies(run) and (self.subject.is_users or not self.strict)]
+        measurement = measured(run, outcome, sound, _models(sound, known))
+        if measurement is not None and not self.subject.is_users:
+            measurement.known = lambda each: next((d.name for d in known if d.excuses and d.excuses(each)), None)
+        return measurement
+
+    def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
         judging = _Judging(self, case, Trial(self.subject, case, self._repeats))
         run = Trajectory.of(case)
         is_long = run.steps > LONG_RUN  # its samples are dear
@@ -86,18 +111,11 @@ class _Judging:
         return Assessment(self._case, verdict)
 
     def _of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-        """By each deviation's model, then by all together."""
-        modelled = [each for each in self._deviations if each.excuses is None]
-        groups = [[each] for each in modelled] + ([modelled] if len(modelled) > 1 else [])
-        groups += [
-            [replace(each, algorithm=each.guarded or each.algorithm) for each in group]
-            for group in groups
-            if any(each.guarded for each in group)
+        with_updates = len(expectation.truth) > len(self._run.tracks)
+        models = [
+            FaultModel(name, number, Steps(model, self._run, with_updates), model.precision)
+            for number, (name, model) in enumerate(_models(self._sound, self._deviations))
         ]
-        with_updates, models = len(expectation.truth) > len(self._run.tracks), []
-        for number, group in enumerate(groups):
-            model = reduce(lambda model, deviation: deviation.model(model), group, self._sound)
-            models.append(FaultModel(group[0].name, number, Steps(model, self._run, with_updates), model.precision))
         yield from explained_by(models, expectation, comparison, failing, self._samples)
         if not self._is_users:
             yield from left_in_doubt_by(models, expectation, comparison, self._samples)

@@ -68,7 +68,7 @@ class TrajectorySimplifier(Simplifier):
         for number in range(len(self._run.tracks)):
             self._fewer_elements(number)
         self._default_hyperparameters()
-        for slot in (slot for slot in self.case.values if slot.name in (PARAMETER, GRADIENTS)):
+        for slot in (slot for slot in self._varied_slots if slot.name in (PARAMETER, GRADIENTS)):
             self._plainer_array(slot)
             self._rounder_elements(slot)
 

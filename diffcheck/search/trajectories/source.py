@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw
+from diffcheck.core.protocols import Budget, Draw, Series
 from diffcheck.errors import require_known
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.hyperparameters import completed, conflict
@@ -20,7 +20,7 @@ from diffcheck.strategies.streams import ORDINARY_STREAM
 from diffcheck.strategies.trajectories import GROUPS, LONG_RUN, NEW_RATE, Space, StepRecipe, essential_step_triggers
 
 from .conditions import Conditions
-from .generate import build_trajectory, step_recipes
+from .generate import build_trajectory, realistic_recipes, step_recipes
 from .simplify import TrajectorySimplifier
 
 MAX_STEPS = 100_000  # in a stored trajectory
@@ -44,6 +44,13 @@ class TrajectorySource:
             reseeded = partial(self._case, fmt, recipe)
             yield Draw(reseeded(recipe.seed), recipe.trigger.names, reseeded if is_ordinary else None)
 
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
+        fmt, seed = FORMATS[dtype], f"{budget.seed} {self.optimizer.name} {dtype} accuracy"
+        recipes = realistic_recipes(self.space, seed)
+        for number, recipe in enumerate(recipes[: budget.signatures if self.shares_signatures else None]):
+            case = partial(lambda recipe, number: self._case(fmt, recipe, recipe.seed + number), recipe)
+            yield Series(recipe.trigger.setup.name, case, shows_resolution=number < 2)
+
     def essential_triggers(self, dtype: str) -> set[str]:
         return {name for each in essential_step_triggers(self.space, FORMATS[dtype]) for name in each.names}
 
@@ -55,6 +62,8 @@ class TrajectorySource:
 
     def conditions(self, probe: Probe) -> Iterator[str]:
         tried = Conditions(self.optimizer, self.space, probe)
+        if probe.case.focus is not None:  # with other sizes, a statistic would pass or fail by chance
+            return tried.hyperparameters()
         return itertools.chain(tried.course(), tried.hyperparameters(), tried.tensors())
 
     def validated(self, case: Case) -> Case:

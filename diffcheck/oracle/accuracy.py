@@ -1,0 +1,173 @@
+"""The statistics of the accuracy test. They ask whether a result as a whole is worse than a baseline's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from diffcheck.core.case import Focus
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Kind, Mismatch
+from diffcheck.strategies.formats import Array
+from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
+
+from .measurement import Baseline, Measurement
+from .parts import WHOLE, Part, parts
+
+EXCESS, BIAS, DIRECTION = "excess", "bias", "direction"
+STATISTICS = (BIAS, EXCESS, DIRECTION)
+KEPT = 0.98  # the errors beyond this quantile count as if they were at it: rare ones are the allowance's matter
+
+# By whether some step is in a half type. In a wider one, library functions alone are a few roundoffs off.
+_MOST_EXCESS, _MOST_BIAS = {True: 4.0, False: 16.0}, {True: 1.5, False: 16.0}
+_AMPLIFIES_FROM = 3.0  # roundoffs of noise: a case that amplifies rounding so much does the same to a rounded constant
+_MOST_DIRECTION, _LEAST_FOR_DIRECTION = 0.3, 64  # over the baseline's share; elements
+_IN_A_PART = 2.0  # times the bias: its few rows share their rounding errors
+_BESIDE_A_RIVAL = 2.0  # an excuse covers an error up to so many times its own
+_SWAMPED = 0.2  # where rounding alone costs this share of a result, kernels differ too much to be compared
+_STANDARD_ERRORS = 4.0
+_TYPICAL = 0.75  # the quantile of magnitudes against which smaller elements are judged
+_ENOUGH, _CLEARLY = 100, 1.3  # a shrunk case keeps so many elements, and stays so far beyond its bound
+
+
+def _quantile(values: Array, share: float) -> float:
+    place = math.ceil(share * (len(values) - 1))
+    return float(np.partition(values, place)[place])
+
+
+def _capped(errors: Array) -> Array:
+    cap = _quantile(np.abs(errors), KEPT)
+    return errors.clip(-cap, cap)
+
+
+def _rms(values: Array) -> float:
+    return math.sqrt(values @ values / len(values))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shortfall(Mismatch):
+    """`got` is a statistic, `expected` what it is for a perfect kernel, and `allowed` how far it may be from that."""
+
+    focus: Focus
+    count: int  # of the elements behind it
+    margin: float = 0.0  # that chance could add, where several cases are pooled
+    unit: float = 1.0  # of the statistic, as a relative error
+    truth: Array = field(default_factory=lambda: np.zeros(0))  # of the change, where the call adds to an origin
+    scale: Array = field(default_factory=lambda: np.zeros(0))  # each error's divisor; 0 for elements that don't count
+
+    @property
+    def is_proven(self) -> bool:
+        return abs(self.got - self.expected) > self.allowed + self.margin
+
+    def is_as_clear_as(self, original: Mismatch) -> bool:
+        assert isinstance(original, Shortfall)
+        return self.count >= min(original.count, _ENOUGH) and self.excess >= min(_CLEARLY, original.excess)
+
+
+class Pooled:
+    """One result of several cases that have the same shapes and options. Axis 0 of each array is the case."""
+
+    def __init__(self, measurements: Sequence[Measurement], slot: Slot, gain: float = 1.0) -> None:
+        """With a `gain`, it is as if the subject's results were so many times as large."""
+        self.measurements, self.slot, readings = measurements, slot, [each.readings[slot] for each in measurements]
+        self.fmt, self.truth = readings[0].fmt, np.stack([each.truth for each in readings])
+        self.signal = np.stack([each.truth - each.origin for each in readings])
+        self.errors = np.stack([(each.got - each.origin) * gain for each in readings]) - self.signal
+        self.is_judged = ~np.isnan(self.truth)
+
+    @cached_property
+    def spacing(self) -> Array:
+        """Between the format's numbers, round each true value."""
+        return np.asarray(np.fmax(np.ldexp(self.fmt.roundoff, np.frexp(self.truth)[1]), self.fmt.subnormal))
+
+    @property
+    def is_rounded_correctly(self) -> bool:
+        """But for near ties, and for what cancels in float32. Then no statistic can fail."""
+        return not (np.abs(self.errors) > 0.55 * self.spacing).sum() > self.is_judged.sum() // 200
+
+    def parts(self, *, met_half: bool) -> Iterator[Part]:
+        yield Part(WHOLE, np.True_)
+        operands = [each.readings[self.slot].operand for each in self.measurements]
+        known = [each for each in operands if each is not None]
+        yield from parts(self.signal, np.stack(known) if known else None) if met_half else ()
+
+    def beside(self, name: str, rivals: Sequence[Baseline] | None = None) -> "Contrast":
+        return Contrast(self, name, rivals)
+
+
+class Contrast:
+    """A pooled result beside a baseline, or beside the rivals that stand for an excuse."""
+
+    def __init__(self, pooled: Pooled, name: str, rivals: Sequence[Baseline] | None) -> None:
+        self._pooled, self._name, self._is_rival = pooled, name, rivals is not None
+        own = [each.baseline(name) for each in pooled.measurements]
+        self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
+        self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff)
+        self._has_excess = not (own[0].is_opaque and name == STEPWISE)
+        pairs = zip(pooled.measurements, rivals or own, strict=True)
+        self._theirs = np.stack([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
+
+    def shortfalls(self) -> list[Shortfall]:
+        """Those beyond their bounds, whether or not chance could explain them."""
+        found = (each for part in self._pooled.parts(met_half=self.met_half) for each in self.statistics(part))
+        return [each for each in found if each.excess > 1]
+
+    def at(self, focus: Focus) -> Shortfall | None:
+        """One statistic of one part, if the result has that part."""
+        named = (part for part in self._pooled.parts(met_half=self.met_half) if part.name == focus.part)
+        found = (each for part in named for each in self.statistics(part))
+        return next((each for each in found if each.focus.statistic == focus.statistic), None)
+
+    def statistics(self, part: Part) -> Iterator[Shortfall]:
+        pooled = self._pooled
+        if not (count := int((mask := pooled.is_judged & part.mask).sum())):
+            return
+        signal = pooled.signal[mask]
+        scale = np.hypot(signal, _quantile(np.abs(signal), _TYPICAL))
+        signal, ours, theirs = signal / scale, _capped(pooled.errors[mask] / scale), _capped(self._theirs[mask] / scale)
+        noise = max(_rms(theirs), _rms(_capped(pooled.spacing[mask] / scale)) / math.sqrt(12))
+
+        if noise > _SWAMPED * _rms(signal) and not self._is_rival:
+            return
+
+        def shortfall(statistic: str, got: float, allowed: float, margin: float, unit: float = 1) -> Shortfall:
+            focus, scales = Focus(pooled.slot, statistic, part.name, self._name), np.zeros(mask.shape[1:])
+            if len(mask) == 1:
+                scales[mask[0]] = scale
+            expected = 0.5 if statistic == DIRECTION else 0.0
+            arrays = {"truth": np.nan_to_num(pooled.signal[0]) if len(mask) == 1 else scales, "scale": scales}
+            numbers = {"got": got, "expected": expected, "allowed": allowed, "margin": margin, "unit": unit}
+            return Shortfall(Kind.ACCURACY, pooled.slot, focus=focus, count=count, **numbers, **arrays)  # type: ignore[arg-type]
+
+        cases = np.repeat(np.arange(len(mask)), mask.reshape(len(mask), -1).sum(1))
+        (bias, doubt), (their_bias, their_doubt) = (_slope(each, signal, cases) for each in (ours, theirs))
+        amplified = max(noise / _rms(signal) / self.roundoff / _AMPLIFIES_FROM, 1)
+        allowed = _MOST_BIAS[self.met_half] * amplified * (1 if part.name == WHOLE else _IN_A_PART)
+        allowed += (
+            abs(their_bias) / self.roundoff * (bias * their_bias > 0) * (_BESIDE_A_RIVAL if self._is_rival else 1)
+        )
+        margin = _STANDARD_ERRORS * max(doubt, their_doubt) / self.roundoff
+        yield shortfall(BIAS, bias / self.roundoff, allowed, margin, self.roundoff)
+        if part.has_excess and self._has_excess:
+            allowed = _BESIDE_A_RIVAL if self._is_rival else _MOST_EXCESS[self.met_half]
+            yield shortfall(EXCESS, _rms(ours) / noise, allowed, allowed * 3 / math.sqrt(count), noise)
+        if part.name == WHOLE and self._name == ROUNDED_ONCE and self.met_half and count >= _LEAST_FOR_DIRECTION:
+            signs = np.sign(pooled.truth[mask])
+            share, their_share = (_toward_zero(each, signs) for each in (ours, theirs))
+            margin = _STANDARD_ERRORS / 2 / math.sqrt(count)
+            yield shortfall(DIRECTION, share, _MOST_DIRECTION + abs(their_share - 0.5), margin)
+
+
+def _slope(errors: Array, signal: Array, cases: Array) -> tuple[float, float]:
+    """Of the errors on the true values, with its standard error. Only errors of different cases are independent."""
+    sums, weights = np.bincount(cases, errors * signal), np.bincount(cases, signal * signal)
+    slope, count = sums.sum() / weights.sum(), np.count_nonzero(weights)
+    scatter = math.sqrt(np.square(sums - slope * weights).sum() * count / (count - 1)) if count > 1 else math.inf
+    return float(slope), scatter / weights.sum()
+
+
+def _toward_zero(errors: Array, signs: Array) -> float:
+    """Their share. An exact element counts for half."""
+    return float(1 - np.sign(errors) @ signs / len(signs)) / 2

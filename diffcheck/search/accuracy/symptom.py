@@ -1,0 +1,67 @@
+"""Says what the accuracy test saw in many cases."""
+
+from collections.abc import Iterator, Sequence
+
+from diffcheck.core.protocols import Oracle, Series
+from diffcheck.oracle.accuracy import BIAS, DIRECTION, Contrast, Pooled, Shortfall
+from diffcheck.oracle.measurement import Measurement
+from diffcheck.oracle.parts import WHOLE, Part
+
+
+def _is_confined(shortfall: Shortfall, pooled: Pooled, contrast: Contrast) -> bool:
+    """Whether the rest of the result is far better than this part."""
+    mask = next(each.mask for each in pooled.parts(met_half=True) if each.name == shortfall.focus.part)
+    rest = contrast.statistics(Part(WHOLE, ~mask))
+    same = next((each for each in rest if each.focus.statistic == shortfall.focus.statistic), None)
+    return same is not None and abs(same.got) < abs(shortfall.got) * 0.6
+
+
+def _is_from_a_sum(shortfall: Shortfall, pooled: Pooled, series: Series, oracle: Oracle) -> bool:
+    """Whether a narrow sum could lose so much, and a far shorter case loses far less."""
+    focus, cases = shortfall.focus, pooled.measurements
+    narrow = pooled.beside(focus.baseline, [each.with_narrow_sums() for each in cases]).at(focus)
+    if narrow is None or narrow.excess > 1:
+        return False
+    shorter = [each for case in cases if (cut := series.shortened(case.case)) and (each := oracle.measure(cut))]
+    then = Pooled(shorter, focus.slot).beside(focus.baseline).at(focus) if shorter else None
+    return then is not None and abs(then.got) < abs(shortfall.got) / 2
+
+
+def most_telling(shortfalls: Sequence[Shortfall], measurements: Sequence[Measurement]) -> Shortfall:
+    """Of one result: a part that is worse than the rest, or else the whole. A bias says more than an excess."""
+    pooled = Pooled(measurements, shortfalls[0].slot)
+    contrast = pooled.beside(shortfalls[0].focus.baseline)
+    largest = max(abs(each.got) for each in shortfalls)
+
+    def rank(each: Shortfall) -> tuple[bool, bool, bool, float]:
+        is_whole = each.focus.part == WHOLE
+        is_confined = not is_whole and each.focus.statistic == BIAS and _is_confined(each, pooled, contrast)
+        is_plain = each.focus.statistic == BIAS and each.margin < abs(each.got) / 3
+        weight = each.count * (abs(each.got) > 0.75 * largest) if is_confined else each.excess
+        return is_plain and (is_confined or is_whole), is_plain and is_confined, is_whole, weight + each.excess
+
+    return max(shortfalls, key=rank)
+
+
+def symptoms(
+    shortfall: Shortfall, measurements: Sequence[Measurement], series: Series, oracle: Oracle | None
+) -> Iterator[str]:
+    """With an `oracle`, further cases are run to tell more."""
+    focus, dtype = shortfall.focus, measurements[0].case.dtype
+    pooled = Pooled(measurements, focus.slot)
+    where = focus.part
+    if where != WHOLE and _is_confined(shortfall, pooled, pooled.beside(focus.baseline)):
+        where = f"only {where}"
+    if focus.statistic == BIAS:
+        size = f"{float(f'{100 * abs(shortfall.got) * shortfall.unit:.2g}'):g}%"
+        yield f"{size} too {'large' if shortfall.got > 0 else 'small'}{',' if where.startswith('only') else ''} {where}"
+    elif focus.statistic == DIRECTION:
+        often = "always" if abs(shortfall.got - 0.5) > 0.45 else "mostly"
+        yield f"{often} rounds {'toward' if shortfall.got > 0.5 else 'away from'} zero"
+    else:
+        yield f"{shortfall.got:.2g} times as noisy as a {focus.baseline} kernel {where}"
+    if series.long and focus.statistic != DIRECTION:
+        as_if = f", as if summed in {dtype}" if oracle and _is_from_a_sum(shortfall, pooled, series, oracle) else ""
+        yield f"the error grows with {series.long}{as_if}"
+    elif not series.shows_resolution and focus.statistic != DIRECTION:
+        yield f"seen with {series.name}"
