@@ -79,6 +79,9 @@ def example(deviation):
     options = {name: value for name, value in case.options.items() if (name, value) not in defaults.items()}
     path = "" if stored.path == find_backend(stored.backend).route().name else f" ({stored.path})"
     call = f"{case.op}{path}, {case.dtype}: `{'; '.join(describe_case(case, options))}`"
+    if case.focus is not None:
+        statistic, _, allowed = failure.partition(", allowed ")
+        return call, statistic, f"at most {allowed}"
     numbers = re.match(r"(.*): got (\S+), expected (\S+),", failure)
     return (call, f"{numbers[1]}: {numbers[2]}", numbers[3]) if numbers else (call, failure, "none of that")
 

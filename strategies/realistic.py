@@ -7,9 +7,9 @@ from typing import Literal
 
 from .domain import Domain
 from .formats import Format
-from .spec import BATCH
+from .spec import BATCH, Input
 from .triggers import Extent, Trigger, elements, is_affordable, sizable
-from .values import ONE_SIGNED, ORDINARY, Values, near_one, offset, planted
+from .values import ONE_SIGNED, ORDINARY, Values, around, near_one, offset, planted
 
 STEPWISE, ROUNDED_ONCE = "stepwise", "rounded-once"
 BASELINES = (STEPWISE, ROUNDED_ONCE)
@@ -17,9 +17,9 @@ USUAL, SHORT = "usual sizes", "short rows"
 
 _RUNGS = (2, 3, 5, 8, 12, 20, 40)  # at 40, a count that is 1 off is still 2.5% off
 # Each leaves a last block that is nearly full, whatever power of two the block size is.
-_SEVERAL_BLOCKS, _LONG = 191, 4351
+_SEVERAL_BLOCKS, _PAST_256, _LONG = 191, 383, 4351
 _USUAL_ELEMENTS, _LONG_ELEMENTS = 2000, 14_000  # in one input
-_WORK_PER_ELEMENT = 30  # bounds the product of all sizes, which is about what a case costs
+_WORK = 60_000  # the product of all sizes, which is about what a case costs
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,21 @@ class Setting:
     trigger: Trigger
     baselines: tuple[str, ...] = BASELINES  # that its cases are held to
     long: str = ""  # the dimension that is long
-    # Ids name the largest logit of their row, or the upstream gradient follows the output.
+    # The labels agree with the logits, or the upstream gradient follows the output.
     twist: Literal["confident", "aligned"] | None = None
 
 
-def _extent(domain: Domain, name: str, fixed: dict[str, int], most: int, rungs: tuple[int, ...] = _RUNGS) -> Extent:
+def _extent(
+    domain: Domain, name: str, fixed: dict[str, int], most: int, rungs: tuple[int, ...] = _RUNGS, work: int = _WORK
+) -> Extent:
     """The other dimensions grow together, the first input's last one first."""
     order = [factor for dim in reversed(domain.inputs[0].dims) for factor in dim if isinstance(factor, str)]
     dims = sorted(sizable(domain), key=lambda dim: order.index(dim) if dim in order else len(order))
     sizes = {dim: domain.nearest(dim, fixed.get(dim, 1)) for dim in dims}
-    for rung in (*rungs, *([most // 2] if dims == [BATCH] else [])):
+    for rung in (*rungs, *([most // 2] if dims == [BATCH] and name == USUAL else [])):
         for dim in (dim for dim in dims if dim not in fixed):
             grown = sizes | {dim: domain.nearest(dim, rung)}
-            if elements(domain, grown) <= most and math.prod(grown.values()) <= most * _WORK_PER_ELEMENT:
+            if elements(domain, grown) <= most and math.prod(grown.values()) <= work:
                 sizes = grown
     return Extent(name, tuple(sizes.items()))
 
@@ -53,6 +55,22 @@ def has_classes(domain: Domain) -> bool:
     return any(each.kind == "ids" and (*each.dims, (each.bound,)) == rows for each in domain.inputs)
 
 
+def labels_of(domain: Domain) -> list[Input]:
+    """The inputs that give a right answer for each element of the first."""
+    first, *others = domain.inputs
+    is_share = (each for each in others if each.kind == "distribution" or (each.low, each.high) == (0, 1))
+    return [each for each in is_share if each.dims == first.dims and first.kind in ("real", "logits")]
+
+
+def _facing(domain: Domain) -> list[tuple[str, str]]:
+    """Dimensions that take each other's place in the first two inputs, as the positions of queries and keys do."""
+    if len(domain.inputs) < 2 or len(domain.inputs[0].dims) != len(domain.inputs[1].dims):
+        return []
+    first, second = (each.dims for each in domain.inputs[:2])
+    pairs = ((a[0], b[0]) for a, b in zip(first, second, strict=True) if a not in second and b not in first)
+    return [(str(a), str(b)) for a, b in pairs if a != b and {a, b} <= set(domain.dims) - {BATCH}][-1:]
+
+
 def _hard_values(domain: Domain, usual: Trigger) -> Iterator[Setting]:
     first = replace(usual, target=domain.floats[0])
     yield Setting("large values", replace(first, values=replace(ORDINARY, level=3.0)))
@@ -61,8 +79,10 @@ def _hard_values(domain: Domain, usual: Trigger) -> Iterator[Setting]:
     yield Setting("a common offset", replace(first, values=Values("offset", offset, 8.0)), warns)
     scales = replace(usual, values=Values("near one", near_one, 0.05))
     yield Setting("an upstream gradient that follows the output", scales, warns, twist="aligned")
-    if domain.inputs[0].kind == "logits" or has_classes(domain):
-        confident = replace(first, values=Values("confident", planted, 9.0))
+    labels = labels_of(domain)
+    if domain.inputs[0].kind == "logits" or has_classes(domain) or labels:
+        is_binary = any(each.kind != "distribution" for each in labels)
+        confident = replace(first, values=Values("confident", *((around, 6.0) if is_binary else (planted, 9.0))))
         yield Setting("confident logits", confident, warns, twist="confident")
 
 
@@ -88,5 +108,10 @@ def settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
             yield Setting("several blocks", blocks)
     if is_half:
         yield from _hard_values(domain, usual)
+        for pair in _facing(domain):
+            # bfloat16 can't count such positions. The last options are those that compare them, as a causal mask does.
+            both = _extent(domain, "last options", dict.fromkeys(pair, _PAST_256), 2 * _PAST_256, work=2 * _PAST_256**2)
+            if all(dict(both.sizes)[dim] == _PAST_256 for dim in pair) and is_affordable(domain, dict(both.sizes)):
+                yield Setting(f"{' and '.join(pair)} both past 256", replace(usual, extent=both), (STEPWISE,))
         if domain.options:
             yield Setting("unusual options", replace(usual, extent=replace(usual.extent, name="last options")))

@@ -8,6 +8,10 @@ from . import (
     faults_memory,
     faults_numerics,
     faults_shape,
+    half_blind_faults,
+    half_blind_sound,
+    half_faults,
+    half_sound,
     imprecise,
     sound,
 )
@@ -23,6 +27,10 @@ __all__ = [
     "faults_memory",
     "faults_numerics",
     "faults_shape",
+    "half_blind_faults",
+    "half_blind_sound",
+    "half_faults",
+    "half_sound",
     "imprecise",
     "sound",
 ]

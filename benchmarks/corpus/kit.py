@@ -89,6 +89,7 @@ class Entry:
     needs: int  # the fewest input elements that can show the fault, where that is over 8
     settings: dict  # for `check`, where the kernel exists in one dtype or size only
     warns: str | None  # of a sound kernel: words that one of its warnings must have
+    expects: str  # of its fault: "error", "warning" or "warning at least"
 
     @property
     def name(self):
@@ -99,7 +100,9 @@ class Entry:
 
     def is_judged_rightly(self, report, bug):
         if bug:
-            return bool(report.findings)
+            is_warned = report.ok and bool(report.warnings)
+            outcomes = {"error": bool(report.findings), "warning": is_warned}
+            return outcomes.get(self.expects, any(outcomes.values()))
         return report.ok and (self.warns is None or any(self.warns in str(each) for each in report.warnings))
 
     def build(self, framework, bug=False):
@@ -132,9 +135,11 @@ class Entry:
 ENTRIES = []
 
 
-def entry(like, kind=None, *, jax=False, autodiff=False, widens=True, needs=0, warns=None, **settings):
+def entry(like, kind=None, *, jax=False, autodiff=False, widens=True, needs=0, warns=None, expects="error", **settings):
     def register(kernel):
-        ENTRIES.append(Entry(kernel, like, kind, ("torch", "jax")[: 1 + jax], autodiff, widens, needs, settings, warns))
+        ENTRIES.append(
+            Entry(kernel, like, kind, ("torch", "jax")[: 1 + jax], autodiff, widens, needs, settings, warns, expects)
+        )
         return kernel
 
     return register

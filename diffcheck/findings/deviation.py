@@ -15,6 +15,7 @@ from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op, Reference
 from diffcheck.optim.declaration import Variant
 from diffcheck.optim.trajectory import Trajectory
+from diffcheck.oracle.accuracy import EXCESS, Shortfall
 from diffcheck.oracle.steps import Model
 from diffcheck.running.registry import backends, find_backend
 from diffcheck.running.subject import Subject
@@ -137,6 +138,11 @@ def deviations_for(kind: type[D], name: str, backend: str, *, borrows: bool = Fa
 
 def is_numeric(mismatch: Mismatch) -> bool:
     return mismatch.kind in (Kind.VALUE, Kind.NON_FINITE, Kind.INVARIANT, Kind.ACCURACY)
+
+
+def is_noisy(mismatch: Mismatch) -> bool:
+    """The accuracy test finds too much rounding in it, but no bias."""
+    return isinstance(mismatch, Shortfall) and mismatch.focus.statistic == EXCESS
 
 
 def is_wrong_tangent(mismatch: Mismatch) -> bool:

@@ -93,10 +93,10 @@ def _expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> l
         DIRECTION: f"(1 - np.mean(np.sign(errors * {f'{stored}[counts]' if stored else 'signal'}))) / 2",
     }[shortfall.focus.statistic]
     return [
-        f"truth = np.array({values_source(shortfall.truth)})",
-        f"scale = np.array({values_source(shortfall.scale.astype('float32'))})  # of each error; 0 leaves it out",
-        "counts = scale > 0",
-        f"errors, signal = ({result} - truth)[counts] / scale[counts], truth[counts] / scale[counts]",
+        f"counts = np.array({values_source(shortfall.failing)})",
+        f"truth = np.array({values_source(shortfall.truth[shortfall.failing])})",
+        f"scale = np.array({values_source(shortfall.scale.astype('float32'))})",
+        f"errors, signal = (np.asarray({result})[counts] - truth) / scale, truth / scale",
         f'cap = np.quantile(abs(errors), {KEPT}, method="higher")',
         "errors = errors.clip(-cap, cap)",
         f"print({f'the {shortfall.focus.statistic} of the {shortfall.slot} {shortfall.focus.part}:'!r})",

@@ -55,6 +55,8 @@ class Nearest(Rounder):
     def rounded(self, exact: Tensor, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Tensor:
         if self.format.name == "float64":  # the truth has this rounding too, so it would not show
             return exact * (1 + self.noise(exact.shape) * 2 * self.format.roundoff)
+        if self.precision.narrow_range:  # a model of a fault, whose overflows are the point
+            return exact.astype(FORMATS[self.format.name].dtype).astype(np.float64)
         return stored(exact, self.format)
 
     def transcendental(self, exact: Tensor, operands: tuple[Any, ...], *, absolute: bool) -> Tensor:

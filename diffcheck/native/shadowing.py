@@ -16,7 +16,7 @@ from diffcheck.strategies.formats import Array, Format, coarsest
 
 from .namespace import Tensor
 from .rounding import Rounder
-from .simulator import opaque
+from .simulator import active_rounder, opaque
 
 # The coarsest format among the case's values that a value derives from. A constant has none.
 Floor: TypeAlias = Format | None
@@ -28,6 +28,8 @@ def floor_of(floors: Iterable[Floor]) -> Floor:
 
 
 def step_format(case: Case, floor: Floor, real: Format) -> Format:
+    if floor is None and real.is_computed and (rounder := active_rounder()) is not None and rounder.is_real:
+        return real  # no sound kernel takes positions or angles in half where its reference takes them in float32
     return coarsest(floor or case.format, real)
 
 

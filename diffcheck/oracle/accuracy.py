@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -22,7 +22,9 @@ KEPT = 0.98  # the errors beyond this quantile count as if they were at it: rare
 
 # By whether some step is in a half type. In a wider one, library functions alone are a few roundoffs off.
 _MOST_EXCESS, _MOST_BIAS = {True: 4.0, False: 16.0}, {True: 1.5, False: 16.0}
-_AMPLIFIES_FROM = 3.0  # roundoffs of noise: a case that amplifies rounding so much does the same to a rounded constant
+# A rounded constant is amplified as rounding is. That counts from this many roundoffs of noise on, or where the origin
+# is this many times as large as the change.
+_AMPLIFIES_FROM = 3.0
 _MOST_DIRECTION, _LEAST_FOR_DIRECTION = 0.3, 64  # over the baseline's share; elements
 _IN_A_PART = 2.0  # times the bias: its few rows share their rounding errors
 _BESIDE_A_RIVAL = 2.0  # an excuse covers an error up to so many times its own
@@ -52,10 +54,16 @@ class Shortfall(Mismatch):
 
     focus: Focus
     count: int  # of the elements behind it
-    margin: float = 0.0  # that chance could add, where several cases are pooled
-    unit: float = 1.0  # of the statistic, as a relative error
-    truth: Array = field(default_factory=lambda: np.zeros(0))  # of the change, where the call adds to an origin
-    scale: Array = field(default_factory=lambda: np.zeros(0))  # each error's divisor; 0 for elements that don't count
+    margin: float  # that chance could add, where several cases are pooled
+    unit: float  # of the statistic, as a relative error
+    # For the repro of a single case. `failing` marks the elements that count.
+    truth: Array  # of the change, where the call adds to an origin
+    scale: Array  # the divisor of each of their errors
+
+    @property
+    def relative(self) -> float:
+        """The error's size, for a bias or an excess."""
+        return abs(self.got) * self.unit
 
     @property
     def is_proven(self) -> bool:
@@ -63,7 +71,10 @@ class Shortfall(Mismatch):
 
     def is_as_clear_as(self, original: Mismatch) -> bool:
         assert isinstance(original, Shortfall)
-        return self.count >= min(original.count, _ENOUGH) and self.excess >= min(_CLEARLY, original.excess)
+        clearly = min(_CLEARLY, original.excess)
+        if self.focus.statistic == EXCESS and self.count < _ENOUGH:  # among many tries, luck would find a mild one
+            return self.count >= min(original.count, 4) and self.excess >= max(original.excess * 0.6, clearly)
+        return self.count >= min(original.count, _ENOUGH) and self.excess >= clearly
 
 
 class Pooled:
@@ -112,7 +123,8 @@ class Contrast:
     def shortfalls(self) -> list[Shortfall]:
         """Those beyond their bounds, whether or not chance could explain them."""
         found = (each for part in self._pooled.parts(met_half=self.met_half) for each in self.statistics(part))
-        return [each for each in found if each.excess > 1]
+        # Of the many parts that have only an element or two, some are always beyond their bounds.
+        return [each for each in found if each.excess > 1 + (each.focus.part != WHOLE) * 2 / each.count]
 
     def at(self, focus: Focus) -> Shortfall | None:
         """One statistic of one part, if the result has that part."""
@@ -133,17 +145,26 @@ class Contrast:
             return
 
         def shortfall(statistic: str, got: float, allowed: float, margin: float, unit: float = 1) -> Shortfall:
-            focus, scales = Focus(pooled.slot, statistic, part.name, self._name), np.zeros(mask.shape[1:])
-            if len(mask) == 1:
-                scales[mask[0]] = scale
-            expected = 0.5 if statistic == DIRECTION else 0.0
-            arrays = {"truth": np.nan_to_num(pooled.signal[0]) if len(mask) == 1 else scales, "scale": scales}
-            numbers = {"got": got, "expected": expected, "allowed": allowed, "margin": margin, "unit": unit}
-            return Shortfall(Kind.ACCURACY, pooled.slot, focus=focus, count=count, **numbers, **arrays)  # type: ignore[arg-type]
+            numbers = (got, 0.5 if statistic == DIRECTION else 0.0, allowed, mask[0])
+            focus = Focus(pooled.slot, statistic, part.name, self._name)
+            return Shortfall(
+                Kind.ACCURACY,
+                pooled.slot,
+                "",
+                (),
+                *numbers,
+                focus=focus,
+                count=count,
+                margin=margin,
+                unit=unit,
+                truth=pooled.signal[0],
+                scale=scale,
+            )
 
         cases = np.repeat(np.arange(len(mask)), mask.reshape(len(mask), -1).sum(1))
         (bias, doubt), (their_bias, their_doubt) = (_slope(each, signal, cases) for each in (ours, theirs))
-        amplified = max(noise / _rms(signal) / self.roundoff / _AMPLIFIES_FROM, 1)
+        origin = _rms((pooled.truth - pooled.signal)[mask] / scale)
+        amplified = max(max(noise / self.roundoff, origin) / _rms(signal) / _AMPLIFIES_FROM, 1)
         allowed = _MOST_BIAS[self.met_half] * amplified * (1 if part.name == WHOLE else _IN_A_PART)
         allowed += (
             abs(their_bias) / self.roundoff * (bias * their_bias > 0) * (_BESIDE_A_RIVAL if self._is_rival else 1)

@@ -79,6 +79,11 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[t
     )
 
 
+def _ignores_values(func: Any) -> bool:
+    name = func.overloadpacket.__name__
+    return bool(name.startswith("new_") or name.endswith("_like"))
+
+
 def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.dtype]:
     """The op runs for real once, to tell. One that refuses its operands is taken to promote them."""
     key = (func, torch.get_default_dtype(), *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values()))
@@ -159,7 +164,7 @@ class _Run:
         dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
         dtypes = dtypes or [torch.float64]  # it gives a Python number
         wide = {id(each): self.wide(each) for each in operands}
-        floor = floor_of(map(self._floor, operands))
+        floor = None if _ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
 
         def widened(value: Any) -> Any:

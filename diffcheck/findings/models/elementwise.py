@@ -38,6 +38,11 @@ def softplus_rebuilt(xp: Namespace, x: Tensor) -> Rule:
     return y, lambda g: g * xp.exp(x - y)
 
 
+def logsigmoid_rebuilt(xp: Namespace, x: Tensor) -> Rule:
+    y, vjp = softplus_rebuilt(xp, -x)
+    return -y, vjp
+
+
 def softplus_linear_above_20(xp: Namespace, x: Tensor) -> Rule:
     y, vjp = activations.softplus(xp, x)
     return xp.where(x > 20, x, y), lambda g: xp.where(x > 20, g, vjp(g))

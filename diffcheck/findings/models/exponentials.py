@@ -29,6 +29,21 @@ def logcumsumexp_rebuilt(xp: Namespace, x: Tensor, axis: int) -> Rule:
     return y, lambda g: part(g) - part(-g)
 
 
+def log_softmax_rebuilt(xp: Namespace, x: Tensor, axis: int) -> Rule:
+    y, _ = softmax.log_softmax(xp, x, axis)
+    return y, lambda g: g - xp.exp(y) * xp.sum(g, axis, keepdims=True)
+
+
+def _of_log_probabilities(loss: Reference, xp: Namespace, logits: Tensor, *others: Tensor, **options: Any) -> Rule:
+    """They stand for the logits, so their rounding reaches the probabilities."""
+    return loss(xp, softmax.log_softmax(xp, logits, -1)[0], *others, **options)
+
+
+def _linear_loss_of_log_probabilities(xp: Namespace, x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Rule:
+    y, vjp = _of_log_probabilities(cross_entropy.cross_entropy, xp, x @ weight.T, target, label_smoothing=0, **options)
+    return y, lambda g: ((by_logits := vjp(g)[0]) @ weight, by_logits.T @ x)
+
+
 def logcumsumexp_undefined_where_masked(xp: Namespace, x: Tensor, axis: int) -> Rule:
     y, vjp = softmax.logcumsumexp(xp, x, axis)
     return y, lambda g: xp.where(xp.isinf(x), math.nan, vjp(g))
@@ -118,6 +133,9 @@ def _plain_softmax(xp: Namespace, scores: Callable[[], Tensor], kept: Tensor) ->
     return softmax.softmax(xp, scores(), -1)[0]
 
 
+_LOSSES = (cross_entropy.cross_entropy, cross_entropy.weighted_cross_entropy, cross_entropy.soft_cross_entropy)
+LOSSES_REBUILT: dict[str, Reference] = {each.__name__: partial(_of_log_probabilities, each) for each in _LOSSES}
+LOSSES_REBUILT["linear_cross_entropy"] = _linear_loss_of_log_probabilities
 ATTENTION_REBUILT = _attention_with(_rebuilt)
 ATTENTION_WITH_ADDED_MASK = _attention_with(_mask_added)
 ATTENTION_WITH_SCORES_ROUNDED_TWICE = _attention_with(_rounded_twice)

@@ -125,7 +125,7 @@ def _unscaled_length(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> t
 
 def _length_with_rounded_exponent(xp: Namespace, x: Tensor, axis: int, power: float = 2) -> tuple[Tensor, Tensor]:
     y, slope = reductions.length(xp, x, axis, power)
-    error = xp.where(y > 0, xp.log(y), 0) * (xp.ones_like(y) * 1.0 - 1)
+    error = xp.where(y > 0, xp.log(y), 0) * (xp.ones_like(y) / power - 1 / power) * power
     return y * xp.exp(error), slope * xp.exp(2 * error)
 
 

@@ -103,10 +103,11 @@ class Survey:
     def _witnessed(
         self, shortfall: Shortfall, measured: list[Measurement], excuse: str | None, series: Series
     ) -> Found | None:
-        """By the case that shows it best. What only a few of the cases show is their bad luck."""
+        """By the case that shows it best. What few cases show is bad luck, such as a kink that was crossed."""
         singles = ((each, alone(each, shortfall)) for each in measured)
         failing = [(each, own) for each, own in singles if own is not None and own.excess > 1]
-        if 4 * len(failing) < len(measured):
+        is_scarce = shortfall.count < _FEW * len(measured)
+        if len(failing) < len(measured) / (4 if is_scarce else 2):
             return None
         witness, own = max(failing, key=lambda pair: pair[1].excess)
         if excuse is None and (plain := self._oracle.assess(witness.case)).errors:  # it shrinks much further

@@ -13,18 +13,21 @@ def _is_confined(shortfall: Shortfall, pooled: Pooled, contrast: Contrast) -> bo
     mask = next(each.mask for each in pooled.parts(met_half=True) if each.name == shortfall.focus.part)
     rest = contrast.statistics(Part(WHOLE, ~mask))
     same = next((each for each in rest if each.focus.statistic == shortfall.focus.statistic), None)
-    return same is not None and abs(same.got) < abs(shortfall.got) * 0.6
+    return same is not None and abs(same.got) < abs(shortfall.got) * 0.4
 
 
-def _is_from_a_sum(shortfall: Shortfall, pooled: Pooled, series: Series, oracle: Oracle) -> bool:
-    """Whether a narrow sum could lose so much, and a far shorter case loses far less."""
-    focus, cases = shortfall.focus, pooled.measurements
-    narrow = pooled.beside(focus.baseline, [each.with_narrow_sums() for each in cases]).at(focus)
-    if narrow is None or narrow.excess > 1:
-        return False
-    shorter = [each for case in cases if (cut := series.shortened(case.case)) and (each := oracle.measure(cut))]
+def _grows(shortfall: Shortfall, pooled: Pooled, series: Series, oracle: Oracle) -> bool:
+    """Whether far shorter cases lose far less."""
+    focus, cuts = shortfall.focus, (series.shortened(each.case) for each in pooled.measurements)
+    shorter = [each for cut in cuts if cut and (each := oracle.measure(cut))]
     then = Pooled(shorter, focus.slot).beside(focus.baseline).at(focus) if shorter else None
     return then is not None and abs(then.got) < abs(shortfall.got) / 2
+
+
+def _is_like_a_narrow_sum(shortfall: Shortfall, pooled: Pooled) -> bool:
+    narrow = [each.with_narrow_sums() for each in pooled.measurements]
+    beside = pooled.beside(shortfall.focus.baseline, narrow).at(shortfall.focus)
+    return beside is not None and beside.excess <= 1
 
 
 def most_telling(shortfalls: Sequence[Shortfall], measurements: Sequence[Measurement]) -> Shortfall:
@@ -53,15 +56,17 @@ def symptoms(
     if where != WHOLE and _is_confined(shortfall, pooled, pooled.beside(focus.baseline)):
         where = f"only {where}"
     if focus.statistic == BIAS:
-        size = f"{float(f'{100 * abs(shortfall.got) * shortfall.unit:.2g}'):g}%"
+        size = f"{float(f'{100 * shortfall.relative:.2g}'):g}%"
         yield f"{size} too {'large' if shortfall.got > 0 else 'small'}{',' if where.startswith('only') else ''} {where}"
     elif focus.statistic == DIRECTION:
         often = "always" if abs(shortfall.got - 0.5) > 0.45 else "mostly"
         yield f"{often} rounds {'toward' if shortfall.got > 0.5 else 'away from'} zero"
     else:
         yield f"{shortfall.got:.2g} times as noisy as a {focus.baseline} kernel {where}"
-    if series.long and focus.statistic != DIRECTION:
-        as_if = f", as if summed in {dtype}" if oracle and _is_from_a_sum(shortfall, pooled, series, oracle) else ""
+    if focus.statistic == DIRECTION:
+        return
+    if series.long and oracle is not None and _grows(shortfall, pooled, series, oracle):
+        as_if = f", as if summed in {dtype}" if _is_like_a_narrow_sum(shortfall, pooled) else ""
         yield f"the error grows with {series.long}{as_if}"
-    elif not series.shows_resolution and focus.statistic != DIRECTION:
+    elif not series.shows_resolution:
         yield f"seen with {series.name}"

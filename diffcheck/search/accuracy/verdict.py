@@ -20,11 +20,13 @@ def by_excuse(
     first = shortfalls[0]
     if ROUNDED_ONCE in require or first.focus.baseline == ROUNDED_ONCE:
         return {None if ROUNDED_ONCE in require else ROUNDED_ONCE: list(shortfalls)}
-    if (known := measurements[0].known(first)) is not None:
-        return {known: list(shortfalls)}
     groups: dict[str | None, list[Shortfall]] = {}
-    pooled, left = Pooled(measurements, first.slot), list(shortfalls)
+    for each in shortfalls:
+        groups.setdefault(measurements[0].known(each), []).append(each)
+    pooled, left = Pooled(measurements, first.slot), groups.pop(None, [])
     for key in dict.fromkeys(key for each in measurements for key in each.rivals(first.slot)):
+        if not left:
+            break
         made = [make() if (make := each.rivals(first.slot).get(key)) else None for each in measurements]
         if not any(made):
             continue
@@ -34,9 +36,8 @@ def by_excuse(
         }
         for each in (each for each in left if each.focus not in unexplained):
             groups.setdefault(key[0], []).append(each)
-        if not (left := [each for each in left if each.focus in unexplained]):
-            return groups
-    return {None: left}
+        left = [each for each in left if each.focus in unexplained]
+    return {None: left} if left else groups
 
 
 def described(shortfall: Shortfall) -> Shortfall:

@@ -1,5 +1,6 @@
 """Sets the results of a call beside the truth, for the accuracy test."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -88,6 +89,8 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
     if grounds.is_reference:
         results = in_expected_dtype(op, results, case, lambda: excuses.theirs)
     truth, first, readings = _truth(op, case, results), case.args[0], {}
+    sizes = ((np.abs(y).max(initial=0), op.format_of(case, slot)) for slot, y in truth.items() if not slot.is_gradient)
+    is_out_of_range = any(math.inf > size > fmt.max for size, fmt in sizes)  # backward rules start from the output
     for slot, expected in truth.items():
         fmt, got = op.format_of(case, slot), results.get(slot)
         if got is not None and wrong_form(slot, got, expected, fmt) is not None:
@@ -95,7 +98,9 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
         if is_float(expected) and fmt.is_computed:
             values = np.zeros(expected.shape) if got is None else widen(got)
             operand = widen(first) if first.shape == expected.shape and is_float(first) else None
-            judged = np.where(op.exempt(case, slot, expected.shape), np.nan, expected)
+            judged = np.where(
+                op.exempt(case, slot, expected.shape) | (is_out_of_range and slot.is_gradient), np.nan, expected
+            )
             readings[slot] = Reading(values, judged, fmt, operand=operand)
     given = case if op.knows == "gradients" else case.with_upstream()
 

@@ -17,7 +17,7 @@ from diffcheck.oracle.allowance import evaluate, widen
 from diffcheck.search.dealer import Dealer, deal
 from diffcheck.strategies.domain import Domain, is_batch
 from diffcheck.strategies.formats import FORMATS, Format
-from diffcheck.strategies.realistic import SHORT, USUAL, Setting, has_classes, settings
+from diffcheck.strategies.realistic import SHORT, USUAL, Setting, has_classes, labels_of, settings
 from diffcheck.strategies.recipes import Recipe, draw_recipe, is_within
 from diffcheck.strategies.signatures import Signature, draw_signature
 from diffcheck.strategies.spec import BATCH, SpecError
@@ -33,19 +33,25 @@ _ASIDE = 0.05  # how much of an aligned upstream gradient is random
 
 def _well_conditioned(op: Op, case: Case) -> Case:
     """A matrix that must be square is likely to be inverted, so it gets a heavy diagonal."""
-    for each in (each for each in op.domain.inputs if each.is_float and each.dims[-2:-1] == each.dims[-1:] != ()):
+    plain = (each for each in op.domain.inputs if each.kind in ("real", "definite"))
+    for each in (each for each in plain if each.dims[-2:-1] == each.dims[-1:] != ()):
         value = case.input(each.name)
         matrix = widen(value.array)
         heavy = matrix + np.abs(matrix).max() * np.sqrt(matrix.shape[-1]) * np.eye(matrix.shape[-1])
-        if is_within(each, case.format, rounded := value.format.round(heavy)) and each.kind != "distribution":
+        if is_within(each, case.format, rounded := value.format.round(heavy)):
             case = case.with_inputs({each.name: rounded})
     return case
 
 
 def _confident(op: Op, case: Case) -> Case:
     ids = (each.name for each in op.domain.inputs if each.kind == "ids" and has_classes(op.domain))
-    best = np.asarray(widen(case.args[0]).argmax(-1), np.int64)
-    return case.with_inputs({name: best for name in ids if case.inputs[name].shape == best.shape})
+    best = np.asarray(np.atleast_1d(widen(case.args[0])).argmax(-1), np.int64)
+    answers = {name: best for name in ids if case.inputs[name].shape == best.shape}
+    for each in labels_of(op.domain):
+        logits = widen(case.args[0])
+        is_right = logits == logits.max(-1, keepdims=True) if each.kind == "distribution" else logits > 0
+        answers[each.name] = case.input(each.name).format.round(is_right)
+    return case.with_inputs(answers)
 
 
 def _aligned(op: Op, case: Case) -> Case:

@@ -15,11 +15,14 @@ from diffcheck.findings.deviation import (
     Deviation,
     Harm,
     is_nan_tangent,
+    is_noisy,
     is_numeric,
 )
 from diffcheck.findings.models import elementwise, exponentials, layers, normalization
 
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "segment_sum")
+_SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
+_BINARY = tuple("add subtract multiply divide pow maximum minimum logaddexp hypot atan2 xlogy where".split())
 _BROADCASTS = ("broadcast_to", "prelu", "linear", *CONVOLUTIONS)
 
 
@@ -37,6 +40,19 @@ OPS = (
         dict.fromkeys(CONVOLUTIONS),
         (Slot.gradient("weight"),),
         when=lambda case: case.options["groups"] > 4096,
+        excuses=is_numeric,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "jax-bfloat16-gradient-of-4096-rows",
+        "Under jit, from 4,096 rows on, the gradient through a clamped sum of squares is wrong in most rows. It is "
+        "right once XLA's YNNPACK fusions are turned off.",
+        dict.fromkeys(("cosine_similarity", "standardize")),
+        (GRADIENTS,),
+        paths=("jit", "vmap"),
+        dtypes=("bfloat16",),
+        when=lambda case: case.args[0].size >= 4096 * case.args[0].shape[case.options["axis"]],
+        where=lambda subject, case: subject.device == "cpu",
         excuses=is_numeric,
         harm=Harm.WRONG,
     ),
@@ -60,6 +76,7 @@ OPS = (
         {
             "logaddexp": elementwise.logaddexp_rebuilt,
             "softplus": elementwise.softplus_rebuilt,
+            "logsigmoid": elementwise.logsigmoid_rebuilt,
             "logcumsumexp": exponentials.logcumsumexp_rebuilt,
         },
         (GRADIENTS,),
@@ -122,6 +139,15 @@ OPS = (
         harm=Harm.PRECISION,
     ),
     Deviation(
+        "jax-half-precision-partial-sums",
+        "The partial results of a scan, and of a gradient's sum over broadcast axes, are kept in the half type.",
+        dict.fromkeys((*_SCANS, *_BINARY)),
+        (GRADIENTS, *((name, OUTPUTS) for name in _SCANS)),
+        dtypes=HALVES,
+        excuses=is_noisy,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
         "jax-float16-intermediate-overflows",
         "The formula runs step by step in float16, and an exponential, a sum, a product or an inverse overflows.",
         dict.fromkeys(("softmax", "log_softmax", "logsumexp", "multiply", "pow", "matmul", "rsqrt", "geglu"))
@@ -146,7 +172,7 @@ OPS = (
         "jax-norm-rounds-its-exponent",
         "The root is a power with the rounded exponent 1/3, whose error grows with the logarithm of the norm.",
         {"vector_norm": normalization.NORM_WITH_ROUNDED_EXPONENT},
-        dtypes=("float64",),
+        dtypes=("float64", *HALVES),
         when=lambda case: case.options["ord"] not in (1, 2),
         harm=Harm.PRECISION,
     ),

@@ -18,6 +18,7 @@ from diffcheck.findings.deviation import (
     Deviation,
     Harm,
     is_nan,
+    is_noisy,
     is_numeric,
     is_wrong_tangent,
 )
@@ -186,10 +187,13 @@ OPS = (
     Deviation(
         "torch-backward-from-rounded-logsumexp",
         "The backward pass takes probabilities as exp(x - result). The result is rounded, so at large x, or under a "
-        "mask of -1e9, they no longer sum to 1.",
+        "mask of -1e9, they no longer sum to 1. log_softmax and the losses take exp of a rounded log-probability, "
+        "which over 4,351 classes in a half type is about 6 times as noisy as a softmax.",
         {
             "logsumexp": exponentials.logsumexp_rebuilt,
             "logcumsumexp": exponentials.logcumsumexp_rebuilt,
+            "log_softmax": exponentials.log_softmax_rebuilt,
+            **exponentials.LOSSES_REBUILT,
             **exponentials.ATTENTION_REBUILT,
         },
         (GRADIENTS,),
@@ -217,6 +221,15 @@ OPS = (
         ),
         dtypes=HALVES,
         arithmetic=NARROW_SUMS,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "torch-half-precision-partial-results",
+        "The partial results of a product, or of a loss's sum over its rows, are kept in the half type.",
+        dict.fromkeys(("prod", "nll_loss")),
+        (OUTPUTS, ("prod", GRADIENTS)),
+        dtypes=HALVES,
+        excuses=is_noisy,
         harm=Harm.PRECISION,
     ),
     Deviation(

@@ -6,6 +6,7 @@ from diffcheck.findings.deviation import HALVES, NARROW_RANGE, Harm, StepDeviati
 from diffcheck.findings.models import steps as faulty
 from diffcheck.optim import OPTIMIZERS
 from diffcheck.optim.trajectory import Track, Trajectory
+from diffcheck.oracle.accuracy import Shortfall
 from diffcheck.oracle.steps import StepMismatch
 from diffcheck.running.subject import CHANGED
 from diffcheck.strategies.layouts import place
@@ -33,6 +34,8 @@ def _wrote_to_a_gradient(mismatch: Mismatch) -> bool:
 
 
 def _is_an_unmoved_vector(mismatch: Mismatch) -> bool:
+    if isinstance(mismatch, Shortfall):
+        return mismatch.relative > 0.3
     is_unmoved = isinstance(mismatch, StepMismatch) and mismatch.got == mismatch.before
     return is_unmoved and mismatch.failing[0].size >= _LEAST_VECTOR
 
