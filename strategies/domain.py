@@ -68,6 +68,7 @@ class Domain:
     passed: frozenset[str] | None = None  # the options that the subject takes; None means all
     contiguous: bool = False
     requires: Callable[..., bool] = lambda: True  # of the dimensions and options that it names
+    quick_sizes: Mapping[str, float] = field(default_factory=dict)  # beyond these, the reference is slow
 
     @cached_property
     def dims(self) -> tuple[str, ...]:

@@ -92,7 +92,7 @@ def settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
     is_half = fmt.accumulator is not fmt or domain.is_mixed
 
     def along(dim: str, size: int, most: int) -> Iterator[Trigger]:
-        extent = _extent(domain, "long", {dim: size}, most)
+        extent = _extent(domain, "long", {dim: int(min(size, domain.quick_sizes.get(dim, size)))}, most)
         if dict(extent.sizes)[dim] > _RUNGS[-1] and is_affordable(domain, dict(extent.sizes)):
             yield replace(usual, extent=extent)
 

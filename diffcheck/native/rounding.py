@@ -63,6 +63,7 @@ class Rounder:
         self.precision, self.xp = precision, xp
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.is_opaque = False  # it met a routine whose steps can't be seen
+        self.steps = 0  # rounded so far
         self.largest = 0  # elements in any array of the run so far
         self._random = random.Random(number)
         self._damping: dict[tuple[int, ...], Tensor] = {}
@@ -164,6 +165,7 @@ class Rounder:
 
     def rounded(self, exact: Tensor, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Tensor:
         """The result of one inexact elementwise operation on `operands`."""
+        self.steps += 1
         if not exact.size:
             return exact
         size, (noise, factor) = self.xp.abs(exact), self._noise_and_factor(exact)

@@ -28,6 +28,7 @@ _AMPLIFIES_FROM = 3.0
 _MOST_DIRECTION, _LEAST_FOR_DIRECTION = 0.3, 64  # over the baseline's share; elements
 _IN_A_PART = 2.0  # times the bias: its few rows share their rounding errors
 _BESIDE_A_RIVAL = 2.0  # an excuse covers an error up to so many times its own
+_ROUGH = 2.0**-16  # stands for the roundoff where finite differences give the truth
 _SWAMPED = 0.2  # where rounding alone costs this share of a result, kernels differ too much to be compared
 _STANDARD_ERRORS = 4.0
 _TYPICAL = 0.75  # the quantile of magnitudes against which smaller elements are judged
@@ -86,7 +87,7 @@ class Pooled:
         self.fmt, self.truth = readings[0].fmt, np.stack([each.truth for each in readings])
         self.signal = np.stack([each.truth - each.origin for each in readings])
         self.errors = np.stack([(each.got - each.origin) * gain for each in readings]) - self.signal
-        self.is_judged = ~np.isnan(self.truth)
+        self.is_judged, self.is_rough = ~np.isnan(self.truth), readings[0].is_rough
 
     @cached_property
     def spacing(self) -> Array:
@@ -102,7 +103,7 @@ class Pooled:
         yield Part(WHOLE, np.True_)
         operands = [each.readings[self.slot].operand for each in self.measurements]
         known = [each for each in operands if each is not None]
-        yield from parts(self.signal, np.stack(known) if known else None) if met_half else ()
+        yield from parts(self.signal, np.stack(known) if known else None) if met_half and not self.is_rough else ()
 
     def beside(self, name: str, rivals: Sequence[Baseline] | None = None) -> "Contrast":
         return Contrast(self, name, rivals)
@@ -115,7 +116,7 @@ class Contrast:
         self._pooled, self._name, self._is_rival = pooled, name, rivals is not None
         own = [each.baseline(name) for each in pooled.measurements]
         self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
-        self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff)
+        self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
         pairs = zip(pooled.measurements, rivals or own, strict=True)
         self._theirs = np.stack([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
@@ -171,6 +172,8 @@ class Contrast:
         )
         margin = _STANDARD_ERRORS * max(doubt, their_doubt) / self.roundoff
         yield shortfall(BIAS, bias / self.roundoff, allowed, margin, self.roundoff)
+        if pooled.is_rough:
+            return
         if part.has_excess and self._has_excess:
             allowed = _BESIDE_A_RIVAL if self._is_rival else _MOST_EXCESS[self.met_half]
             yield shortfall(EXCESS, _rms(ours) / noise, allowed, allowed * 3 / math.sqrt(count), noise)

@@ -29,6 +29,7 @@ class Reading:
     fmt: Format  # in which it is stored
     origin: Array | float = 0.0  # what the call added to: an error counts against the change alone
     operand: Array | None = None  # the first input, if it has the same shape
+    is_rough: bool = False  # the truth comes from finite differences, and has only the right size as a whole
 
 
 @dataclass(frozen=True)

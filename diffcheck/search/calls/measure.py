@@ -77,6 +77,7 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
             yield model.excuse, partial(rounded_run, model.formula, given, any_order, STEPWISE)
     if grounds.subject.is_users:
         yield excuses.shared, theirs
+    if grounds.subject.is_users and given.arithmetic.accumulator is given.arithmetic:  # a half type would hide it
         yield IMPRECISE, imprecise
 
 
@@ -101,7 +102,9 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
             judged = np.where(
                 op.exempt(case, slot, expected.shape) | (is_out_of_range and slot.is_gradient), np.nan, expected
             )
-            readings[slot] = Reading(values, judged, fmt, operand=operand)
+            readings[slot] = Reading(
+                values, judged, fmt, operand=operand, is_rough=slot.is_gradient and op.knows != "gradients"
+            )
     given = case if op.knows == "gradients" else case.with_upstream()
 
     @cache
