@@ -2,6 +2,7 @@
 
 All get what diffcheck gets: valid shapes and options for the op, and gradients to compare. The two that compare
 values use the framework's own op, the same dtypes and 200 examples, at the framework's default tolerances.
+flash-attention's rule gets the realistic cases of diffcheck's accuracy test.
 """
 
 import inspect
@@ -14,12 +15,15 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from diffcheck.checking.limits import Limits, restricted
+from diffcheck.checking.limits import Limits, as_list, restricted
 from diffcheck.core.case import Unsupported
+from diffcheck.core.protocols import Budget
 from diffcheck.ops import CATALOGUE
+from diffcheck.oracle.allowance import evaluate
 from diffcheck.running.registry import find_backend, own_subject
 from diffcheck.running.subject import Callee
 from diffcheck.search.calls.generate import build_case
+from diffcheck.search.calls.realistic import realistic_series
 from diffcheck.search.dealer import Dealer, deal
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.recipes import draw_recipe
@@ -36,10 +40,19 @@ def _options(function, like):
     return tuple(name for name in inspect.signature(function).parameters if name in CATALOGUE[like].domain.options)
 
 
-def _random_cases(function, like, dtypes, count, signatures, random_seed):
+def _dtypes(stated, usual=DTYPES):
+    return as_list(stated.get("dtypes", usual), str)
+
+
+def _op(function, like, stated, dtypes):
+    limits = replace(stated.get("limits", Limits()), contiguous=True)
+    return replace(CATALOGUE[like], domain=restricted(CATALOGUE[like].domain, limits, _options(function, like), dtypes))
+
+
+def _random_cases(function, like, stated, dtypes, count, signatures, random_seed):
     """Standard normal inputs, contiguous, with sizes up to 6 and random options."""
-    domain = restricted(CATALOGUE[like].domain, Limits(contiguous=True), _options(function, like), dtypes)
-    dealer, op = Dealer(str(random_seed)), replace(CATALOGUE[like], domain=domain)
+    op = _op(function, like, stated, dtypes)
+    dealer, domain = Dealer(str(random_seed)), op.domain
     drawn = deal(dealer, [lambda draw: draw_signature(draw, domain, Extent())] * signatures)
     calls = itertools.islice(itertools.cycle(zip(drawn, itertools.cycle(dtypes))), count)
     trigger = Trigger(upstream="random")
@@ -47,10 +60,14 @@ def _random_cases(function, like, dtypes, count, signatures, random_seed):
     return [build_case(op, recipe) for recipe in deal(dealer, builders)]
 
 
-def _differs(function, like, framework):
+def _subjects(function, like, framework):
     backend = find_backend(framework)
     ours = backend.subject(Callee(function, "kernel", _options(function, like)), "cpu", backend.route())
-    theirs = own_subject(CATALOGUE[like], framework)
+    return ours, own_subject(CATALOGUE[like], framework)
+
+
+def _differs(function, like, framework):
+    ours, theirs = _subjects(function, like, framework)
 
     def differs(case):
         try:
@@ -77,15 +94,17 @@ def _signatures(framework):
     return EXAMPLES if framework == "torch" else 5  # jax compiles each one twice
 
 
-def assert_close(function, like, framework, random_seed):
-    cases = _random_cases(function, like, DTYPES, EXAMPLES, _signatures(framework), random_seed)
+def assert_close(function, like, stated, framework, random_seed):
+    cases = _random_cases(function, like, stated, _dtypes(stated), EXAMPLES, _signatures(framework), random_seed)
     return any(map(_differs(function, like, framework), cases))
 
 
-def plain_hypothesis(function, like, framework, random_seed):
+def plain_hypothesis(function, like, stated, framework, random_seed):
     """`hypothesis.extra.numpy.arrays` of finite floats up to 1,000, in those same shapes."""
     differs = _differs(function, like, framework)
-    templates = _random_cases(function, like, DTYPES, _signatures(framework), _signatures(framework), random_seed)
+    templates = _random_cases(
+        function, like, stated, _dtypes(stated), _signatures(framework), _signatures(framework), random_seed
+    )
 
     @seed(random_seed)
     @settings(
@@ -110,10 +129,33 @@ def plain_hypothesis(function, like, framework, random_seed):
     return False
 
 
-def gradient_checker(function, like, framework, random_seed):
+def twice_eager(function, like, stated, framework, random_seed):
+    """flash-attention's rule: in a half type, the largest error is at most twice that of the framework's own op."""
+    ours, theirs = _subjects(function, like, framework)
+    for dtype in dict.fromkeys(_dtypes(stated, ("bfloat16", "float16"))):
+        op, budget = _op(function, like, stated, [dtype]), Budget(1, random_seed, signatures=2)
+        for series in realistic_series(op, dtype, budget, gradients=True, compiles=framework == "jax"):
+            case = series.case(0)
+            try:
+                eager, got = theirs.run(case).results, ours.run(case).results
+            except Unsupported:
+                continue
+            except Exception:
+                return True
+            for slot, truth in evaluate(op, case).items():
+                both = [np.zeros(truth.shape) if each.get(slot) is None else each[slot] for each in (got, eager)]
+                if both[0].shape != truth.shape:
+                    return True
+                error, bound = (np.abs(x.astype(float) - truth).max(initial=0, where=np.isfinite(truth)) for x in both)
+                if np.isfinite(bound) and not error <= 2 * bound + ATOL:
+                    return True
+    return False
+
+
+def gradient_checker(function, like, stated, framework, random_seed):
     """torch's `gradcheck` or jax's `check_grads` with their defaults, in float64, on 10 random inputs (jax: 3)."""
     count = 10 if framework == "torch" else 3
-    for case in _random_cases(function, like, ["float64"], count, count, random_seed):
+    for case in _random_cases(function, like, stated, ["float64"], count, count, random_seed):
         call = partial(function, **{name: case.options[name] for name in _options(function, like)})
         try:
             (_gradcheck if framework == "torch" else _check_grads)(call, case)

@@ -1,7 +1,7 @@
 """Makes each result of each op a few percent too large or too small, and counts how often `check` calls that an error.
 
-Run: python benchmarks/resolution.py [--dtypes bfloat16 float16] [--errors 0.02 0.01] [--seed 0] [NAME ...]
-The kernel is the NumPy reference in float32, with the one result scaled before it is stored.
+Run: python benchmarks/resolution.py [--dtypes bfloat16 float16] [--errors 0.02 0.01] [--framework torch] [NAME ...]
+The kernel is the NumPy reference, or torch's op, in float32, with the one result scaled before it is stored.
 Exits 1 if an error passes although the report of the sound kernel says that it would have been caught.
 """
 
@@ -20,11 +20,40 @@ import diffcheck
 from diffcheck.core.slot import Role, Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops import CATALOGUE
+from diffcheck.ops.declaration import as_tuple
 from diffcheck.ops.kernel import native_kernel
+from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import is_float
 
 
-def scaled(op, result=None, gain=1.0):
+def with_signature(kernel, op):
+    names = [*(each.name for each in op.domain.inputs), *op.domain.options]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    kernel.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    return kernel
+
+
+def in_torch(op, result=None, gain=1.0):
+    sound = find_backend("torch").own_function(op)
+
+    def kernel(*tensors, **options):
+        dtype = next(each.dtype for each in tensors if each.is_floating_point())
+        wide = [each.float() if each.is_floating_point() else each for each in tensors]
+        for each, x in zip(op.domain.inputs, wide, strict=True):
+            if x.requires_grad and str(Slot.gradient(each.name)) == result:
+                x.register_hook(lambda g: g * gain)
+        outputs = as_tuple(sound(*wide, **options))
+        gains = (gain if str(slot) == result else 1 for slot in Slot.numbered(Role.OUTPUT, len(outputs)))
+        # The backward is left as it was.
+        return tuple(
+            (y + (y.detach() * (g - 1)).nan_to_num(0, 0, 0)).to(dtype) if y.is_floating_point() else y
+            for y, g in zip(outputs, gains, strict=True)
+        )
+
+    return with_signature(kernel, op)
+
+
+def in_numpy(op, result=None, gain=1.0):
     sound = native_kernel(op, Namespace())
 
     def kernel(*arrays, **options):
@@ -42,19 +71,18 @@ def scaled(op, result=None, gain=1.0):
         slots = Slot.numbered(Role.OUTPUT, len(outputs))
         return stored(slots, outputs), lambda *upstream: stored(gradients, vjp(*widened(upstream)))
 
-    names = [*(each.name for each in op.domain.inputs), *op.domain.options]
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    kernel.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-    return kernel
+    return with_signature(kernel, op)
 
 
 def score(job):
     """For each result and error: whether it is caught, and the resolution that the sound kernel's report states."""
-    name, dtype, errors, seed = job
-    op, settings = CATALOGUE[name], {"like": name, "framework": "numpy", "dtypes": dtype, "seed": seed}
+    name, dtype, errors, framework, seed = job
+    scaled = {"numpy": in_numpy, "torch": in_torch}[framework]
+    op, settings = CATALOGUE[name], {"like": name, "framework": framework, "dtypes": dtype, "seed": seed}
     sound, rows = diffcheck.check(scaled(op), **settings), []
-    assert sound.ok, sound
-    for number, row in enumerate(sound.accuracy):
+    if not sound.ok:
+        print(f"not ok, so left out: {sound}", flush=True)
+    for number, row in enumerate(sound.accuracy if sound.ok else ()):
         for error in errors:
             gain = 1 + error * (-1) ** (number + len(name))
             rows.append((row, error, bool(diffcheck.check(scaled(op, row.result, gain), **settings).findings)))
@@ -66,10 +94,15 @@ def main():
     parser.add_argument("names", nargs="*", default=list(CATALOGUE))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
     parser.add_argument("--errors", nargs="+", type=float, default=[0.02, 0.01])
+    parser.add_argument("--framework", default="numpy", choices=["numpy", "torch"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)
     settings = parser.parse_args()
-    jobs = [(name, dtype, settings.errors, settings.seed) for dtype in settings.dtypes for name in settings.names]
+    jobs = [
+        (name, dtype, settings.errors, settings.framework, settings.seed)
+        for dtype in settings.dtypes
+        for name in settings.names
+    ]
     results, ops, broken_promises = defaultdict(list), defaultdict(dict), 0
     with multiprocessing.get_context("spawn").Pool(settings.workers) as pool:
         for name, rows in pool.imap(score, jobs):

@@ -24,6 +24,7 @@ PEERS = {
     "gradcheck / check_grads": peers.gradient_checker,
     "assert_close, random inputs": peers.assert_close,
     "Hypothesis, fixed tolerances": peers.plain_hypothesis,
+    "at most twice the error of eager": peers.twice_eager,
 }
 
 
@@ -37,7 +38,7 @@ def run_one(job):
         size = sum(array.size for array in report.findings[0].case.args) if report.findings else None
     else:
         with quietly():
-            flagged = PEERS[tool](entry.build(framework, bug), entry.like, framework, seed)
+            flagged = PEERS[tool](entry.build(framework, bug), entry.like, entry.settings, framework, seed)
     return job, flagged, time.perf_counter() - start, size
 
 
@@ -57,7 +58,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peer-seeds", type=int, help="default: as many")
     parser.add_argument("--frameworks", nargs="+", default=["torch", "jax"])
-    parser.add_argument("--only", default="", help="kernels whose name matches")
+    parser.add_argument("--only", default="", help="kernels whose module or name matches")
     parser.add_argument("--workers", type=int, default=2)
     settings = parser.parse_args()
     seeds = dict.fromkeys(PEERS, settings.seeds if settings.peer_seeds is None else settings.peer_seeds)
@@ -67,7 +68,7 @@ def main():
         for framework in settings.frameworks
         for seed in range(count)
         for index, entry in enumerate(ENTRIES)
-        if framework in entry.frameworks and re.search(settings.only, entry.name)
+        if framework in entry.frameworks and re.search(settings.only, f"{entry.kernel.__module__}.{entry.name}")
         for bug in ((True, False) if entry.kind else (False,))
     ]
     groups, mistakes, sizes = defaultdict(list), 0, []

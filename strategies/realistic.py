@@ -86,7 +86,16 @@ def _hard_values(domain: Domain, usual: Trigger) -> Iterator[Setting]:
         yield Setting("confident logits", confident, warns, twist="confident")
 
 
-def settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
+def settings(domain: Domain, fmt: Format) -> list[Setting]:
+    """Without those that come to the same, as they do where limits fix the sizes."""
+    distinct: dict[object, Setting] = {}
+    for each in _settings(domain, fmt):
+        extent = each.trigger.extent
+        distinct.setdefault((extent.sizes, extent.name == "last options", each.trigger.values), each)
+    return list(distinct.values())
+
+
+def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
     """The most telling first. In wider types than half, the allowance already sees what the later ones would."""
     usual = Trigger(_extent(domain, USUAL, {}, _USUAL_ELEMENTS), ids="uniform", upstream="random")
     is_half = fmt.accumulator is not fmt or domain.is_mixed

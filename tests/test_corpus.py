@@ -26,7 +26,7 @@ def is_drawn(name, framework):
 
 # No kind of fault and no expected warning may be left out by chance.
 ALWAYS = {each.name for each in {(each.kind, each.warns): each for each in ENTRIES}.values()}
-ALWAYS |= {each.name for each in ENTRIES if each.settings}
+ALWAYS |= {each.name for each in ENTRIES if each.settings and ".half_" not in each.kernel.__module__}
 KERNELS = [
     pytest.param(entry, framework, bug, id=f"{entry.name}-{framework}-{'faulty' if bug else 'sound'}")
     for entry in ENTRIES

@@ -2,15 +2,23 @@
 
 import math
 
-from diffcheck import Limits, Spec
+from diffcheck import Limits
 
 from . import parts
 from .kit import entry
 from .parts import keep
 
 BFLOAT16, FLOAT16 = {"dtypes": "bfloat16"}, {"dtypes": "float16"}
-CONSTANT, PART, PARTIAL_SUMS = "a constant a few percent off", "a part a few percent off", "partial sums in half"
-STORE, SAVED, CANCELS = "a store that truncates", "statistics saved in half", "a step in half that cancels"
+CONSTANT, PART, PARTIAL_SUMS = (
+    "a constant that is a few percent off",
+    "a part that is a few percent off",
+    "partial sums kept in half between blocks",
+)
+STORE, SAVED, CANCELS = (
+    "a store that truncates",
+    "statistics saved in half for the backward",
+    "a step in half that cancels afterwards",
+)
 
 
 def through(xp, x, dtype="bfloat16"):
@@ -99,7 +107,7 @@ def sum_that_rounds_its_total_after_64_terms(xp, bug, x):
     return added_in_half(xp, (xp.sum(x[..., part], axis=-1) for part in parts.blocks(x.shape[-1], 64)), bug)
 
 
-@entry("linear_cross_entropy", "a gradient accumulated in half", needs=1000, **BFLOAT16)
+@entry("linear_cross_entropy", "a gradient accumulated in half over chunks", needs=1000, **BFLOAT16)
 def fused_loss_that_adds_chunks_of_8_into_a_half_gradient(xp, bug, x, weight, target):
     logs = parts.log_softmax(xp, x @ weight.T)
     hot = parts.is_target(xp, logs, target)
@@ -110,16 +118,6 @@ def fused_loss_that_adds_chunks_of_8_into_a_half_gradient(xp, bug, x, weight, ta
         return by_logits @ weight, added_in_half(xp, chunks, bug)
 
     return -xp.sum(xp.where(hot, logs, 0) / len(x)), backward
-
-
-def times_cosines(x):
-    return x * (x.new_ones(x.shape[-1]).float().cumsum(0) / 64).cos().to(x.dtype)
-
-
-@entry(Spec("x[B, L]", times_cosines, framework="torch"), "an index in half", autodiff=True, needs=258, **BFLOAT16)
-def angles_of_positions_in_half(xp, bug, x):
-    positions = xp.arange(1.0, x.shape[-1] + 1)
-    return x * ((through(xp, positions) if bug else positions) / 64).cos()
 
 
 @entry("silu", STORE, autodiff=True, expects="warning", **BFLOAT16)

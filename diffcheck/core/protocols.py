@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from diffcheck.strategies.realistic import BASELINES
 
 from .case import Case
+from .slot import Slot
 from .verdict import Assessment, Key
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Series:
     """Realistic cases for the accuracy test. They differ only in their random numbers."""
 
     name: str
-    case: Callable[[int], Case]  # by its number
+    case: Callable[[int], Case] | None  # by its number; None where even one is too large
     baselines: tuple[str, ...] = BASELINES  # that they are held to
     long: str = ""  # the dimension that is long, in the user's words
     shortened: Callable[[Case], Case | None] = lambda case: None  # with a small part of that dimension
@@ -77,6 +78,9 @@ class Pool(Protocol):
 
     def add(self, draw: Draw, assessment: Assessment, reported: Collection[Key]) -> Assessment:
         """Returns a failure where many cases together show one. That is shrunk like any other."""
+
+    def confirm(self, slots: Collection[Slot]) -> None:
+        """The accuracy test has put these results to the test."""
 
     def gap(self, budget: Budget) -> str:
         """Why the cases so far don't make a pass, if they don't."""

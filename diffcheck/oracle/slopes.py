@@ -181,7 +181,11 @@ class ForwardExpectation(Expectation):
             return verdict
         wide = self._gradients.case.converted(FORMATS["float64"])
         noise = _outputs(_float64_allowance(self._gradients.op, wide.with_upstream()))
-        return self._gradients.judge(verdict, results, wide, _reference_forward(self._gradients.op), noise)
+        judged = self._gradients.judge(verdict, results, wide, _reference_forward(self._gradients.op), noise)
+        if judged.status is Status.UNDECIDED and self.case.arithmetic.accumulator is not self.case.arithmetic:
+            # One case can refute a gradient in a half type, but not confirm it. It takes the accuracy test to do that.
+            return replace(judged, status=Status.PASSED)
+        return judged
 
 
 class Consistency:

@@ -1,5 +1,6 @@
 """The closing summary of a run."""
 
+import statistics
 from collections import Counter, defaultdict
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from diffcheck.running import registry
+from diffcheck.search.accuracy.resolution import percent
 
 from .records import Record
 from .results import Results
@@ -50,6 +52,14 @@ def _table(results: Results) -> Table:
     return table
 
 
+def _resolution_lines(results: Results) -> list[str]:
+    by_dtype: dict[str, list[float]] = defaultdict(list)
+    for check in results.checks:
+        by_dtype[check["dtype"]] += [row["resolution"] for row in check.get("accuracy", ()) if row["resolution"]]
+    medians = [f"{percent(statistics.median(each))} in {dtype}" for dtype, each in sorted(by_dtype.items()) if each]
+    return [f"In the median result it would have caught an error of {', '.join(medians)}."] if medians else []
+
+
 def _closing_lines(results: Results) -> list[str]:
     counts = results.counts
     lines = [*results.notes, "Cases: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."]
@@ -57,6 +67,7 @@ def _closing_lines(results: Results) -> list[str]:
         lines.append(f"No case was judged of {', '.join(sorted(unjudged))}.")
     if missed := sum(len(check["missed_triggers"]) for check in results.checks):
         lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
+    lines += _resolution_lines(results)
     if known := {finding["deviation"] for finding in results.findings if finding["known"]}:
         lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
     return [*lines, results.verdict]

@@ -24,7 +24,6 @@ _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywh
 _REFUSALS_THAT_SETTLE_IT = 8
 _TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
-_BLIND = "rounding is so coarse that an error of 10% would pass in every result"
 _OUT_OF_MEMORY = "the GPU ran out of memory ({}). Use fewer workers, or smaller sizes."
 
 
@@ -110,6 +109,7 @@ class _Exploration:
             excuse = found.excused[0][0]
             check.excused.setdefault(excuse, replace(oracle.write_up(found, excuse), diagnosis=symptoms))
             self._reported.has_warned |= excuse == ROUNDED_ONCE
+        self.pool.confirm(survey.resolved)
         check.accuracy, check.unmeasured = survey.rows, list(dict.fromkeys(survey.left_out))
 
     def _write_up(self, found: Assessment, draw: Draw | None = None, symptoms: tuple[str, ...] = ()) -> None:
@@ -123,6 +123,15 @@ class _Exploration:
     def keep(self, finding: Finding) -> None:
         self._check.findings.append(finding)
         self._on_finding(finding)
+
+
+def _blind_spot(check: Check, oracle: Oracle) -> str:
+    """Why the accuracy test leaves no verdict, if it does."""
+    if check.accuracy and all(row.is_too_coarse for row in check.accuracy):
+        return "rounding is so coarse that an error of 10% would pass in every result"
+    if oracle.require and check.unmeasured and not check.accuracy:
+        return f"{' and '.join(oracle.require)} is required, but can't be measured with {', '.join(check.unmeasured)}"
+    return ""
 
 
 def explore(
@@ -139,7 +148,7 @@ def explore(
     with quietly():
         try:
             exploration.run(budget)
-            if budget.measures and not reported.keys and not exploration.pool.gap(budget):
+            if budget.measures and not reported.keys and check.cases:
                 exploration.measure(budget)
         except ContextLost as lost:
             check.counts[Status.FAILED] += 1
@@ -157,6 +166,5 @@ def explore(
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
     elif not reported.keys:
-        is_blind = check.accuracy and all(row.is_too_coarse for row in check.accuracy)
-        check.inconclusive = _BLIND if is_blind else exploration.pool.gap(budget)
+        check.inconclusive = exploration.pool.gap(budget) or _blind_spot(check, oracle)
     return check

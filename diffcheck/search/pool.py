@@ -49,6 +49,9 @@ class Evidence:
                 break
         return None
 
+    def confirm(self, slots: Collection[Slot]) -> None:
+        self._exercised |= set(slots)
+
     def gap(self, budget: Budget) -> str:
         if 2 * (count := sum(self._counts[each] for each in self._counting)) < budget.examples:
             others = ", ".join(f"{n} {status}" for status, n in self._counts.items() if status not in self._counting)

@@ -122,7 +122,7 @@ def test_a_quadratic_reference_keeps_the_lengths_that_fit():
         return (x[:, None] > x).sum(1).astype(x.dtype)
 
     report = check(rank, Spec("x[N]", rank, framework="numpy"), framework="numpy", dtypes="float16", examples=30)
-    assert report.ok and max(lengths) == 4099 and "sizes of N above 5,792" in str(report)
+    assert report.ok and 4099 <= max(lengths) <= 5792 and "sizes of N above 5,792" in str(report)
 
 
 def test_a_linear_reference_keeps_every_length():

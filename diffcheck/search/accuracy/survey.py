@@ -44,8 +44,15 @@ class Survey:
     def rows(self) -> list[Accuracy]:
         return list(self._rows.values())
 
+    @property
+    def resolved(self) -> list[Slot]:
+        return [slot for slot, row in self._rows.items() if row.resolution is not None and not row.is_too_coarse]
+
     def findings(self, series: Series) -> Iterator[Found]:
         measured: list[Measurement] = []
+        if series.case is None:
+            self.left_out.append("sizes this large")
+            return
         try:
             for baseline in series.baselines:
                 if baseline == STEPWISE or self._asks_once:
@@ -59,7 +66,7 @@ class Survey:
                 self.left_out.append(series.name)
 
     def _extend(self, series: Series, measured: list[Measurement], count: int) -> None:
-        while len(measured) < count:
+        while series.case is not None and len(measured) < count:
             case = series.case(len(measured))
             measurement = self._oracle.measure(case)
             if measurement is None or measurement.is_irregular:

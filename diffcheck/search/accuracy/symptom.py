@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from diffcheck.core.protocols import Oracle, Series
+from diffcheck.core.slot import Role
 from diffcheck.oracle.accuracy import BIAS, DIRECTION, Contrast, Pooled, Shortfall
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.parts import WHOLE, Part
@@ -57,7 +58,9 @@ def symptoms(
         where = f"only {where}"
     if focus.statistic == BIAS:
         size = f"{float(f'{100 * shortfall.relative:.2g}'):g}%"
-        yield f"{size} too {'large' if shortfall.got > 0 else 'small'}{',' if where.startswith('only') else ''} {where}"
+        steps = "the steps are " if focus.slot.role is Role.PARAMETER else ""
+        way, comma = "large" if shortfall.got > 0 else "small", "," if where.startswith("only") else ""
+        yield f"{steps}{size} too {way}{comma} {where}"
     elif focus.statistic == DIRECTION:
         often = "always" if abs(shortfall.got - 0.5) > 0.45 else "mostly"
         yield f"{often} rounds {'toward' if shortfall.got > 0.5 else 'away from'} zero"

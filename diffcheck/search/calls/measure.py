@@ -84,7 +84,9 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
 def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement | None:
     op, excuses = grounds.op, Excuses(grounds, case)
     is_fatal = any(each.could_kill(grounds.subject, case) for each in grounds.deviations)
-    if is_fatal or is_large(op, case) or not isinstance(outcome := Trial(grounds.subject, case).first, Outcome):
+    if is_fatal or op.knows == "shapes" or is_large(op, case):
+        return None
+    if not isinstance(outcome := Trial(grounds.subject, case).first, Outcome):
         return None
     results = outcome.results
     if grounds.is_reference:

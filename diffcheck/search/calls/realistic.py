@@ -14,6 +14,7 @@ from diffcheck.core.protocols import Budget, Series
 from diffcheck.core.slot import Role
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate, widen
+from diffcheck.oracle.blocks import is_large
 from diffcheck.search.dealer import Dealer, deal
 from diffcheck.strategies.domain import Domain, is_batch
 from diffcheck.strategies.formats import FORMATS, Format
@@ -103,9 +104,14 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str) -> l
 
 def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
-    chosen = _affordable(list(settings(domain, fmt)), budget.signatures if compiles else None, seed)
+    chosen = _affordable(settings(domain, fmt), budget.signatures if compiles else None, seed)
     for setting, recipe in zip(chosen, _recipes(domain, fmt, chosen, seed), strict=True):
-        if recipe is not None:
+        if recipe is None:
+            continue
+        empty = {name: np.broadcast_to(0.0, shape) for name, shape in recipe.signature.shapes.items()}
+        if is_large(op, Case.of(op.name, dtype, empty, recipe.signature.options)):
+            yield Series(setting.name, None)
+        else:
             case, long = partial(_case, op, recipe, setting, gradients), setting.long.replace(BATCH, "the batch size")
             shortened = partial(_shortened, op, setting.long)
             yield Series(setting.name, case, setting.baselines, long, shortened, setting.name in (USUAL, SHORT))
