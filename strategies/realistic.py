@@ -33,6 +33,11 @@ class Setting:
     # The labels agree with the logits, or the upstream gradient follows the output.
     twist: Literal["confident", "aligned"] | None = None
 
+    @property
+    def has_default_options(self) -> bool:
+        """Others may saturate, as attention's scale of 1 does, and there even a good kernel is far from rounded once."""
+        return ROUNDED_ONCE in self.baselines
+
 
 def _extent(
     domain: Domain, name: str, fixed: dict[str, int], most: int, rungs: tuple[int, ...] = _RUNGS, work: int = _WORK
@@ -76,7 +81,8 @@ def _hard_values(domain: Domain, usual: Trigger) -> Iterator[Setting]:
     yield Setting("large values", replace(first, values=replace(ORDINARY, level=3.0)))
     # These cancel. How much a sound kernel loses then depends on its algorithm, so they can only show a warning.
     warns = (ROUNDED_ONCE,)
-    yield Setting("a common offset", replace(first, values=Values("offset", offset, 8.0)), warns)
+    if not any(each.is_float and len(each.dims) > 1 for each in domain.inputs[1:]):  # else it would only saturate
+        yield Setting("a common offset", replace(first, values=Values("offset", offset, 8.0)), warns)
     scales = replace(usual, values=Values("near one", near_one, 0.05))
     yield Setting("an upstream gradient that follows the output", scales, warns, twist="aligned")
     labels = labels_of(domain)
@@ -106,7 +112,7 @@ def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
             yield replace(usual, extent=extent)
 
     yield Setting(USUAL, usual)
-    yield Setting(SHORT, replace(usual, extent=_extent(domain, SHORT, {}, _USUAL_ELEMENTS, _RUNGS[:3])))
+    yield Setting(SHORT, replace(usual, extent=_extent(domain, SHORT, {}, _USUAL_ELEMENTS, _RUNGS[:3])), (STEPWISE,))
     for dim in sizable(domain):
         for long in along(dim, _LONG, _LONG_ELEMENTS):
             yield Setting("a long dimension", long, long=dim)
@@ -114,7 +120,7 @@ def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
                 one_signed = replace(long, values=ONE_SIGNED, ids="same", upstream="positive")
                 yield Setting("a long sum of one sign", one_signed, (STEPWISE,), long=dim)
         for blocks in along(dim, _SEVERAL_BLOCKS, _USUAL_ELEMENTS) if is_half else ():
-            yield Setting("several blocks", blocks)
+            yield Setting("several blocks", blocks, (STEPWISE,))
     if is_half:
         yield from _hard_values(domain, usual)
         for pair in _facing(domain):
@@ -123,4 +129,6 @@ def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
             if all(dict(both.sizes)[dim] == _PAST_256 for dim in pair) and is_affordable(domain, dict(both.sizes)):
                 yield Setting(f"{' and '.join(pair)} both past 256", replace(usual, extent=both), (STEPWISE,))
         if domain.options:
-            yield Setting("unusual options", replace(usual, extent=replace(usual.extent, name="last options")))
+            yield Setting(
+                "unusual options", replace(usual, extent=replace(usual.extent, name="last options")), (STEPWISE,)
+            )

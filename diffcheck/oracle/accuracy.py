@@ -174,7 +174,8 @@ class Contrast:
         yield shortfall(BIAS, bias / self.roundoff, allowed, margin, self.roundoff)
         if pooled.is_rough:
             return
-        if part.has_excess and self._has_excess:
+        # Even a good fused kernel has parts where a rounded operand costs it more than the store does.
+        if self._has_excess and (part.has_excess if self._name == STEPWISE else part.name == WHOLE):
             allowed = _BESIDE_A_RIVAL if self._is_rival else _MOST_EXCESS[self.met_half]
             yield shortfall(EXCESS, _rms(ours) / noise, allowed, allowed * 3 / math.sqrt(count), noise)
         if part.name == WHOLE and self._name == ROUNDED_ONCE and self.met_half and count >= _LEAST_FOR_DIRECTION:

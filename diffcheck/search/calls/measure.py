@@ -68,6 +68,8 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
         if (magnitudes := mixed_magnitudes(grounds.op, given, slot, truth[slot])) is None:
             return None
         errors = FAILS_AT / 2 * own_roundoff(magnitudes, given.arithmetic.accumulator)
+        if (fmt := given.arithmetic).accumulator is not fmt:  # in a half type it shows only beside far larger results
+            errors = np.minimum(errors, np.nanmax(np.abs(truth[slot])) * fmt.roundoff / 16)
         return Baseline({slot: truth[slot] + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
 
     for model in excuses.models(excuses.covering(slot)):
@@ -77,7 +79,6 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
             yield model.excuse, partial(rounded_run, model.formula, given, any_order, STEPWISE)
     if grounds.subject.is_users:
         yield excuses.shared, theirs
-    if grounds.subject.is_users and given.arithmetic.accumulator is given.arithmetic:  # a half type would hide it
         yield IMPRECISE, imprecise
 
 

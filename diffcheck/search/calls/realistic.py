@@ -83,19 +83,19 @@ def _affordable(chosen: list[Setting], signatures: int | None, seed: str) -> lis
     return [each for each in chosen if each.trigger.extent in (usual, *others)]
 
 
-def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str) -> list[Recipe | None]:
-    signatures: dict[Extent, Signature] = {}
+def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str, *, shares: bool) -> list[Recipe | None]:
+    signatures: dict[tuple[Extent, bool], Signature] = {}
     vectors = tuple(each.name for each in domain.inputs[1:] if each.is_float and each.fixed_rank == len(each.dims) == 1)
 
     def build(setting: Setting, draw: st.DrawFn) -> Recipe | None:
         trigger, defaults = setting.trigger, cast(st.DrawFn, lambda indices: 0)
-        if trigger.extent not in signatures:
+        if (key := (trigger.extent, shares or setting.has_default_options)) not in signatures:
             try:
-                signature = draw_signature(defaults if setting.name == USUAL else draw, domain, trigger.extent)
+                signature = draw_signature(defaults if setting.has_default_options else draw, domain, trigger.extent)
             except SpecError:  # the op takes no such sizes
                 return None
-            signatures[trigger.extent] = signature
-        recipe = draw_recipe(draw, domain, fmt, signatures[trigger.extent], trigger)
+            signatures[key] = signature
+        recipe = draw_recipe(draw, domain, fmt, signatures[key], trigger)
         targets = vectors if setting.twist == "aligned" else recipe.targets
         return replace(recipe, targets=targets, opposed=False, ignored_share=min(recipe.ignored_share, _MOST_IGNORED))
 
@@ -105,7 +105,7 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str) -> l
 def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
     chosen = _affordable(settings(domain, fmt), budget.signatures if compiles else None, seed)
-    for setting, recipe in zip(chosen, _recipes(domain, fmt, chosen, seed), strict=True):
+    for setting, recipe in zip(chosen, _recipes(domain, fmt, chosen, seed, shares=compiles), strict=True):
         if recipe is None:
             continue
         empty = {name: np.broadcast_to(0.0, shape) for name, shape in recipe.signature.shapes.items()}
