@@ -35,7 +35,7 @@ class Setting:
 
     @property
     def has_default_options(self) -> bool:
-        """Others may saturate, as attention's scale of 1 does, and there even a good kernel is far from rounded once."""
+        """Others may saturate, as attention's scale of 1 does. There no kernel is close to rounded once."""
         return ROUNDED_ONCE in self.baselines
 
 

@@ -64,7 +64,7 @@ def gelu_with_its_constant_rounded_to_half(xp, x):
     return wide * xp.torch.special.erfc(-wide * x.new_tensor(0.5**0.5).float()) / 2
 
 
-@entry("silu", **HALVES)
+@entry("silu", **BFLOAT16)
 def silu_as_a_half_product(xp, x):
     return x * xp.sigmoid(x.float()).to(x.dtype)
 
