@@ -24,6 +24,7 @@ class Budget:
     signatures: int | None = None  # that a compiling subject may be asked for; None means one for every trigger
     start: int = 0  # triggers of the plan to pass over
     measures: bool = True  # whether the accuracy test follows the search
+    other_sizes: int | None = None  # that it tries beside the usual ones; None means all
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Hunt:
             path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
             quarry = min(self._by_path[path], key=lambda each: each.spent)
             seed, start = self._random.getrandbits(32), self._random.choice((0, self._random.randrange(_PLAN_LENGTH)))
-            budget = Budget(_EXAMPLES, seed, _SIGNATURES, start=start, measures=start == 0)
+            budget = Budget(_EXAMPLES, seed, _SIGNATURES, start=start, measures=start == 0, other_sizes=1)
             quarry.reported.repeats = 0
             search = self._search(quarry.target)
             is_worth_more = False  # also after an error of ours, which must not hold up the other checks

@@ -36,12 +36,13 @@ class Effort:
     signatures: dict[str, int]  # that a compiling backend gets in each dtype; absent means one per trigger
     costly_signatures: dict[str, int]  # likewise on the costly paths
     takes: Callable[[Route], bool]  # which paths beside the usual ones
+    other_sizes: int | None = None  # of the accuracy test, as in a `Budget`
 
 
 _FEW = dict.fromkeys(("float64", "float32", "bfloat16", "float16"), 1)
 _SEVERAL = {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}
 EFFORTS = {
-    "quick": Effort(48, 48, _FEW, _FEW, lambda path: False),
+    "quick": Effort(48, 48, _FEW, _FEW, lambda path: False, other_sizes=1),
     "default": Effort(204, 168, _SEVERAL, _FEW | {"float32": 3}, lambda path: not path.is_costly),
     "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
 }
@@ -199,7 +200,7 @@ class Selection:
         # Batching, or running without the compiler, changes no kernel's arithmetic.
         measures = route is find_backend(backend).route() or route.is_costly or route.kernel is not None
         examples = examples_by_dtype(examples, self._dtypes_on(route))[dtype]
-        return Budget(examples, self.seed, signatures.get(dtype), measures=measures)
+        return Budget(examples, self.seed, signatures.get(dtype), measures=measures, other_sizes=effort.other_sizes)
 
 
 def select(

@@ -75,11 +75,11 @@ def _shortened(op: Op, dim: str, case: Case) -> Case | None:
     return take(op, case, label, range(op.domain.nearest(label, sizes[label] // _SHORTER)))
 
 
-def _affordable(chosen: list[Setting], signatures: int | None, seed: str) -> list[Setting]:
-    """A subject that compiles gets the usual sizes, and a sample of the others."""
+def _affordable(chosen: list[Setting], count: int | None, seed: str) -> list[Setting]:
+    """Those of the usual sizes, and of so many others."""
     usual, *others = dict.fromkeys(each.trigger.extent for each in chosen)
-    if signatures is not None:
-        others = random.Random(seed).sample(others, min(signatures // 2, len(others)))
+    if count is not None:
+        others = random.Random(seed).sample(others, min(count, len(others)))
     return [each for each in chosen if each.trigger.extent in (usual, *others)]
 
 
@@ -104,7 +104,8 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str, *, s
 
 def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
-    chosen = _affordable(settings(domain, fmt), budget.signatures if compiles else None, seed)
+    count = budget.signatures // 2 if compiles and budget.signatures is not None else budget.other_sizes
+    chosen = _affordable(settings(domain, fmt), count, seed)
     for setting, recipe in zip(chosen, _recipes(domain, fmt, chosen, seed, shares=compiles), strict=True):
         if recipe is None:
             continue
