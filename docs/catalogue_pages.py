@@ -29,7 +29,8 @@ DEVIATIONS_INTRODUCTION = """# Known deviations of torch, jax and optax
 
 Generated from the declarations and their fixtures by `python docs/catalogue_pages.py`. Each entry is one cause. Its
 name leads to the minimal case, which `diffcheck replay --strict FILE` runs. Every right value is confirmed without
-diffcheck's references, by mpmath or by hand, in `tests/findings/test_right_values.py`. An optimizer's step starts
+diffcheck's references, by mpmath or by hand, in `tests/findings/test_right_values.py`. Entries that only
+[the accuracy test](accuracy.md) finds show a statistic in place of a value. An optimizer's step starts
 from the framework's own previous parameter. Nothing here says whether upstream knows of a fault.
 """
 MEANINGS = {

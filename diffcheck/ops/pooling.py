@@ -1,8 +1,8 @@
 """Pooling and interpolation, over the axes after [N, C]."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.domain import FromShape
@@ -198,7 +198,10 @@ def adaptive_max_pool2d(xp: Namespace, x: Tensor, output_size: Shape) -> Rule:
     return _largest_of(xp, x, [_adaptive_taps(xp, *each) for each in zip(x.shape[2:], output_size, strict=True)])
 
 
-def _resized(xp: Namespace, x: Tensor, axis: int, count: int, mode: str, align_corners: bool) -> Rule:
+Stored: TypeAlias = Callable[[Tensor], Tensor]  # what becomes of the weights before they are used
+
+
+def _resized(xp: Namespace, x: Tensor, axis: int, count: int, mode: str, align_corners: bool, stored: Stored) -> Rule:
     size, half = x.shape[axis], 0.0 if mode == "nearest" or align_corners else 0.5
     scale = (size - 1) / max(count - 1, 1) if align_corners else size / count
     centres = (xp.arange(count) + half) * scale
@@ -209,7 +212,7 @@ def _resized(xp: Namespace, x: Tensor, axis: int, count: int, mode: str, align_c
     if mode != "bilinear":
         return lower, lower_vjp
     upper, upper_vjp = picked(xp, x, xp.take(places(xp, x.shape), xp.minimum(below + 1, size - 1), axis))
-    share = (source - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+    share = stored((source - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1)))
     return lower * (1 - share) + upper * share, lambda g: lower_vjp(g * (1 - share)) + upper_vjp(g * share)
 
 
@@ -246,7 +249,9 @@ def _sizes(shape: Shape) -> list[Shape]:
     jax=_jax_interpolate,
     invariants=[_LOSES_NO_GRADIENT],
 )
-def interpolate(xp: Namespace, x: Tensor, size: Shape, mode: str, align_corners: bool) -> Rule:
-    taller, by_rows = _resized(xp, x, 2, size[0], mode, align_corners)
-    y, by_columns = _resized(xp, taller, 3, size[1], mode, align_corners)
+def interpolate(
+    xp: Namespace, x: Tensor, size: Shape, mode: str, align_corners: bool, stored: Stored = lambda share: share
+) -> Rule:
+    taller, by_rows = _resized(xp, x, 2, size[0], mode, align_corners, stored)
+    y, by_columns = _resized(xp, taller, 3, size[1], mode, align_corners, stored)
     return y, lambda g: by_rows(by_columns(g))

@@ -61,6 +61,7 @@ def exactly(case, slot, index):
 BY_HAND = {"torch-embedding-bag-counts-another-row": 1 / 3}
 BY_HAND["torch-transposed-convolution-loses-weight-gradients"] = 29  # each tap meets 29 ones of x, and of the gradient
 BY_HAND["torch-convolution-narrower-than-its-stride"] = 0  # this tap meets only the zeros of the padding
+BY_HAND["torch-half-precision-interpolation-weights"] = -2 * (2 - 4 * 69 / 139)  # output 4 lies that far short of x[2]
 BY_HAND["torch-float16-loss-count-overflows"] = -1 / 65_520  # one term of a mean
 
 

@@ -111,3 +111,8 @@ def slogdet_by_the_2x2_formula(xp: Namespace, a: Tensor) -> Rule:
     cofactors = a[..., ::-1, ::-1] * np.array([[1, -1], [-1, 1]])
     outputs = (xp.sign(determinant), xp.log(xp.abs(determinant)))
     return outputs, lambda _, g: (g / determinant)[..., None, None] * cofactors
+
+
+def interpolate_storing_its_weights(xp: Namespace, x: Tensor, **options: Any) -> Rule:
+    one = xp.ones_like(x.reshape(-1)[:1])  # a product with it is rounded as x is
+    return pooling.interpolate(xp, x, **options, stored=lambda share: share * one)

@@ -54,11 +54,12 @@ class Survey:
             self.left_out.append("sizes this large")
             return
         try:
+            self._extend(series, measured, 1)
+            if series.shows_resolution:  # first, so that the verdict rests on the same cases as the resolution
+                self._resolve(series, measured)
             for baseline in series.baselines:
                 if baseline == STEPWISE or self._asks_once:
                     yield from self._held_to(baseline, series, measured)
-            if series.shows_resolution:
-                self._resolve(series, measured)
         except _Unmeasurable as stopped:
             if stopped.assessment.errors:
                 yield Found(stopped.assessment)
@@ -87,7 +88,6 @@ class Survey:
         return by_excuse(shortfalls, measured, self._oracle.require).keys() <= self._excuses
 
     def _lasting(self, baseline: str, series: Series, measured: list[Measurement]) -> dict[Slot, list[Shortfall]]:
-        self._extend(series, measured, 1)
         slots = list(measured[0].readings)
         is_scarce = any(each.got.size < _FEW for each in measured[0].readings.values())
         for stage in _STAGES[1:] if is_scarce else _STAGES:
@@ -102,7 +102,8 @@ class Survey:
         for shortfalls in self._lasting(baseline, series, measured).values():
             proven = [each for each in shortfalls if each.is_proven]
             for excuse, group in by_excuse(proven, measured, self._oracle.require).items() if proven else ():
-                if (found := self._witnessed(most_telling(group, measured), measured, excuse, series)) is not None:
+                witnessed = (self._witnessed(each, measured, excuse, series) for each in most_telling(group, measured))
+                if (found := next(filter(None, witnessed), None)) is not None:
                     self._excuses.add(excuse)
                     self._asks_once &= excuse is None  # any one warning says that it isn't rounded once
                     yield found

@@ -31,8 +31,8 @@ def _is_like_a_narrow_sum(shortfall: Shortfall, pooled: Pooled) -> bool:
     return beside is not None and beside.excess <= 1
 
 
-def most_telling(shortfalls: Sequence[Shortfall], measurements: Sequence[Measurement]) -> Shortfall:
-    """Of one result: a part that is worse than the rest, or else the whole. A bias says more than an excess."""
+def most_telling(shortfalls: Sequence[Shortfall], measurements: Sequence[Measurement]) -> list[Shortfall]:
+    """Of one result: first a part that is worse than the rest, then the whole. A bias says more than an excess."""
     pooled = Pooled(measurements, shortfalls[0].slot)
     contrast = pooled.beside(shortfalls[0].focus.baseline)
     largest = max(abs(each.got) for each in shortfalls)
@@ -44,7 +44,7 @@ def most_telling(shortfalls: Sequence[Shortfall], measurements: Sequence[Measure
         weight = each.count * (abs(each.got) > 0.75 * largest) if is_confined else each.excess
         return is_plain and (is_confined or is_whole), is_plain and is_confined, is_whole, weight + each.excess
 
-    return max(shortfalls, key=rank)
+    return sorted(shortfalls, key=rank, reverse=True)
 
 
 def symptoms(

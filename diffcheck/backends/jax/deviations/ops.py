@@ -4,6 +4,7 @@ import numpy as np
 
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Mismatch
 from diffcheck.findings.deviation import (
     CONVOLUTIONS,
     FLOAT16,
@@ -19,6 +20,7 @@ from diffcheck.findings.deviation import (
     is_numeric,
 )
 from diffcheck.findings.models import elementwise, exponentials, layers, normalization
+from diffcheck.oracle.accuracy import BIAS, Shortfall
 
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "segment_sum")
 _SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
@@ -31,6 +33,10 @@ def _has_huge_scores(case: Case) -> bool:
     q, k = (np.abs(each.astype(np.float64)) for each in case.args[:2])
     largest = (q @ (np.repeat(k, q.shape[1] // k.shape[1], 1) if k.ndim == 4 else k).mT).max()
     return not largest * case.format.accumulator.roundoff < 1
+
+
+def _is_a_few_roundoffs_too_large(mismatch: Mismatch) -> bool:
+    return isinstance(mismatch, Shortfall) and mismatch.focus.statistic == BIAS and 0 < mismatch.got < 16
 
 
 OPS = (
@@ -136,6 +142,15 @@ OPS = (
         ),
         dtypes=HALVES,
         arithmetic=NARROW_SUMS,
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
+        "jax-half-precision-logcumsumexp-gradient-is-too-large",
+        "On long rows of similar values, the gradient is too large by about 1.5% in bfloat16.",
+        {"logcumsumexp": None},
+        (GRADIENTS,),
+        dtypes=HALVES,
+        excuses=_is_a_few_roundoffs_too_large,
         harm=Harm.PRECISION,
     ),
     Deviation(

@@ -224,6 +224,14 @@ OPS = (
         harm=Harm.PRECISION,
     ),
     Deviation(
+        "torch-half-precision-interpolation-weights",
+        "A neighbour's weight is rounded to the half type before the other's is taken as 1 minus it, which cancels.",
+        {"interpolate": layers.interpolate_storing_its_weights},
+        dtypes=HALVES,
+        when=lambda case: case.options["mode"] == "bilinear",
+        harm=Harm.PRECISION,
+    ),
+    Deviation(
         "torch-half-precision-partial-results",
         "The partial results of a product, or of a loss's sum over its rows, are kept in the half type.",
         dict.fromkeys(("prod", "nll_loss")),
