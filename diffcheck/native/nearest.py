@@ -65,6 +65,7 @@ class Nearest(Rounder):
         return super().transcendental(exact, operands, absolute=absolute)
 
     def summed(self, exact: Tensor, magnitude: Tensor, terms: Any, infinite: Any) -> Tensor:
+        exact = self._from_saved_logsumexp(exact)
         error = (magnitude + np.maximum(np.sqrt(terms), terms / 8) * np.abs(exact)) * (_SUM_ERROR * self._sums.roundoff)
         error = np.where(np.isfinite(error) & np.greater(terms, 1), error, 0)
         return self.rounded(np.asarray(exact + self.noise(exact.shape) * math.sqrt(3) * error), ())

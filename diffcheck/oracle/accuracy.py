@@ -54,6 +54,7 @@ class Shortfall(Mismatch):
     """`got` is a statistic, `expected` what it is for a perfect kernel, and `allowed` how far it may be from that."""
 
     focus: Focus
+    cases: int
     count: int  # of the elements behind it
     margin: float  # that chance could add, where several cases are pooled
     unit: float  # of the statistic, as a relative error
@@ -155,6 +156,7 @@ class Contrast:
                 (),
                 *numbers,
                 focus=focus,
+                cases=len(mask),
                 count=count,
                 margin=margin,
                 unit=unit,

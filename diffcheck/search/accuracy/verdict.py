@@ -9,6 +9,20 @@ from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.parts import WHOLE
 from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
 
+_CLEARLY_WORSE = 1.25
+
+
+def _reach(shortfall: Shortfall) -> float:
+    """The largest that passes. One case alone has no margin."""
+    return shortfall.allowed + (shortfall.margin if shortfall.cases > 1 else 0)
+
+
+def _is_explained(shortfall: Shortfall, beside: Shortfall | None) -> bool:
+    """`beside` is the same statistic beside a rival. One that is hardly worse than the baseline explains no bias."""
+    if beside is None or abs(beside.got) > _reach(beside):
+        return False
+    return shortfall.focus.statistic != BIAS or _reach(beside) > _CLEARLY_WORSE * _reach(shortfall)
+
 
 def by_excuse(
     shortfalls: Sequence[Shortfall], measurements: Sequence[Measurement], require: Collection[str]
@@ -31,12 +45,10 @@ def by_excuse(
         if not any(made):
             continue
         rivals = [rival or each.baseline(STEPWISE) for rival, each in zip(made, measurements, strict=True)]
-        unexplained = {
-            each.focus for each in pooled.beside(STEPWISE, rivals).shortfalls() if len(made) == 1 or each.is_proven
-        }
-        for each in (each for each in left if each.focus not in unexplained):
-            groups.setdefault(key[0], []).append(each)
-        left = [each for each in left if each.focus in unexplained]
+        contrast = pooled.beside(STEPWISE, rivals)
+        if explained := [each for each in left if _is_explained(each, contrast.at(each.focus))]:
+            groups.setdefault(key[0], []).extend(explained)
+            left = [each for each in left if each not in explained]
     return {None: left} if left else groups
 
 

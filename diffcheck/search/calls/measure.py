@@ -9,7 +9,7 @@ import numpy as np
 
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Slot
-from diffcheck.core.verdict import IMPRECISE, Mismatch
+from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP, Mismatch
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, own_roundoff, widen
 from diffcheck.oracle.blocks import is_large
@@ -80,6 +80,8 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
     if grounds.subject.is_users:
         yield excuses.shared, theirs
         yield IMPRECISE, imprecise
+        saving = replace(grounds.precision, saved_logsumexp=True)
+        yield SAVED_LOGSUMEXP, partial(rounded_run, grounds.op, given, saving, STEPWISE)
 
 
 def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement | None:
