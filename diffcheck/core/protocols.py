@@ -46,6 +46,7 @@ class Series:
     long: str = ""  # the dimension that is long, in the user's words
     shortened: Callable[[Case], Case | None] = lambda case: None  # with a small part of that dimension
     shows_resolution: bool = False
+    is_spare: bool = False  # it is beyond the budget, unless a result is too coarse without it
 
 
 class Source(Protocol):

@@ -70,7 +70,7 @@ def lost_context_finding(oracle: Oracle, lost: ContextLost) -> Finding:
 class _Exploration:
     def __init__(self, search: Search, check: Check, reported: Reported, on_finding: Callable[[Finding], None]) -> None:
         self._search, self._check, self._reported, self._on_finding = search, check, reported, on_finding
-        self.pool, self.refusal = search.oracle.pool(), ""
+        self.pool, self.refusal, self.blind_spot = search.oracle.pool(), "", ""
         self.smallest: dict[str, Assessment] = {}  # by excuse
 
     def run(self, budget: Budget) -> None:
@@ -111,6 +111,7 @@ class _Exploration:
             self._reported.has_warned |= excuse == ROUNDED_ONCE
         self.pool.confirm(survey.resolved)
         check.accuracy, check.unmeasured = survey.rows, list(dict.fromkeys(survey.left_out))
+        self.blind_spot = survey.blind_spot
 
     def _write_up(self, found: Assessment, draw: Draw | None = None, symptoms: tuple[str, ...] = ()) -> None:
         shrunk = shrink(*self._search, found, draw)
@@ -123,15 +124,6 @@ class _Exploration:
     def keep(self, finding: Finding) -> None:
         self._check.findings.append(finding)
         self._on_finding(finding)
-
-
-def _blind_spot(check: Check, oracle: Oracle) -> str:
-    """Why the accuracy test leaves no verdict, if it does."""
-    if check.accuracy and all(row.is_too_coarse for row in check.accuracy):
-        return "rounding is so coarse that an error of 10% would pass in every result"
-    if oracle.require and check.unmeasured and not check.accuracy:
-        return f"{' and '.join(oracle.require)} is required, but can't be measured with {', '.join(check.unmeasured)}"
-    return ""
 
 
 def explore(
@@ -166,5 +158,5 @@ def explore(
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
     elif not reported.keys:
-        check.inconclusive = exploration.pool.gap(budget) or _blind_spot(check, oracle)
+        check.inconclusive = exploration.pool.gap(budget) or exploration.blind_spot
     return check

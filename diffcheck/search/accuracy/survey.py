@@ -45,11 +45,22 @@ class Survey:
         return list(self._rows.values())
 
     @property
+    def blind_spot(self) -> str:
+        """Why there is no verdict, if there is none. A result that is wrong, but has an excuse, is coarse too."""
+        if self.rows and all(row.is_too_coarse for row in self.rows) and self._excuses <= {ROUNDED_ONCE}:
+            return "rounding is so coarse that an error of 10% would pass in every result"
+        if self._oracle.require and self.left_out and not self.rows:
+            return f"{' and '.join(self._oracle.require)} is required, but can't be measured with {self.left_out[0]}"
+        return ""
+
+    @property
     def resolved(self) -> list[Slot]:
         return [slot for slot, row in self._rows.items() if row.resolution is not None and not row.is_too_coarse]
 
     def findings(self, series: Series) -> Iterator[Found]:
         measured: list[Measurement] = []
+        if series.is_spare and not any(row.is_too_coarse for row in self.rows):
+            return
         if series.case is None:
             self.left_out.append("sizes this large")
             return

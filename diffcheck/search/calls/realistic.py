@@ -105,7 +105,9 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str, *, s
 def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
     count = budget.signatures // 2 if compiles and budget.signatures is not None else budget.other_sizes
-    chosen = _affordable(settings(domain, fmt), count, seed)
+    everything = settings(domain, fmt)
+    affordable = _affordable(everything, count, seed)
+    chosen = [each for each in everything if each in affordable or each.name == SHORT]
     for setting, recipe in zip(chosen, _recipes(domain, fmt, chosen, seed, shares=compiles), strict=True):
         if recipe is None:
             continue
@@ -115,4 +117,12 @@ def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, com
         else:
             case, long = partial(_case, op, recipe, setting, gradients), setting.long.replace(BATCH, "the batch size")
             shortened = partial(_shortened, op, setting.long)
-            yield Series(setting.name, case, setting.baselines, long, shortened, setting.name in (USUAL, SHORT))
+            yield Series(
+                setting.name,
+                case,
+                setting.baselines,
+                long,
+                shortened,
+                setting.name in (USUAL, SHORT),
+                setting not in affordable,
+            )
