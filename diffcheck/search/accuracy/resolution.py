@@ -57,7 +57,7 @@ def accuracy_of(measurements: Sequence[Measurement], slot: Slot) -> tuple[Accura
 def percent(share: float) -> str:
     """Rounded up to two digits."""
     unit = 10.0 ** (math.floor(math.log10(100 * share)) - 1)
-    return f"{np.format_float_positional(math.ceil(100 * share / unit) * unit, 2, fractional=False, trim='-')}%"
+    return f"{math.ceil(100 * share / unit) * unit:.3g}%"
 
 
 def evidence(rows: Iterable[Accuracy]) -> str:
