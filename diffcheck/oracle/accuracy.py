@@ -45,6 +45,14 @@ def _capped(errors: Array) -> Array:
     return errors.clip(-cap, cap)
 
 
+def _stacked(arrays: Sequence[Array]) -> Array:
+    """Where shapes depend on the values, each array is flattened and filled up with NaN."""
+    if len({each.shape for each in arrays}) == 1:
+        return np.stack(arrays)
+    longest = max(each.size for each in arrays)
+    return np.stack([np.pad(each.ravel(), (0, longest - each.size), constant_values=np.nan) for each in arrays])
+
+
 def _rms(values: Array) -> float:
     return math.sqrt(values @ values / len(values))
 
@@ -85,9 +93,9 @@ class Pooled:
     def __init__(self, measurements: Sequence[Measurement], slot: Slot, gain: float = 1.0) -> None:
         """With a `gain`, it is as if the subject's results were so many times as large."""
         self.measurements, self.slot, readings = measurements, slot, [each.readings[slot] for each in measurements]
-        self.fmt, self.truth = readings[0].fmt, np.stack([each.truth for each in readings])
-        self.signal = np.stack([each.truth - each.origin for each in readings])
-        self.errors = np.stack([(each.got - each.origin) * gain for each in readings]) - self.signal
+        self.fmt, self.truth = readings[0].fmt, _stacked([each.truth for each in readings])
+        self.signal = _stacked([each.truth - each.origin for each in readings])
+        self.errors = _stacked([(each.got - each.origin) * gain for each in readings]) - self.signal
         self.is_judged, self.is_rough = ~np.isnan(self.truth), readings[0].is_rough
 
     @cached_property
@@ -104,7 +112,8 @@ class Pooled:
         yield Part(WHOLE, np.True_)
         operands = [each.readings[self.slot].operand for each in self.measurements]
         known = [each for each in operands if each is not None]
-        yield from parts(self.signal, np.stack(known) if known else None) if met_half and not self.is_rough else ()
+        if met_half and not self.is_rough:
+            yield from parts(self.signal, _stacked(known) if len(known) == len(operands) else None)
 
     def beside(self, name: str, rivals: Sequence[Baseline] | None = None) -> "Contrast":
         return Contrast(self, name, rivals)
@@ -120,7 +129,7 @@ class Contrast:
         self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
         pairs = zip(pooled.measurements, rivals or own, strict=True)
-        self._theirs = np.stack([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
+        self._theirs = _stacked([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
 
     def shortfalls(self) -> list[Shortfall]:
         """Those beyond their bounds, whether or not chance could explain them."""

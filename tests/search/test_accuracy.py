@@ -197,6 +197,23 @@ def test_the_frameworks_own_error_excuses_as_much_and_no_more(gain, is_excused, 
     assert check(loss, "nll_loss", dtypes="bfloat16", examples=10, limits=limits, require="rounded-once").findings
 
 
+@pytest.mark.parametrize("gain", [1, 1.02])
+@pytest.mark.parametrize(("spec", "select"), [("x[N]", lambda x: x[x > 0]), ("x[]", lambda x: x)])
+def test_results_of_any_shape(spec, select, gain):
+    reference = Spec(spec, lambda x: np.tanh(select(x)), framework="numpy")
+    report = check(lambda x: tanh(select(x), gain)[0], reference, **FEW)
+    assert (report.ok, bool(report.findings)) == (gain == 1, gain != 1)
+
+
+def test_sizes_that_only_the_accuracy_test_brings_to_a_reference_are_not_tested():
+    def reference(x):
+        assert len(x) != 4351
+        return np.tanh(x)
+
+    report = check(lambda x: tanh(x)[0], Spec("x[N]", reference, framework="numpy"), **FEW)
+    assert report.ok and "accuracy in bfloat16 with a long dimension" in str(report)
+
+
 def test_ties_are_no_inaccuracy():
     def unstable_sort(x):
         order = x.shape[-1] - 1 - np.argsort(np.flip(x.astype("f4"), -1), -1, kind="stable")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from diffcheck.core.protocols import Oracle, Series
 from diffcheck.core.slot import Slot
 from diffcheck.core.verdict import Assessment
+from diffcheck.errors import UsageError
 from diffcheck.oracle.accuracy import Pooled, Shortfall
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
@@ -71,6 +72,8 @@ class Survey:
             for baseline in series.baselines:
                 if baseline == STEPWISE or self._asks_once:
                     yield from self._held_to(baseline, series, measured)
+        except UsageError:  # the reference doesn't take these sizes, although it took the search's
+            self.left_out.append(series.name)
         except _Unmeasurable as stopped:
             if stopped.assessment.errors:
                 yield Found(stopped.assessment)
