@@ -88,6 +88,13 @@ def weighted_logsumexp_by_reciprocal(xp: Namespace, x: Tensor, b: Tensor, axis: 
     return y, lambda g: tuple(each + 0 * (g.reshape(total.shape) / total) for each in vjp(g))
 
 
+def weighted_logsumexp_dividing_first(xp: Namespace, x: Tensor, b: Tensor, axis: int) -> Rule:
+    y, _ = softmax.weighted_logsumexp(xp, x, b, axis)
+    powers = xp.exp(x - xp.max(xp.where(b > 0, x, -math.inf), axis, keepdims=True))
+    total = xp.sum(xp.where(b > 0, b * powers, 0), axis, keepdims=True)
+    return y, lambda g: ((share := g.reshape(total.shape) / total) * b * powers, share * powers)
+
+
 def linear_cross_entropy_rounded_twice(
     xp: Namespace, x: Tensor, weight: Tensor, target: Tensor, **options: Any
 ) -> Rule:

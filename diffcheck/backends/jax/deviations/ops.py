@@ -70,6 +70,14 @@ OPS = (
         harm=Harm.WRONG,
     ),
     Deviation(
+        "jax-logsumexp-gradient-divides-first",
+        "The upstream gradient is divided by the weighted sum before it meets a weight, so huge weights lose it.",
+        {"weighted_logsumexp": exponentials.weighted_logsumexp_dividing_first},
+        (Slot.gradient("x"),),
+        when=lambda case: bool((case.inputs["b"].astype(np.float64) > case.format.accumulator.max**0.5).any()),
+        harm=Harm.RANGE,
+    ),
+    Deviation(
         "jax-standardize-one-pass-variance",
         "By default the variance is the mean square minus the squared mean, which cancels at an offset.",
         {"standardize": normalization.ONE_PASS_STANDARDIZE},
