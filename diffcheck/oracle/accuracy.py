@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -66,6 +66,7 @@ class Shortfall(Mismatch):
     count: int  # of the elements behind it
     margin: float  # that chance could add, where several cases are pooled
     unit: float  # of the statistic, as a relative error
+    shared: float = 0.0  # the part of `allowed` that the baseline's own bias accounts for
     # For the repro of a single case. `failing` marks the elements that count.
     truth: Array  # of the change, where the call adds to an origin
     scale: Array  # the divisor of each of their errors
@@ -178,11 +179,10 @@ class Contrast:
         origin = _rms((pooled.truth - pooled.signal)[mask] / scale)
         amplified = max(max(noise / self.roundoff, origin) / _rms(signal) / _AMPLIFIES_FROM, 1)
         allowed = _MOST_BIAS[self.met_half] * amplified * (1 if part.name == WHOLE else _IN_A_PART)
-        allowed += (
-            abs(their_bias) / self.roundoff * (bias * their_bias > 0) * (_BESIDE_A_RIVAL if self._is_rival else 1)
-        )
+        shared = abs(their_bias) / self.roundoff if bias * their_bias > 0 else 0.0
+        shared *= _BESIDE_A_RIVAL if self._is_rival else 1
         margin = _STANDARD_ERRORS * max(doubt, their_doubt) / self.roundoff
-        yield shortfall(BIAS, bias / self.roundoff, allowed, margin, self.roundoff)
+        yield replace(shortfall(BIAS, bias / self.roundoff, allowed + shared, margin, self.roundoff), shared=shared)
         if pooled.is_rough:
             return
         # Even a good fused kernel has parts where a rounded operand costs it more than the store does.

@@ -64,6 +64,7 @@ class Measurement:
     precision: Precision
     rivals: Callable[[Slot], Rivals] = lambda slot: {}
     known: Callable[[Mismatch], str | None] = lambda mismatch: None  # by a deviation that has no model
+    is_users_op: bool = False
     is_irregular: bool = False  # some result is not finite where the truth is
     _baselines: dict[str, Callable[[], Baseline]] = field(init=False)
     _has_kinks: bool = True

@@ -13,7 +13,7 @@ from half_kernels import (
     tanh_that_truncates,
     tanh_too_large,
 )
-from helpers import WITHOUT_DIFFCHECK, elements, only_finding
+from helpers import WITHOUT_DIFFCHECK, elements, only_finding, with_gradient
 
 from diffcheck import Limits, Spec, UsageError, check, check_optimizer
 from diffcheck.findings import fixture
@@ -212,6 +212,16 @@ def test_sizes_that_only_the_accuracy_test_brings_to_a_reference_are_not_tested(
 
     report = check(lambda x: tanh(x)[0], Spec("x[N]", reference, framework="numpy"), **FEW)
     assert report.ok and "accuracy in bfloat16 with a long dimension" in str(report)
+
+
+@pytest.mark.slow
+def test_the_noise_of_a_known_deviation_hides_no_bias(torch):
+    def attention(q, k, v, bias):
+        wide = (q.float(), with_gradient(k.float(), lambda g: g * 1.01), v.float(), bias.float())
+        return torch.nn.functional.scaled_dot_product_attention(*wide).to(q.dtype)
+
+    report = check(attention, "biased_attention", dtypes="bfloat16", examples=10)
+    assert only_finding(report).title == "inaccurate gradient of k"
 
 
 def test_ties_are_no_inaccuracy():

@@ -17,11 +17,15 @@ def _reach(shortfall: Shortfall) -> float:
     return shortfall.allowed + (shortfall.margin if shortfall.cases > 1 else 0)
 
 
-def _is_explained(shortfall: Shortfall, beside: Shortfall | None) -> bool:
+def _is_explained(shortfall: Shortfall, beside: Shortfall | None, *, takes_a_bias: bool) -> bool:
     """`beside` is the same statistic beside a rival. One that is hardly worse than the baseline explains no bias."""
     if beside is None or abs(beside.got) > _reach(beside):
         return False
-    return shortfall.focus.statistic != BIAS or _reach(beside) > _CLEARLY_WORSE * _reach(shortfall)
+    if shortfall.focus.statistic != BIAS:
+        return True
+    if takes_a_bias and shortfall.focus.part == WHOLE:  # a rival's noise must not hide what the resolution promises
+        return abs(shortfall.got) <= _reach(shortfall) - shortfall.shared + beside.shared and beside.shared > 1
+    return _reach(beside) > _CLEARLY_WORSE * _reach(shortfall)
 
 
 def by_excuse(
@@ -46,7 +50,8 @@ def by_excuse(
             continue
         rivals = [rival or each.baseline(STEPWISE) for rival, each in zip(made, measurements, strict=True)]
         contrast = pooled.beside(STEPWISE, rivals)
-        if explained := [each for each in left if _is_explained(each, contrast.at(each.focus))]:
+        exacting = measurements[0].is_users_op and contrast.met_half
+        if explained := [each for each in left if _is_explained(each, contrast.at(each.focus), takes_a_bias=exacting)]:
             groups.setdefault(key[0], []).extend(explained)
             left = [each for each in left if each not in explained]
     return {None: left} if left else groups

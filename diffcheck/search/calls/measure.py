@@ -120,4 +120,4 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
     def known(mismatch: Mismatch) -> str | None:
         return excuses.of_failure(mismatch, outcome) if has_excuses else None
 
-    return Measurement(case, readings, op, given, grounds.precision, rivals, known)
+    return Measurement(case, readings, op, given, grounds.precision, rivals, known, grounds.subject.is_users)
