@@ -126,7 +126,7 @@ class Survey:
         self, shortfall: Shortfall, measured: list[Measurement], excuse: str | None, series: Series
     ) -> Found | None:
         """By the case that shows it best. What few cases show is bad luck, such as a kink that was crossed."""
-        singles = ((each, alone(each, shortfall)) for each in measured)
+        singles = ((each, alone(each, shortfall.focus)) for each in measured)
         failing = [(each, own) for each, own in singles if own is not None and own.excess > 1]
         is_scarce = shortfall.count < _FEW * len(measured)
         if len(failing) < len(measured) / (4 if is_scarce else 2):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from diffcheck.core.case import Focus
 from diffcheck.core.verdict import Assessment, Status, Verdict
 from diffcheck.oracle.accuracy import BIAS, DIRECTION, Pooled, Shortfall
 from diffcheck.oracle.measurement import Measurement
@@ -76,9 +77,9 @@ def assessed(measurement: Measurement, shortfall: Shortfall, excuse: str | None)
     return Assessment(replace(measurement.case, focus=shortfall.focus), verdict)
 
 
-def alone(measurement: Measurement, like: Shortfall) -> Shortfall | None:
-    """The same statistic, of one case."""
-    return Pooled([measurement], like.slot).beside(like.focus.baseline).at(like.focus)
+def alone(measurement: Measurement, focus: Focus) -> Shortfall | None:
+    """One statistic of one case."""
+    return Pooled([measurement], focus.slot).beside(focus.baseline).at(focus)
 
 
 def judged_alone(measurement: Measurement, require: Collection[str]) -> Assessment:
@@ -86,7 +87,7 @@ def judged_alone(measurement: Measurement, require: Collection[str]) -> Assessme
     case, focus, found = measurement.case, measurement.case.focus, None
     if focus is not None and focus.slot in measurement.readings:
         measurement.leave_out_kinks()
-        found = Pooled([measurement], focus.slot).beside(focus.baseline).at(focus)
+        found = alone(measurement, focus)
     if found is None:
         return Assessment(case, Verdict(Status.UNDECIDED))
     if found.excess <= 1:
