@@ -9,6 +9,10 @@ class UsageError(ValueError):
     """A wrong argument, an unreadable file or a missing requirement. The message names cause and remedy."""
 
 
+class Refused(UsageError):
+    """A reference doesn't take a case whose domain was only inferred. The search leaves that case out."""
+
+
 class Exited(Exception):
     """A user's code called `sys.exit()`."""
 

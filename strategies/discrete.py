@@ -9,11 +9,12 @@ from .formats import Array, Format, Shape
 
 ID_PATTERNS = ("uniform", "skewed", "same", "distinct", "ends")
 MASK_PATTERNS = ("scattered", "prefix", "suffix", "whole rows")
+_MOST_SHUFFLED = 2**20
 
 
 def expand_ids(pattern: str, rng: Generator, shape: Shape, bound: int) -> Array:
     """int64 ids below `bound`."""
-    order = rng.permutation(bound)
+    order = rng.permutation(bound) if bound <= _MOST_SHUFFLED else rng.integers(bound, size=_MOST_SHUFFLED)
     match pattern:
         case "uniform":
             ids = rng.integers(bound, size=shape)

@@ -69,6 +69,7 @@ class Domain:
     contiguous: bool = False
     requires: Callable[..., bool] = lambda: True  # of the dimensions and options that it names
     quick_sizes: Mapping[str, float] = field(default_factory=dict)  # beyond these, the reference is slow
+    floors: tuple[tuple[str | int, Dim], ...] = ()  # each of these sizes is at least that product
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
@@ -84,8 +85,8 @@ class Domain:
 
     @property
     def is_mixed(self) -> bool:
-        """Whether some input has a dtype of its own."""
-        return any(each.dtype for each in self.inputs)
+        """Whether some floating-point input has a dtype of its own."""
+        return any(each.dtype for each in self.inputs if each.is_float)
 
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
@@ -94,6 +95,11 @@ class Domain:
     @cached_property
     def floats(self) -> tuple[str, ...]:
         return tuple(each.name for each in self.inputs if each.is_float)
+
+    @cached_property
+    def targets(self) -> tuple[str, ...]:
+        """The inputs that get hard values together."""
+        return tuple(each.name for each in self.inputs if each.is_float and not each.is_parameter) or self.floats
 
     @cached_property
     def axis_option(self) -> str | None:
@@ -113,6 +119,9 @@ class Domain:
     def accepts(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> bool:
         """Whether these sizes and options go together."""
         return self.requires(*({**sizes, **options}[name] for name in self.constrained))
+
+    def has_room(self, sizes: Mapping[str, int]) -> bool:
+        return all(product((size,), sizes) >= product(dim, sizes) for size, dim in self.floors)
 
     def takes(self, option: str) -> bool:
         return self.passed is None or option in self.passed

@@ -1,5 +1,6 @@
 """Memory layouts. An array is placed in a padded buffer, so that stray reads and writes show."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from .formats import Array, Shape, is_float
 CONTIGUOUS = "contiguous"
 BROADCAST = "broadcast"
 LAYOUTS = (CONTIGUOUS, "transposed", "step 2", "offset", BROADCAST, "channels last", "padded rows", "reversed axes")
+# An example may have any other: its axes from the slowest to the fastest, or its strides where they leave gaps.
+_STATED = re.compile(r"(axes|strides) (\d{1,9}(?:, \d{1,9}){0,15})")
 GUARD = 64  # elements on either side of the buffer; a whole number of cache lines in every dtype
 
 
@@ -30,9 +33,21 @@ class Placed:
         )
 
 
+def is_layout(name: str, rank: int) -> bool:
+    kind, numbers = _stated(name)
+    return name in LAYOUTS or (len(numbers) == rank > 0 and (kind == "strides" or set(numbers) == set(range(rank))))
+
+
+def _stated(layout: str) -> tuple[str, list[int]]:
+    match = _STATED.fullmatch(layout)
+    return (match[1], list(map(int, match[2].split(",")))) if match else ("", [])
+
+
 def _fastest_first(layout: str, rank: int) -> list[int]:
-    order = list(reversed(range(rank)))
-    if layout == "transposed" and rank > 1:
+    order, (kind, numbers) = list(reversed(range(rank))), _stated(layout)
+    if kind:
+        order = numbers[::-1] if kind == "axes" else sorted(order, key=numbers.__getitem__)
+    elif layout == "transposed" and rank > 1:
         order[:2] = order[1::-1]
     elif layout == "channels last" and rank > 1:
         order.remove(1)
@@ -47,14 +62,39 @@ def _repeats_along(array: Array, axis: int) -> bool:
     return array.shape[axis] > 1 and bool((bits == bits.take([0], axis)).all())
 
 
+def _strides(array: Array, layout: str) -> tuple[list[int], int]:
+    """And how many elements they span."""
+    strides, extent = [0] * array.ndim, 2 if layout == "step 2" else 1
+    kind, stated = _stated(layout)
+    for position, axis in enumerate(_fastest_first(layout, array.ndim)):
+        may_share = layout == BROADCAST or (kind == "strides" and not stated[axis])
+        if not may_share or not _repeats_along(array, axis):
+            strides[axis] = extent = max(extent, stated[axis]) if kind == "strides" else extent
+            extent *= max(array.shape[axis], 1) + (3 if layout == "padded rows" and position == 0 else 0)
+    return strides, extent
+
+
+def span(array: Array, layout: str) -> int:
+    return _strides(array, layout)[1]
+
+
+def layout_of(array: Array, strides: Shape) -> str:
+    """The one that gives an array these strides, which count elements."""
+    slowest_first = sorted(range(array.ndim), key=lambda axis: -strides[axis])
+    by_order, by_strides = (
+        f"{kind} {', '.join(map(str, numbers))}"
+        for kind, numbers in (("axes", slowest_first), ("strides", map(abs, strides)))
+    )
+    for layout in (*LAYOUTS, by_order) if array.size else ():
+        pairs = zip(_strides(array, layout)[0], strides, array.shape, strict=True)
+        if all(ours == theirs for ours, theirs, size in pairs if size > 1):
+            return layout
+    return by_strides if array.size else CONTIGUOUS
+
+
 def place(array: Array, layout: str = CONTIGUOUS) -> Placed:
     """A copy of `array` in `layout`. "broadcast" gives stride 0 to each axis along which the array repeats."""
-    strides = [0] * array.ndim
-    extent = 2 if layout == "step 2" else 1
-    for position, axis in enumerate(_fastest_first(layout, array.ndim)):
-        if layout != BROADCAST or not _repeats_along(array, axis):
-            strides[axis] = extent
-            extent *= max(array.shape[axis], 1) + (3 if layout == "padded rows" and position == 0 else 0)
+    strides, extent = _strides(array, layout)
     offset = 1 if layout == "offset" else 0
     buffer = np.full(GUARD + offset + extent + GUARD, np.nan if is_float(array) else 0, array.dtype)
     placed = Placed(buffer, array.shape, tuple(strides), offset)

@@ -46,10 +46,12 @@ def _extent(
     order = [factor for dim in reversed(domain.inputs[0].dims) for factor in dim if isinstance(factor, str)]
     dims = sorted(sizable(domain), key=lambda dim: order.index(dim) if dim in order else len(order))
     sizes = {dim: domain.nearest(dim, fixed.get(dim, 1)) for dim in dims}
+    # What no size changes, such as a model's parameters, is no reason to keep the others small.
+    varying = replace(domain, inputs=tuple(each for each in domain.inputs if not each.is_parameter) or domain.inputs)
     for rung in (*rungs, *([most // 2] if dims == [BATCH] and name == USUAL else [])):
         for dim in (dim for dim in dims if dim not in fixed):
             grown = sizes | {dim: domain.nearest(dim, rung)}
-            if elements(domain, grown) <= most and math.prod(grown.values()) <= work:
+            if elements(varying, grown) <= most and math.prod(grown.values()) <= work:
                 sizes = grown
     return Extent(name, tuple(sizes.items()))
 
@@ -77,7 +79,7 @@ def _facing(domain: Domain) -> list[tuple[str, str]]:
 
 
 def _hard_values(domain: Domain, usual: Trigger) -> Iterator[Setting]:
-    first = replace(usual, target=domain.floats[0])
+    first = replace(usual, target=domain.targets[0])
     yield Setting("large values", replace(first, values=replace(ORDINARY, level=3.0)))
     # These cancel. How much a sound kernel loses then depends on its algorithm, so they can only show a warning.
     warns = (ROUNDED_ONCE,)
@@ -122,7 +124,7 @@ def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
         for blocks in along(dim, _SEVERAL_BLOCKS, _USUAL_ELEMENTS) if is_half else ():
             yield Setting("several blocks", blocks, (STEPWISE,))
     if is_half:
-        yield from _hard_values(domain, usual)
+        yield from _hard_values(domain, usual) if domain.targets else ()
         for pair in _facing(domain):
             # bfloat16 can't count such positions. The last options are those that compare them, as a causal mask does.
             both = _extent(domain, "last options", dict.fromkeys(pair, _PAST_256), 2 * _PAST_256, work=2 * _PAST_256**2)

@@ -31,6 +31,7 @@ def bounds(each: Input, fmt: Format) -> tuple[float, float]:
     natural = {
         "positive": (fmt.tiny, math.inf),
         "nonnegative": (0.0, math.inf),
+        "negative": (-math.inf, 0.0),
         "probability": (fmt.tiny, 1 - fmt.roundoff),
         "distribution": (0.0, 1.0),
     }
@@ -54,6 +55,8 @@ def _definite(values: Array, fmt: Format) -> Array:
 def _into_domain(values: Array, each: Input, fmt: Format, rng: Generator) -> Array:
     if each.kind in ("positive", "nonnegative"):
         values = np.abs(values)
+    elif each.kind == "negative":
+        values = -np.abs(values)
     elif each.kind == "base":  # a negative base has a real power only at whole exponents, which come with whole bases
         values = np.where(values * 2 == np.round(np.clip(values, -20, 20) * 2), values, np.abs(values))
     elif each.kind == "probability":
@@ -63,7 +66,7 @@ def _into_domain(values: Array, each: Input, fmt: Format, rng: Generator) -> Arr
         values /= values.sum(-1, keepdims=True)
     elif each.kind == "definite":
         values = _definite(values, fmt)
-    low, high = bounds(each, fmt)
+    values, (low, high) = each.with_traits(values, {}), bounds(each, fmt)
     if math.isfinite(each.low) or math.isfinite(each.high):
         # Clipping alone would put most hard values on the bounds.
         start = low if math.isfinite(low) else high - max(abs(high), 4.0)
@@ -112,18 +115,21 @@ class Recipe:
 
     def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
         fmt = each.stored_in(self.fmt)
-        if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite":
+        if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite" and not each.traits:
             rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
             for part in np.split(rows, range(step, len(rows), step)):
                 part[...] = self._floats(each, part.shape, rng, {})
             return rows.reshape(shape)
         recipe = self.trigger.values if each.name in self.targets else ORDINARY
-        values = np.clip(recipe.expand(rng, shape), -fmt.max, fmt.max)
+        values = recipe.expand(rng, shape)
+        if recipe.trigger == ORDINARY.trigger and each.usual != (0, 1):
+            values = each.usual[0] + each.usual[1] * values
+        values = np.clip(values, -fmt.max, fmt.max)
         if self.opposed and each.name in self.targets[1::2]:
             values = -values
         if each.kind == "weight" and shape:  # as an initialiser would, so that ordinary cases don't saturate
             values = values / math.sqrt(max(shape[-1], 1))
-        if recipe is COPIED and (first := earlier.get(self.domain.floats[0])) is not None and first.size:
+        if recipe is COPIED and (first := earlier.get(self.domain.targets[0])) is not None and first.size:
             copied = np.resize(first.astype(np.float64), values.size).reshape(shape)
             values = np.where(rng.random(shape) < 0.7, copied, values)
         if each.kind == "logits" and self.trigger.mask is not None:
@@ -132,12 +138,19 @@ class Recipe:
         return _into_domain(np.asarray(values), each, fmt, rng)
 
     def _discrete(self, each: Input, shape: Shape, rng: Generator) -> Array:
+        pattern, sizes = self.patterns[each.name], self.signature.sizes
         if each.kind == "mask":
-            return np.asarray(~expand_mask(self.patterns[each.name], rng, shape))
-        ids = expand_ids(self.patterns[each.name], rng, shape, self.signature.sizes[each.bound])
+            values = np.asarray(~expand_mask(pattern, rng, shape))
+        elif each.kind == "whole":
+            values = int(each.low) + expand_ids(pattern, rng, shape, int(each.high - each.low) + 1)
+        else:
+            values = expand_ids(pattern, rng, shape, sizes[each.bound])
+        values = np.array(each.with_traits(values, sizes))
         if each.ignored and self.domain.takes(each.ignored):
-            ids[rng.random(shape) < self.ignored_share] = self.signature.options[each.ignored]
-        return ids
+            values[rng.random(shape) < self.ignored_share] = self.signature.options[each.ignored]
+        elif each.padding is not None:
+            values[rng.random(shape) < self.ignored_share] = each.padding
+        return values.astype(each.dtype or ("bool" if each.kind == "mask" else "int64"))
 
     def upstream(self, outputs: Sequence[tuple[Shape, Format]]) -> tuple[Array, ...]:
         """A gradient for each output. The op's reference knows their shapes and formats; a recipe doesn't."""
@@ -169,11 +182,11 @@ class Recipe:
 def draw_recipe(
     draw: st.DrawFn, domain: Domain, fmt: Format, signature: Signature, trigger: Trigger, seed: int | None = None
 ) -> Recipe:
-    floats = domain.floats
+    floats = domain.targets
     # Hard values go to all operands at once, or to one; an accumulator shows only if all terms have one sign.
     is_plain = trigger.upstream == "positive" or trigger.values.trigger in ("ordinary", COPIED.trigger)
     alone = [(name,) for name in floats]
-    if trigger.target or len(floats) == 1 or is_plain or trigger.values.essential:
+    if trigger.target or len(floats) <= 1 or is_plain or trigger.values.essential:
         targets = (trigger.target,) if trigger.target else floats
     else:
         targets = pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
@@ -183,13 +196,13 @@ def draw_recipe(
         for each in domain.inputs
         if not each.is_float
     }
-    ignores = any(each.ignored for each in domain.inputs)
+    ignores = any(each.ignored or each.padding is not None for each in domain.inputs)
     ignored_share = pick(draw, (0.0, 0.3, 0.0, 0.3, 0.5, 0.3, 0.5, 1.0)) if ignores else 0.0
 
-    def layout() -> str:
-        return CONTIGUOUS if domain.contiguous else pick(draw, _LAYOUTS)
+    def layout(usual: str = CONTIGUOUS) -> str:
+        return usual if domain.contiguous else pick(draw, (usual,) * 5 + _LAYOUTS[5:])
 
-    layouts = {each.name: layout() for each in domain.inputs}
+    layouts = {each.name: each.layout if each.is_parameter else layout(each.layout) for each in domain.inputs}
     layouts |= {domain.inputs[0].name: trigger.layout} if trigger.layout else {}
     scaled = ("large", "small") if trigger.values.trigger == "ordinary" else ()
     upstream = trigger.upstream or pick(draw, _UPSTREAMS + scaled)

@@ -126,6 +126,9 @@ def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature
         elif not isinstance(option, FromShape):
             options[name] = option[-1] if extent.name == "last options" else pick(draw, option)
 
+    for floored, dim in domain.floors:
+        if isinstance(floored, str):
+            sizes[floored] = max(sizes[floored], domain.nearest(floored, product(dim, sizes)))
     sizes, options = _reconciled(domain, sizes, options)
     thinned = _broadcast(draw, domain, rank, extent)
     shapes = {}

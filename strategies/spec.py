@@ -3,11 +3,15 @@
 import keyword
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from .formats import FLOATS, Format
+import numpy as np
+
+from .formats import FLOATS, Array, Format, is_float
+from .layouts import CONTIGUOUS
+from .traits import Trait
 
 BATCH = "..."  # any number of axes, the same in every input
 BROADCAST_BATCH = "*"  # the same axes, but each input may drop leading ones or give them size 1
@@ -16,7 +20,17 @@ MAX_SPEC_LENGTH = 2000
 Dim: TypeAlias = tuple[str | int, ...]  # a product of named dimensions and numbers
 
 _COUPLED_KINDS = ("distribution", "definite")
-FLOAT_KINDS = ("real", "logits", "weight", "positive", "nonnegative", "base", "probability", *_COUPLED_KINDS)
+FLOAT_KINDS = (
+    "real",
+    "logits",
+    "weight",
+    "positive",
+    "nonnegative",
+    "negative",
+    "base",
+    "probability",
+    *_COUPLED_KINDS,
+)
 _GRAMMAR = (
     'A spec looks like "x[..., N], scale[N]: positive, ids[B]: ids(N)". A dimension is a name, a number, a product '
     f"such as 4*H, ... (any axes) or * (axes that broadcast). Domains: {', '.join(FLOAT_KINDS)}, "
@@ -45,6 +59,14 @@ class Input:
     high: float = math.inf
     is_fixed: bool = False  # floating-point, yet without a gradient: a target, a table of angles
     dtype: str = ""  # if it is not the one under test
+    # The rest is what an example call shows. It has one more kind too, "whole": integers from `low` to `high`.
+    traits: tuple[Trait, ...] = ()
+    usual: tuple[float, float] = (0.0, 1.0)  # the centre and the spread of ordinary values
+    padding: int | None = None  # an integer that stands for none
+    layout: str = CONTIGUOUS
+    is_parameter: bool = False  # its owner keeps it in its layout, and it is rarely extreme
+    is_state: bool = False  # the call updates it
+    is_sign_assumed: bool = False  # its sign is the example's, although the reference takes either
 
     def __str__(self) -> str:
         kind = {"real": "", "ids": f"ids({self.bound})"}.get(self.kind, self.kind)
@@ -56,10 +78,18 @@ class Input:
     def stored_in(self, under_test: Format) -> Format:
         return FLOATS.get(self.dtype, under_test)
 
+    def with_traits(self, values: Array, sizes: Mapping[str, int]) -> Array:
+        """Values of its range, in float64 or int64, given its structure."""
+        values = values.astype(np.float64 if is_float(values) else np.int64, copy=False)
+        bound = sizes[self.bound] if self.bound else int(self.high) + 1 if self.kind == "whole" else 0
+        for trait in self.traits if values.size else ():
+            values = trait.imposed(values, bound)
+        return values
+
     @property
     def is_coupled(self) -> bool:
         """Whether its elements depend on each other, so that none may be changed alone."""
-        return self.kind in _COUPLED_KINDS
+        return self.kind in _COUPLED_KINDS or bool(self.traits)
 
     @property
     def is_float(self) -> bool:

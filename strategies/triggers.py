@@ -128,13 +128,19 @@ def _further_shapes(domain: Domain, rng: random.Random) -> list[Trigger]:
     return [*full, Trigger(Extent("square")), Trigger(Extent("ones")), *rng.sample(others, len(others))]
 
 
+def _taken_alone(domain: Domain, rng: random.Random) -> list[str]:
+    """The inputs that get hard values one by one. Of a model's many parameters, only a few do in each round."""
+    others = [each.name for each in domain.inputs if each.is_free and each.name not in domain.targets]
+    return [*domain.targets, *rng.sample(others, min(len(others), 2))]
+
+
 def _further_triggers(domain: Domain, fmt: Format, rng: random.Random) -> list[Trigger]:
     hard = [Trigger(values=values) for values in hard_values(fmt) if not values.essential]
     hard += [Trigger(mask=mask) for mask in _masks(domain, fmt)[1:-1]]
     # Essential values go to all inputs at once. Some faults need them in one alone.
     essential = {values.trigger: values for values in reversed(hard_values(fmt)) if values.essential}
     kinds = [essential[kind] for kind in ("offset", "zeros", "huge scale", "tiny scale") if len(domain.floats) > 1]
-    alone = [Trigger(values=values, target=name) for values in kinds for name in domain.floats]
+    alone = [Trigger(values=values, target=name) for values in kinds for name in _taken_alone(domain, rng)]
     ordinary = [Trigger(values=replace(ORDINARY, level=scale)) for scale in (1.0, 3.0, 1.0, 0.3) * 2]
     hard, shaped = rng.sample(hard, len(hard)), _further_shapes(domain, rng)
     # Alternate, so that a small budget gets some of each, and keep a good share of cases ordinary.

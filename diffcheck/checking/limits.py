@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -39,7 +39,8 @@ class Intended:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    sizes: Mapping[str, int | Collection[int]] = field(default_factory=dict)  # by dimension; "..." is every batch axis
+    # By dimension, where "..." is every batch axis. Or "example", for the shapes of `inputs=`.
+    sizes: Mapping[str, int | Collection[int]] | Literal["example"] = field(default_factory=dict)
     ranks: int | Collection[int] | None = None  # of the first input
     broadcast: bool = True
     contiguous: bool = False
@@ -48,6 +49,12 @@ class Limits:
     forward_only: bool = False
     in_place: str | Collection[str] = ()  # inputs, or "upstream", that the kernel may overwrite
     intended: Intended | Sequence[Intended] = ()
+
+
+def stated_sizes(limits: Limits) -> Mapping[str, int | Collection[int]]:
+    if not isinstance(limits.sizes, Mapping):
+        raise UsageError(f'sizes is {limits.sizes!r}. Give sizes by dimension or, together with inputs=, "example".')
+    return limits.sizes
 
 
 def as_list(value: Any, single: type | tuple[type, ...]) -> list[Any]:
@@ -71,13 +78,18 @@ def _with_values(each: Input, given: Any) -> Input:
         raise UsageError(f"The value range of {each.name} is {given!r}. Give (low, high).")
     if each.is_coupled:
         raise UsageError(f"The elements of {each} depend on each other. Give ranges for the other inputs by name.")
+    each = replace(each, kind="real", is_sign_assumed=False) if each.is_sign_assumed else each
     return replace(each, low=max(float(given[0]), each.low), high=min(float(given[1]), each.high))
 
 
 def _inputs(domain: Domain, limits: Limits) -> tuple[Input, ...]:
     ranges = limits.values
     if not isinstance(ranges, Mapping):
-        ranges = {} if ranges is None else dict.fromkeys(domain.floats, ranges)
+        ranges = (
+            {}
+            if ranges is None
+            else dict.fromkeys((i.name for i in domain.inputs if i.name in domain.targets and not i.traits), ranges)
+        )
     for name in ranges:
         require_known("floating-point input", name, domain.floats)
     inputs = [_with_values(each, ranges[each.name]) if each.name in ranges else each for each in domain.inputs]
@@ -130,7 +142,7 @@ def _batch_ranks(domain: Domain, limits: Limits, options: Mapping[str, Option], 
 def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: Sequence[str]) -> Domain:
     """The domain within the limits. Options that are neither `named` by the subject nor fixed keep their defaults."""
     sizes = dict(domain.sizes)
-    for dim, given in limits.sizes.items():
+    for dim, given in stated_sizes(limits).items():
         sizes[require_known("dimension", dim, domain.dims)] = _whole_numbers(
             f"The size of {dim}", given, int(dim != BATCH)
         )
@@ -183,7 +195,7 @@ def exemptions(op: Op, limits: Limits) -> Callable[[Case, Slot, tuple[int, ...]]
     for each in declared:
         if not isinstance(each, Intended) or not callable(each.where):
             raise UsageError(f"intended has {each!r}. Give Intended(reason, of='gradient of x', where=function).")
-        if (slot := Slot.parse(each.of)) is None or slot.role is not Role.OUTPUT or slot.is_tangent:
+        if (slot := Slot.parse(each.of)) is None or slot.role not in (Role.OUTPUT, Role.STATE) or slot.is_tangent:
             require_known("result", each.of, map(str, [OUTPUT, *map(Slot.gradient, op.domain.differentiable)]))
 
     def exempt(case: Case, slot: Slot, shape: tuple[int, ...]) -> Array:
@@ -213,7 +225,7 @@ def _described(allowed: Any) -> str:
 
 def untested(op: Op, limits: Limits) -> list[str]:
     """What the limits, and the options that the subject doesn't name, leave out."""
-    left = [f"sizes of {dim} other than {_described(op.domain.sizes[dim])}" for dim in limits.sizes]
+    left = [f"sizes of {dim} other than {_described(op.domain.sizes[dim])}" for dim in stated_sizes(limits)]
     left += those_that_hold(
         {
             f"ranks other than {_described(limits.ranks)}": limits.ranks is not None,

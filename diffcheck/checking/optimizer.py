@@ -191,4 +191,4 @@ def check_optimizer(
             require=require,
             timeout=timeout if isolate else None,
         )
-        return run_check(prepared, budget, out)
+        return run_check([prepared], budget, out)

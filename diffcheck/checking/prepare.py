@@ -1,6 +1,7 @@
 """From a user's arguments to a search: the op within its limits, the subject, and the framework's own op."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +26,6 @@ from diffcheck.running.registry import (
     frameworks,
     native_backend,
     own_subject,
-    path_names,
     require_available,
 )
 from diffcheck.running.subject import Subject
@@ -35,6 +35,7 @@ from diffcheck.search.calls.source import CallSource
 from diffcheck.search.explore import Search
 from diffcheck.strategies.formats import FORMATS, format_name
 
+from .interpreter import WRONG_IN_BFLOAT16, is_interpreted
 from .limits import Limits, as_list, exemptions, in_place_names, restricted, those_that_hold, untested
 from .signature import expected_call, fit
 from .spec import Referenced, Spec, with_reference, without_reference
@@ -43,7 +44,7 @@ DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
 _UNASKED_TIMEOUT = 600.0
 _PROBES = 20
 _NO_REFERENCE = "With no reference, gradients were checked by finite differences of the function's own forward."
-_FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
+FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Request:
     """The arguments of `check` that say what is under test."""
 
     fn: Any
-    like: str | Spec
+    like: Any  # an op's name, a Spec, or a reference
     framework: str | None = None
     dtypes: Any = None
     device: str | None = None
@@ -62,6 +63,7 @@ class Request:
     timeout: float | None = None  # of one call, in a process of its own; None runs it in this one
     path: str | None = None
     require: str | Iterable[str] = ()
+    inputs: Any = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Prepared:
     dtypes: Sequence[str]
     not_tested: list[str]
     notes: list[str]
+    problems: list[str] = field(default_factory=list)  # why it can be no pass
+    refusals: Counter[str] = field(default_factory=Counter)  # that were met before the search
+    share: float = 1.0  # of the examples that are asked for
+    examples: int | None = None  # all that it has, where the user gave them
 
 
 def chosen_dtypes(given: Any, like: str | Spec, route: Route = EAGER) -> list[str]:
@@ -161,7 +167,7 @@ def _standard(request: Request, subject: Subject, dtypes: list[str], named: Iter
         return _Standard(without_reference(like, domain, subject, dtypes), notes=[_NO_REFERENCE])
     referenced = with_reference(like, domain, subject.backend, dtypes)
     if referenced.op.knows == "outputs" and not limits.forward_only:
-        referenced.notes.append(_FORWARD_REFERENCE)
+        referenced.notes.append(FORWARD_REFERENCE)
     baseline = _reference_as_baseline(referenced, subject)
     return _Standard(referenced.op, baseline, referenced.notes, referenced.not_tested)
 
@@ -187,6 +193,22 @@ def beyond(dtypes: Sequence[str], precision: Precision) -> list[str]:
     return left_out + [f"accuracy beyond the {name} model" for name in precision.names]
 
 
+def require_judgeable(op: Op, route: Route, limits: Limits, require: Sequence[str]) -> None:
+    if route.has_tangents and (op.knows != "gradients" or limits.forward_only):
+        raise UsageError(f"The path {route.name} needs an op with gradients: of the catalogue, or with a reference.")
+    if require and (op.knows == "shapes" or route.has_tangents):
+        raise UsageError(f"require={list(require)} needs a reference, and a path that takes plain gradients.")
+
+
+def left_unknown(op: Op, route: Route, limits: Limits, dtypes: Sequence[str], precision: Precision) -> list[str]:
+    unknown = {
+        "the output's values, for want of a reference": op.knows == "shapes",
+        "accuracy as a whole": op.knows == "shapes" or route.has_tangents,
+        "gradients at extreme scales": op.knows != "gradients" and not limits.forward_only,
+    }
+    return [*beyond(dtypes, precision), *those_that_hold(unknown)]
+
+
 def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
     """The check in one framework, and whether the function seems to be written in that one."""
     like, device = request.like, request.device or backend.native_on or "cpu"
@@ -202,8 +224,8 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
     op = standard.op
     if standard.baseline is not None:
         standard.baseline.tf32 = subject.tf32
-    if route.has_tangents and (op.knows != "gradients" or limits.forward_only):
-        raise UsageError(f"The path {route.name} needs an op with gradients: of the catalogue, or with a reference.")
+    require = required(as_list(request.require, str))
+    require_judgeable(op, route, limits, require)
     op = replace(op, intended=exemptions(op, limits), declared_options=declared.domain.options)
     try:
         case = ordinary_case(op, dtypes[0], gradients=not limits.forward_only and route.has_upstream)
@@ -225,7 +247,6 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
         if isinstance(like, Spec)
         else deviations_for(Deviation, op.name, backend.name, borrows=bool(backend.native_on))
     )
-    require = required(as_list(request.require, str))
     oracle = CallOracle(op, subject, precision, request.strict, dtypes, known, standard.baseline, require=require)
     if backend.native_on and not limits.forward_only:
         limits = replace(limits, forward_only=not _has_backward(CallSource(op, subject), dtypes[0], probed))
@@ -233,16 +254,15 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
         raise UsageError(
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."
         )
-    if require and (op.knows == "shapes" or route.has_tangents):
-        raise UsageError(f"require={list(require)} needs a reference, and a path that takes plain gradients.")
-    unknown = {
-        "the output's values, for want of a reference": op.knows == "shapes",
-        "accuracy as a whole": op.knows == "shapes" or route.has_tangents,
-        "gradients at extreme scales": op.knows != "gradients" and not limits.forward_only,
-    }
-    not_tested = [*untested(op, limits), *standard.not_tested, *beyond(dtypes, precision), *those_that_hold(unknown)]
+    not_tested = [*untested(op, limits), *standard.not_tested, *left_unknown(op, route, limits, dtypes, precision)]
+    if (arrays := backend.arrays()) is not None and arrays.has_parameters(request.fn):
+        not_tested.append("the gradients of the module's parameters; to check those, give like= a module")
+    problems: list[str] = []
+    if "bfloat16" in dtypes and is_interpreted(subject, case):
+        dtypes = [each for each in dtypes if each != "bfloat16"]
+        (not_tested if request.dtypes is None else problems).append(WRONG_IN_BFLOAT16.rstrip("."))
     prepared = Prepared(
-        Search(CallSource(op, subject, not limits.forward_only), oracle), dtypes, not_tested, standard.notes
+        Search(CallSource(op, subject, not limits.forward_only), oracle), dtypes, not_tested, standard.notes, problems
     )
     if subject.pending is not None:
         return prepared, True
@@ -253,18 +273,10 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
 
 def prepare(request: Request) -> Prepared:
     """Without a stated framework, the function's is the first in which it runs."""
-    if not isinstance(request.like, str | Spec):
-        raise UsageError(
-            f"like is {request.like!r}. Give the name of an op (see `diffcheck list`), or a diffcheck.Spec."
-        )
     if is_optimizer(request.like):
         raise UsageError(
             f"{request.like} is an optimizer. Check one with diffcheck.check_optimizer(factory, like=...)."
         )
-    if not isinstance(request.limits, Limits):
-        raise UsageError(f"limits is {request.limits!r}. Give a diffcheck.Limits(...).")
-    if request.path is not None:
-        require_known("path", request.path, path_names())
     first = None
     for backend in _frameworks(request):
         prepared, runs = _in_framework(request, backend)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from diffcheck.core.protocols import Budget
 from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
 from diffcheck.optim import is_optimizer
@@ -14,11 +15,22 @@ from diffcheck.search.triage import quietly
 from .limits import Limits
 from .optimizer import prepare_optimizer
 from .prepare import Request, prepare
+from .searches import fitting, searches
 from .spec import Spec
+
+_DRAWN = 200  # from a strategy, to meet each kind of call that it gives
+
+
+def _from_an_example(stored: fixture.Fixture, request: Request, path: Path) -> Replayed:
+    """The example says how the fixture's arrays are passed."""
+    if (found := fitting(searches(request, Budget(_DRAWN)), stored, path)) is None:
+        raise UsageError(f"{path} doesn't fit this function and example. Give those that it was found with.")
+    with found[0].subject:
+        return replay_case(*found)
 
 
 def replay_file(
-    stored: fixture.Fixture, path: Path, fn: Any, *, like: str | Spec | None, limits: Limits | None, **request: Any
+    stored: fixture.Fixture, path: Path, fn: Any, *, like: Any, limits: Limits | None, **request: Any
 ) -> Replayed:
     if fn is None and stored.subject is not None:
         raise UsageError(
@@ -37,6 +49,13 @@ def replay_file(
     if like is None:
         require_runnable(stored, path)
     with quietly():
+        if like is not None and not isinstance(like, str | Spec):
+            return _from_an_example(
+                stored,
+                Request(fn, like, limits=limits or Limits(in_place=stored.in_place), path=stored.path, **request),
+                path,
+            )
+        request.pop("inputs", None)
         if is_optimizer(case.op):
             request.pop("backward", None)
             prepared = prepare_optimizer(fn, case.op, limits=limits or Limits(in_place=stored.in_place), **request)

@@ -32,7 +32,7 @@ def expected_call(name: str, domain: Domain) -> str:
     return f"A function like {name} takes {', '.join(map(str, domain.inputs))} by position{options}."
 
 
-def _described(fn: Any) -> Described:
+def described(fn: Any) -> Described:
     """By the first backend that knows it as more than a plain function."""
     if found := next(filter(None, (each.described(fn) for each in backends().values() if each.is_loaded)), None):
         return found
@@ -54,7 +54,7 @@ def fit(fn: Any, name: str, domain: Domain, role: str = "function", leading: int
     """`leading` further arguments come before the arrays, as the upstream gradient does for a backward."""
     if not callable(fn):
         raise UsageError(f"The {role} is a {type(fn).__name__}, which can't be called. {expected_call(name, domain)}")
-    function, signature, takes_keywords = _described(fn)
+    function, signature, takes_keywords = described(fn)
     if signature is None:
         return Fitted(Callee(function, origin_of(function), ()), {}, False)
     kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Outcome
+from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, exit_as_error, require_known
 from diffcheck.native.namespace import Tensor
 from diffcheck.ops.declaration import Op, Rule, make_domain
@@ -18,9 +20,9 @@ from diffcheck.running.registry import backends, find_backend
 from diffcheck.running.subject import Callee, Subject
 from diffcheck.search.calls.generate import ordinary_case
 from diffcheck.strategies.domain import Domain, Option
-from diffcheck.strategies.formats import format_of
+from diffcheck.strategies.formats import Shape, format_of
 
-from .growth import affordable
+from .growth import ALWAYS_COSTLY, OF_A_SPEC, Pricing, affordable, work_by_size
 from .signature import fit
 
 
@@ -63,15 +65,29 @@ def _never_called(*args: Any, **options: Any) -> Rule:
 
 
 def _with_output_formats(op: Op, subject: Subject, dtypes: Sequence[str]) -> Op:
-    """Where inputs have dtypes of their own, only a real call can tell the outputs'."""
+    """Where inputs have dtypes of their own, or it quantises, only a real call can tell the outputs'."""
     formats = {}
-    for dtype in dtypes if op.domain.is_mixed else ():
+    for dtype in dtypes if op.domain.is_mixed or op.has_jumps else ():
         if isinstance(outcome := Trial(subject, ordinary_case(op, dtype, gradients=False)).first, Outcome):
             formats[dtype] = [format_of(each.dtype) for each in outcome.results.values() if each is not None]
     return replace(op, output_formats=formats)
 
 
-def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
+def _plain_shapes(op: Op, plain: Subject) -> Callable[[Case], dict[Slot, Shape] | None]:
+    def shapes(case: Case) -> dict[Slot, Shape] | None:
+        if plain.compiles and not op.is_costly(case):  # the shadow has that program already
+            return None
+        outcome = Trial(plain, case.contiguous()).first
+        results = outcome.results.items() if isinstance(outcome, Outcome) else ()
+        return {slot: x.shape for slot, x in results if x is not None and slot.role is Role.OUTPUT} or None
+
+    return shapes
+
+
+def shadowed(
+    name: str, domain: Domain, callee: Callee, backend: Backend, refusal: Callable[[Case, Exception], UsageError]
+) -> tuple[Op, list[str]]:
+    """The op that a user's reference defines, and the notes that grow as it runs."""
     notes: list[str] = []
     shadow = backend.shadow(callee, notes)
 
@@ -82,22 +98,41 @@ def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, 
                 with exit_as_error():
                     yield
             except Exception as error:
-                shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
-                raise UsageError(
-                    f"The reference {callee.origin} fails in {backend.name} on shapes {shapes}: {error!r}. "
-                    "It must take all that the spec allows; narrow the spec, or state Limits."
-                ) from error
+                raise refusal(case, error) from error
 
         with blamed():
             outputs, vjp = shadow(case, inputs)
         return outputs, vjp and blamed()(vjp)
 
-    op = Op(spec.name, domain, _never_called, shadow=reference)
-    case = ordinary_case(op, dtypes[0], gradients=False)
-    _, vjp = reference(case, {name: widen(array) for name, array in case.inputs.items()})
-    op, not_tested = affordable(replace(op, knows="outputs") if vjp is None else op)
-    op = _with_output_formats(op, backend.subject(callee, "cpu", backend.route()), dtypes)
-    return Referenced(op, notes, backend, callee, not_tested)
+    return Op(name, domain, _never_called, shadow=reference), notes
+
+
+def priced(op: Op, plain: Subject, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
+    """With what its cases cost, and the sizes that this leaves out. `plain` runs the reference without a shadow."""
+    op, not_tested = affordable(op, dtype, pricing)
+    return replace(op, shapes=_plain_shapes(op, plain)), not_tested
+
+
+def priced_by_size(op: Op, plain: Subject) -> Op:
+    """For a domain from which no case may be drawn to measure."""
+    op = replace(op, work=partial(work_by_size, op.domain), most_work=ALWAYS_COSTLY, has_jumps=True)
+    return replace(op, shapes=_plain_shapes(op, plain))
+
+
+def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
+    def refusal(case: Case, error: Exception) -> UsageError:
+        shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
+        return UsageError(
+            f"The reference {callee.origin} fails in {backend.name} on shapes {shapes}: {error!r}. "
+            "It must take all that the spec allows; narrow the spec, or state Limits."
+        )
+
+    op, notes = shadowed(spec.name, domain, callee, backend, refusal)
+    case, plain = ordinary_case(op, dtypes[0], gradients=False), backend.subject(callee, "cpu", backend.route())
+    assert op.shadow is not None
+    _, vjp = op.shadow(case, {name: widen(array) for name, array in case.inputs.items()})
+    op, not_tested = priced(replace(op, knows="outputs") if vjp is None else op, plain, dtypes[0], OF_A_SPEC)
+    return Referenced(_with_output_formats(op, plain, dtypes), notes, backend, callee, not_tested)
 
 
 def with_reference(spec: Spec, domain: Domain, preferred: str | None, dtypes: Sequence[str]) -> Referenced:

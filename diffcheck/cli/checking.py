@@ -15,22 +15,42 @@ from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, re
 from .outputs import Outputs, output_options
 
 _seed = click.option("--seed", type=int, default=0, show_default=True)
-_like = click.option("--like", metavar="OP", help="The op or optimizer that it implements: a name, or MODULE:SPEC.")
+_like = click.option(
+    "--like",
+    help="A reference or a Spec as MODULE:NAME, a KernelBench problem as FILE.py, or an op or optimizer by name.",
+)
+_inputs = click.option(
+    "--inputs", metavar="MODULE:NAME", help="An example call: a tuple, a dict, a list of those, or a strategy."
+)
 _backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
 _limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
-_own_dtypes = click.option("--dtypes", help="Separated by commas.  [default: float32,bfloat16,float16]")
+_own_dtypes = click.option(
+    "--dtypes", help="Separated by commas.  [default: the example's, or float32,bfloat16,float16]"
+)
 _precision = click.option("--precision", multiple=True, help="tf32 or fast-math; may be given twice.")
 _examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True)
 _isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
 
 
 def _op(like: str | None) -> Any:
+    if like and like.endswith(".py"):
+        return Path(like)
     return imported(like) if like and ":" in like else like
 
 
+def _subject(function: str | None, like: str | None) -> Any:
+    """Beside a KernelBench problem, it is the solution's file."""
+    if function and like and like.endswith(".py"):
+        if not function.endswith(".py"):
+            raise UsageError(f"Beside the problem {like}, give the file that defines ModelNew, not {function!r}.")
+        return Path(function)
+    return imported(function)
+
+
 @click.command("check")
-@click.argument("function", metavar="MODULE:FN")
+@click.argument("function", metavar="MODULE:FN|FILE.py")
 @_like
+@_inputs
 @click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
 @click.option("--reference", metavar="MODULE:FN", help="The reference for --spec.  [default: finite differences]")
 @click.option("--framework", help=f"{', '.join(backends())}.  [default: the one in which it runs]")
@@ -67,19 +87,31 @@ def check_function(
 
     outputs = Outputs.taken_from(settings)
     if (like is None) == (spec is None) or (reference and not spec):
-        raise UsageError("Give either --like OP (see `diffcheck list`), or --spec with an optional --reference.")
+        raise UsageError(
+            "Give either --like (a reference, or an op of `diffcheck list`), or --spec with an optional --reference."
+        )
     for module in modules:
         import_user_module(module)
-    given = {"subject": function, "like": like, "limits": settings["limits"], "backward": settings["backward"]}
-    settings |= {name: imported(settings[name]) for name in ("backward", "limits")}
+    given = {
+        "subject": function,
+        "like": like,
+        "limits": settings["limits"],
+        "backward": settings["backward"],
+        "inputs": settings["inputs"],
+    }
+    settings |= {name: imported(settings[name]) for name in ("backward", "limits", "inputs")}
     if conventions and not is_optimizer(like):
         raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
     if is_optimizer(like) and settings.pop("path") is not None:
         raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
+    if is_optimizer(like) and settings.pop("inputs") is not None:
+        raise UsageError("--inputs is for ops. An optimizer's gradients are drawn.")
     if is_optimizer(like) and settings.pop("backward") is None:
         report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
     else:
-        report = check(imported(function), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings)
+        report = check(
+            _subject(function, like), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings
+        )
     click.echo(report)
     flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
     flags += [f"--module={module}" for module in modules] + (["--isolate"] if settings["isolate"] else [])
@@ -113,6 +145,7 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 @click.option("--subject", metavar="MODULE:FN", help="Your function, for fixtures that were found in it.")
 @_backward
 @_like
+@_inputs
 @click.option("--spec", help="As for check.")
 @click.option("--reference", metavar="MODULE:FN", help="As for check.")
 @_limits
@@ -131,9 +164,9 @@ def replay(
 
     for module in modules:
         import_user_module(module)
-    function = imported(named["subject"])
+    function = _subject(named["subject"], named["like"])
     like = Spec(named["spec"], imported(named["reference"])) if named["spec"] else _op(named["like"])
-    settings = {name: imported(named[name]) for name in ("backward", "limits")}
+    settings = {name: imported(named[name]) for name in ("backward", "limits", "inputs")}
     files = [file for path in places for file in fixture_paths(path)]
     if not files:
         raise UsageError(f"No fixtures (*.json) in {', '.join(map(str, places))}. Check the path.")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from diffcheck.native.processors import Processor
     from diffcheck.ops.declaration import Op, Shadow
     from diffcheck.optim.declaration import Optimizer
+    from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
     from diffcheck.tracing.hooks import Hooks
@@ -58,6 +59,10 @@ class Backend(ABC):
     def shadow(self, callee: "Callee", notes: list[str]) -> "Shadow":
         """A user's reference, run in float64 with simulated rounding. What it can't see into goes in `notes`."""
         raise UsageError(f"A reference can't be written in {self.name}. Write it in another framework.")
+
+    def arrays(self) -> "Arrays | None":
+        """What it takes to check a function from an example call."""
+        return None
 
     def step_subject(self, callee: "Callee", device: str) -> "StepSubject":
         """What runs trajectories on an optimizer."""

@@ -45,9 +45,9 @@ class Case:
     dtype: str  # the one under test; a value may have another
     values: Mapping[Slot, Value]  # the inputs, then an upstream gradient for each output if the backward is checked
     options: Mapping[str, Any]  # passed by keyword
-    structure: Sequence[Any] = ()  # nested arguments: tuples and dicts of the inputs' names, or None
     tight: bool = False  # cases like it keep landing outside the allowance, so here that is a failure
     focus: Focus | None = None  # with one, the case is judged by that statistic, and not element by element
+    choices: tuple[Array, ...] = ()  # indices that a subject returned: among ties, its reference chooses as they do
 
     @classmethod
     def of(
@@ -110,10 +110,6 @@ class Case:
     def input(self, name: str) -> Value:
         return self.values[Slot.input(name)]
 
-    def arguments(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
-        """The positional arguments, with these arrays of any framework in the inputs' places."""
-        return [_filled(part, inputs) for part in self.structure] if self.structure else list(inputs.values())
-
     def state(self, inputs: Mapping[str, Any]) -> dict[Slot, Any]:
         """Those of these arrays that are results once the call has run."""
         return {Slot(Role.STATE, str(slot)): inputs[str(slot)] for slot, each in self.values.items() if each.is_state}
@@ -145,12 +141,6 @@ class Case:
             if each.format.is_computed
         }
         return replace(self, dtype=fmt.name, values={**self.values, **changed})
-
-
-def _filled(part: Any, inputs: Mapping[str, Any]) -> Any:
-    if isinstance(part, Mapping):
-        return {key: _filled(each, inputs) for key, each in part.items()}
-    return inputs[part] if isinstance(part, str) else part and tuple(_filled(each, inputs) for each in part)
 
 
 @dataclass(frozen=True)

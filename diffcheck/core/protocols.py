@@ -53,7 +53,7 @@ class Source(Protocol):
     """Draws and shrinks cases: the calls of an op, or the trajectories of an optimizer."""
 
     def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
-        """Without end."""
+        """Without end, unless the user has given all cases."""
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]: ...
 
@@ -83,6 +83,10 @@ class Pool(Protocol):
 
     def confirm(self, slots: Collection[Slot]) -> None:
         """The accuracy test has put these results to the test."""
+
+    @property
+    def untold(self) -> list[str]:
+        """The results that no case could tell from all zeros."""
 
     def gap(self, budget: Budget) -> str:
         """Why the cases so far don't make a pass, if they don't."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from diffcheck.native.precision import MODELS
 from diffcheck.oracle.accuracy import STATISTICS
 from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import FORMATS, STORED, Array, is_float
-from diffcheck.strategies.layouts import LAYOUTS
+from diffcheck.strategies.layouts import LAYOUTS, is_layout, span
 from diffcheck.strategies.realistic import BASELINES
 
 from .wording import shortest
@@ -35,7 +35,6 @@ MAX_ELEMENTS = 2**30  # in one array
 MAX_RANK = 16
 _INLINE_ELEMENTS = 512
 _FOCUS = ("result", "statistic", "part", "baseline")
-_DEEPEST = 16  # of nested arguments
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,10 @@ class Fixture:
     def version(self) -> int:
         """The oldest that can hold it, so that older releases open all that they can."""
         case, usual = self.case, (self.case.dtype, "int64", "bool")
-        is_plain = all(each.format.name in usual and not each.is_state for each in case.values.values())
-        return 1 if is_plain and not case.structure and not case.focus else 2
+        is_plain = all(
+            each.format.name in usual and not each.is_state and each.layout in LAYOUTS for each in case.values.values()
+        )
+        return 1 if is_plain and not case.focus else 2
 
     @property
     def name(self) -> str:
@@ -72,9 +73,7 @@ class Fixture:
         settings: list[Any] = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
         settings += [] if self.path in (None, find_backend(self.backend).route().name) else [self.path]
         settings += ["tight"] if case.tight else []
-        settings += (
-            [] if self.version == 1 else [case.signature, case.structure, list(map(str, case.state(case.inputs)))]
-        )
+        settings += [] if self.version == 1 else [case.signature, list(map(str, case.state(case.inputs)))]
         settings += [list(map(str, case.focus)), self.require] if case.focus else []
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for slot, value in case.values.items():
@@ -123,7 +122,6 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
     optional: dict[str, Any] = {
         "tight": case.tight,
         "backward": fixture.has_separate_backward,
-        "structure": case.structure,
     }
     if case.focus is not None:
         optional |= {"accuracy": dict(zip(_FOCUS, map(str, case.focus), strict=True)), "require": fixture.require}
@@ -188,19 +186,13 @@ def _decode_array(entry: Any, name: str, sidecar: Path) -> Array:
 
 
 def _decode_value(entry: Any, slot: Slot, sidecar: Path) -> Value:
-    layout = require_known("layout", _field(entry, "layout", str), LAYOUTS)
-    value = Value.of(_decode_array(entry, str(slot), sidecar), layout, needs_gradient=slot.role is Role.INPUT)
+    layout, array = _field(entry, "layout", str), _decode_array(entry, str(slot), sidecar)
+    if not is_layout(layout, array.ndim):
+        require_known("layout", layout, LAYOUTS)
+    if layout not in LAYOUTS and span(array, layout) > 4 * MAX_ELEMENTS:
+        raise ValueError(f"the strides of {slot} span more than {4 * MAX_ELEMENTS:,} elements")
+    value = Value.of(array, layout, needs_gradient=slot.role is Role.INPUT)
     return replace(value, is_state=_flag(entry, "state"))
-
-
-def _nested_names(part: Any, depth: int = 0) -> Iterator[str]:
-    if depth > _DEEPEST or not isinstance(part, str | list | dict | None):
-        raise ValueError(f'"structure" must hold names and null, in lists and objects at most {_DEEPEST} deep')
-    if isinstance(part, str):
-        yield part
-    elif part:
-        for each in part.values() if isinstance(part, dict) else part:
-            yield from _nested_names(each, depth + 1)
 
 
 def _decode_focus(entry: Any) -> Focus:
@@ -218,9 +210,6 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
     slots = [*map(Slot.input, names), *Slot.numbered(Role.UPSTREAM, len(upstream))]
     if len(set(map(str, slots))) < len(slots):
         raise ValueError("two arrays have the same name")
-    structure = _field(document, "structure", list) if "structure" in document else ()
-    if structure and set(_nested_names(structure)) != set(names):
-        raise ValueError('"structure" must name every input, and nothing else')
     case = Case(
         _field(document, "op", str),
         require_known("dtype", _field(document, "dtype", str), FORMATS),
@@ -229,7 +218,6 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
             key: tuple(value) if isinstance(value, list) else value
             for key, value in _field(document, "options", dict).items()
         },
-        structure,
         tight=_flag(document, "tight"),
         focus=_decode_focus(_field(document, "accuracy", dict)) if "accuracy" in document else None,
     )

@@ -12,8 +12,9 @@ from diffcheck.errors import Exited
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory
-from diffcheck.oracle.accuracy import BIAS, DIRECTION, EXCESS, KEPT, Shortfall
+from diffcheck.oracle.accuracy import BIAS, DIRECTION, EXCESS, Shortfall
 from diffcheck.oracle.steps import StepMismatch
+from diffcheck.running.flat_call import FlatCall
 from diffcheck.running.isolation import Hang
 from diffcheck.running.output_buffers import OVERRUN, UNWRITTEN
 from diffcheck.running.registry import find_backend
@@ -22,6 +23,7 @@ from diffcheck.running.subject import CHANGED, OUT_OF_BOUNDS, Subject, split
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import CONTIGUOUS
 
+from .call_source import call_source
 from .script import Dialect, Verbatim, literal, user_source, values_source
 
 if TYPE_CHECKING:
@@ -97,7 +99,7 @@ def _expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> l
         f"truth = np.array({values_source(shortfall.truth[shortfall.failing])})",
         f"scale = np.array({values_source(shortfall.scale.astype('float32'))})",
         f"errors, signal = (np.asarray({result})[counts] - truth) / scale, truth / scale",
-        f'cap = np.quantile(abs(errors), {KEPT}, method="higher")',
+        f'cap = np.quantile(abs(errors), {shortfall.kept}, method="higher")',
         "errors = errors.clip(-cap, cap)",
         f"print({f'the {shortfall.focus.statistic} of the {shortfall.slot} {shortfall.focus.part}:'!r})",
         *_expects_number(f"{statistic} / {float(shortfall.unit)!r}", shortfall),
@@ -176,9 +178,6 @@ def _call(subject: Subject, case: Case, mismatch: Mismatch, dialect: Dialect) ->
             f"judges_tangents = {mismatch.slot.is_tangent or kind is Kind.CRASH}",
             f"tangents = {{{', '.join(tangents)}}}",
         ]
-    if case.structure:
-        nested = case.arguments({name: Verbatim(f"arrays[{place}]") for place, name in enumerate(inputs)})
-        lines += ["nested = subject", f"subject = lambda *arrays, **options: nested(*{nested!r}, **options)"]
     return lines
 
 
@@ -225,6 +224,8 @@ def _subject_source(finding: "Finding", backend: Backend, folder: Path | None) -
     if not finding.subject.is_users:
         return backend.dialect().own_subject(finding.declared, backend)
     lines = [_GUARDED_OUTPUTS] if finding.mismatches[0].detail in (OVERRUN, UNWRITTEN) else []
+    if isinstance(callee.function, FlatCall):
+        return [*lines, "", *call_source(callee.function, finding.case, folder)]
     lines += ["", *user_source(callee.function, "subject", folder)]
     return lines + (user_source(callee.backward, "backward", folder) if callee.backward else [])
 

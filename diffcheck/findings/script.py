@@ -27,6 +27,7 @@ from diffcheck.strategies.formats import Array, is_float
 from .wording import shortest
 
 _LISTED_ELEMENTS = 600
+_FOLDERS = "(pathlib.Path.cwd(), *pathlib.Path(sys.argv[0]).resolve().parents)"
 
 
 class Verbatim(str):
@@ -107,6 +108,14 @@ def user_source(function: Callable[..., Any], variable: str, folder: Path | None
     return [*_search_path(root, folder), f"{variable} = importlib.import_module({module!r}).{name}"]
 
 
+def path_source(path: Path) -> str:
+    """An expression for a user's file. One below the current folder is looked for from the script's too."""
+    if not (whole := path.resolve()).is_relative_to(here := Path.cwd().resolve()):
+        return f"pathlib.Path({str(whole)!r})"
+    places = f"(each / {whole.relative_to(here).as_posix()!r} for each in {_FOLDERS})"
+    return f"next(filter(pathlib.Path.exists, {places}))"
+
+
 def _search_path(root: Path, folder: Path | None) -> list[str]:
     """A line that lets the script import from `root`, also once the whole project has moved."""
     if any(root.is_relative_to(Path(each).resolve()) for each in (*site.getsitepackages(), site.getusersitepackages())):
@@ -117,8 +126,7 @@ def _search_path(root: Path, folder: Path | None) -> list[str]:
     project = next((each for each in (here, root) if root.is_relative_to(each) and script.is_relative_to(each)), None)
     if project is None:
         return [f"sys.path += [os.getcwd(), {str(root)!r}]"]
-    folders = "(pathlib.Path.cwd(), *pathlib.Path(sys.argv[0]).resolve().parents)"
-    return [f"sys.path += [str(each / {root.relative_to(project).as_posix()!r}) for each in {folders}]"]
+    return [f"sys.path += [str(each / {root.relative_to(project).as_posix()!r}) for each in {_FOLDERS}]"]
 
 
 class Dialect(ABC):

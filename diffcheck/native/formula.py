@@ -14,6 +14,8 @@ from .namespace import Namespace, Tensor
 
 
 class Formula(ABC):
+    has_jumps: bool = False  # whether it is a user's that quantises, or picks indices
+
     @abstractmethod
     def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
         """`arrays` are the case's values in float64: as they are for the truth, and simulated for a sample."""

@@ -63,7 +63,8 @@ class Rounder:
         self.precision, self.xp = precision, xp
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.is_opaque = False  # it met a routine whose steps can't be seen
-        self.steps = 0  # rounded so far
+        self.met_jump = False  # a step that rounds to 8 bits or to integers, or that picks indices
+        self.steps = self.elements = 0  # rounded so far
         self.largest = 0  # elements in any array of the run so far
         self._random = random.Random(number)
         self._damping: dict[tuple[int, ...], Tensor] = {}
@@ -166,6 +167,7 @@ class Rounder:
     def rounded(self, exact: Tensor, operands: tuple[Any, ...], *, headroom: float = 1.0) -> Tensor:
         """The result of one inexact elementwise operation on `operands`."""
         self.steps += 1
+        self.elements += exact.size
         if not exact.size:
             return exact
         size, (noise, factor) = self.xp.abs(exact), self._noise_and_factor(exact)

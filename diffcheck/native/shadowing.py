@@ -38,6 +38,21 @@ def is_quantised(real: Format) -> bool:
     return bool(real.roundoff) and not real.is_computed
 
 
+def note_hidden(name: str, notes: list[str]) -> None:
+    note_once(notes, f"The steps of {name} are hidden, so its error is taken relative to its largest element.")
+
+
+def complex_step(rounder: Rounder, exact: Array, terms: int | None) -> Array:
+    """Its errors are relative to each modulus or, where it sums so many `terms`, to the largest."""
+    sizes = np.abs(exact)
+    if terms is None:
+        noisy = [rounder.rounded(sizes, ()) - sizes for _ in range(2)]
+        noisy = [each + rounder.noise(sizes.shape) * sizes * rounder.format.roundoff for each in noisy]
+    else:
+        noisy = [opaque(rounder, sizes, terms) - sizes for _ in range(2)]
+    return np.asarray(exact + noisy[0] + 1j * noisy[1])
+
+
 def _only_moves(results: Array, operands: Sequence[Array]) -> bool:
     # One element nearly always tells, and spares sorting them all.
     if results.size and not any((each == results[results.size // 2]).any() for each in operands):
@@ -49,5 +64,5 @@ def unknown_step(rounder: Rounder, name: str, exact: Array, operands: Sequence[A
     """A step that is neither elementwise nor a sum. One that only moves its operands' elements is exact."""
     if _only_moves(exact[np.isfinite(exact) & (exact != 0)], operands):
         return exact
-    note_once(notes, f"The steps of {name} are hidden, so its error is taken relative to its largest element.")
+    note_hidden(name, notes)
     return opaque(rounder, exact, max((max(each.shape, default=1) for each in operands), default=1))

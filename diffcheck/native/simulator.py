@@ -20,6 +20,8 @@ _EXACT = frozenset(
     """absolute ceil clip conjugate copysign fabs floor fmax fmin fmod floor_divide heaviside maximum minimum
     negative positive remainder rint sign trunc""".split()
 )
+# By their names in NumPy, torch and jax.
+JUMPS = frozenset("argmax argmin argpartition argsort around ceil floor rint round sort top_k topk trunc".split())
 _PLAIN = frozenset({"add", "subtract", "sqrt", "hypot"})
 _PRODUCTS = frozenset({"multiply", "divide", "square", "reciprocal"})
 _RELATIVE = frozenset({"exp", "exp2", "power", "float_power"})
@@ -88,6 +90,7 @@ def elementwise(rounder: Rounder, name: str, exact: Tensor, operands: tuple[Any,
         return rounder.rounded(exact, operands)
     if name in _PRODUCTS:
         return rounder.rounded(exact, operands, headroom=HEADROOM)
+    rounder.met_jump |= name in JUMPS
     if name in ("exp", "exp2"):
         rounder.saw_exponentials()
     return exact if name in _EXACT else rounder.transcendental(exact, operands, absolute=name not in _RELATIVE)
@@ -195,9 +198,15 @@ class Simulated(np.ndarray[Any, Any]):
         result = function(*operands, **options)
         if (rounder := active_rounder()) is not None:
             rounder.largest = max(rounder.largest, getattr(result, "size", 0))
+            rounder.met_jump |= function.__name__ in JUMPS
         if function.__module__.startswith(_OPAQUE_MODULES) and _is_inexact(result):
             result = opaque(_rounder.get(), np.asarray(result), math.prod(np.shape(operands[0])[-1:]))
         return simulated(result)
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        if (rounder := active_rounder()) is not None and self.dtype.kind == "f":
+            rounder.met_jump |= np.dtype(dtype).itemsize == 1 or np.dtype(dtype).kind in "iu"
+        return super().astype(dtype, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)

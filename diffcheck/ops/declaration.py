@@ -1,5 +1,6 @@
 """How an op is declared: its domain, reference, bindings and invariants in one place."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,12 +56,25 @@ class Op(Formula):
     # What the reference can vouch for. With "shapes" it is the subject itself, and only tells the outputs' shapes.
     knows: Literal["gradients", "outputs", "shapes"] = "gradients"
     shadow: Shadow | None = None  # how a user's reference is run
+    # For a user's reference: what a forward pass costs at some sizes, in steps on small arrays.
+    work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0
+    most_work: float = math.inf  # a case that takes more is costly
+    shapes: Callable[[Case], dict[Slot, Shape] | None] = lambda case: None  # of its outputs, by a quicker way
+    has_jumps: bool = False
     intended: Callable[[Case, Slot, Shape], Any] | None = None  # the elements where a user's deviation is
     # By the dtype under test, where inputs have dtypes of their own. Otherwise all outputs have that one.
     output_formats: Mapping[str, Sequence[Format]] = field(default_factory=dict)
     alters_gradient: tuple[str, ...] = ()  # options that, unless None or False, make it differ from the derivative
     gaps: Mapping[str, str] = field(default_factory=dict)  # why a path, such as "torch forward", refuses it
     rows: tuple[str, ...] = ()  # leading dimensions along which a large case can be judged in blocks
+
+    def work_of(self, case: Case) -> float:
+        if self.most_work == math.inf:
+            return 0.0
+        return self.work(self.domain.solve({name: x.shape for name, x in case.inputs.items()}, case.options))
+
+    def is_costly(self, case: Case) -> bool:
+        return self.work_of(case) > self.most_work
 
     def is_derivative(self, options: Mapping[str, Any]) -> bool:
         return all(options[name] is None or options[name] is False for name in self.alters_gradient)
@@ -69,7 +83,7 @@ class Op(Formula):
         tensors = list(arrays.values())
         inputs, upstream = dict(zip(case.inputs, tensors, strict=False)), tensors[len(case.inputs) :]
         if self.shadow is None:
-            outputs, vjp = self.reference(xp, *case.arguments(inputs), **case.options)
+            outputs, vjp = self.reference(xp, *inputs.values(), **case.options)
         else:
             outputs, vjp = self.shadow(case, inputs)
         outputs = as_tuple(outputs)

@@ -76,7 +76,7 @@ class Trajectory:
                 own[MISSING] = Value.of(track.missing)
             values |= {Slot(Role.INPUT, name, number): value for name, value in own.items()}
         course = {name: getattr(self, name) for name, usual in COURSE.items() if getattr(self, name) != usual}
-        return Case(self.optimizer, self.dtype, values, {**self.hyperparameters, **course}, (), self.tight, self.focus)
+        return Case(self.optimizer, self.dtype, values, {**self.hyperparameters, **course}, self.tight, self.focus)
 
     @classmethod
     def of(cls, case: Case) -> "Trajectory":

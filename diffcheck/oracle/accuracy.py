@@ -18,7 +18,9 @@ from .parts import WHOLE, Part, parts
 
 EXCESS, BIAS, DIRECTION = "excess", "bias", "direction"
 STATISTICS = (BIAS, EXCESS, DIRECTION)
-KEPT = 0.98  # the errors beyond this quantile count as if they were at it: rare ones are the allowance's matter
+# The errors beyond this quantile count as if they were at it: rare ones are the allowance's matter. In a half type many
+# inputs of a quantiser cross a boundary, and there either side is right.
+_KEPT, _KEPT_OF_A_QUANTISER = 0.98, 0.7
 
 # By whether some step is in a half type. In a wider one, library functions alone are a few roundoffs off.
 _MOST_EXCESS, _MOST_BIAS = {True: 4.0, False: 16.0}, {True: 1.5, False: 16.0}
@@ -40,8 +42,8 @@ def _quantile(values: Array, share: float) -> float:
     return float(np.partition(values, place)[place])
 
 
-def _capped(errors: Array) -> Array:
-    cap = _quantile(np.abs(errors), KEPT)
+def _capped(errors: Array, kept: float = _KEPT) -> Array:
+    cap = _quantile(np.abs(errors), kept)
     return errors.clip(-cap, cap)
 
 
@@ -68,6 +70,7 @@ class Shortfall(Mismatch):
     unit: float  # of the statistic, as a relative error
     shared: float = 0.0  # the part of `allowed` that the baseline's own bias accounts for
     # For the repro of a single case. `failing` marks the elements that count.
+    kept: float  # the quantile at which errors are capped
     truth: Array  # of the change, where the call adds to an origin
     scale: Array  # the divisor of each of their errors
 
@@ -129,6 +132,7 @@ class Contrast:
         self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
         self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
+        self._kept = _KEPT_OF_A_QUANTISER if pooled.measurements[0].formula.has_jumps and self.met_half else _KEPT
         pairs = zip(pooled.measurements, rivals or own, strict=True)
         self._theirs = _stacked([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
 
@@ -150,7 +154,8 @@ class Contrast:
             return
         signal = pooled.signal[mask]
         scale = np.hypot(signal, _quantile(np.abs(signal), _TYPICAL))
-        signal, ours, theirs = signal / scale, _capped(pooled.errors[mask] / scale), _capped(self._theirs[mask] / scale)
+        ours, theirs = (_capped(each[mask] / scale, self._kept) for each in (pooled.errors, self._theirs))
+        signal = signal / scale
         noise = max(_rms(theirs), _rms(_capped(pooled.spacing[mask] / scale)) / math.sqrt(12))
 
         if noise > _SWAMPED * _rms(signal) and not self._is_rival:
@@ -170,6 +175,7 @@ class Contrast:
                 count=count,
                 margin=margin,
                 unit=unit,
+                kept=self._kept,
                 truth=pooled.signal[0],
                 scale=scale,
             )

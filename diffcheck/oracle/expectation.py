@@ -15,7 +15,7 @@ from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, Rounder
-from diffcheck.strategies.formats import Array, Format, is_float
+from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
 from .allowance import (
     CONSTANT,
@@ -34,6 +34,7 @@ from .judge import Returned
 from .reach import Reach
 
 _PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
+_OF_AN_INTEGER = 2.0**-4
 
 
 # Given an expectation, one result's comparison and its failing elements: each excuse, with the elements that it covers.
@@ -46,8 +47,8 @@ def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array
 
 
 def wrong_form(slot: Slot, got: Array, like: Array, fmt: Format) -> Mismatch | None:
-    """Floating-point results have this format; any integer type will do for the others."""
-    if got.dtype != fmt.dtype if is_float(like) else is_float(got):
+    """Floating-point results have this format; for the others any integer type will do, unless theirs has 8 bits."""
+    if got.dtype != fmt.dtype if is_float(like) else is_float(got) or (like.itemsize == 1 and got.dtype != like.dtype):
         expected = fmt.name if is_float(like) else like.dtype.name
         return Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}")
     if got.shape != like.shape:
@@ -117,7 +118,7 @@ class Expectation:
         return simulate(self.formula, self.case, rounder, jitter_inputs=jitter_inputs, on=self._processor)
 
     def _format(self, slot: Slot) -> Format:
-        """A result of 8 bits is rounded in the truth too, so storing it costs no more than the arithmetic does."""
+        """A result of 8 bits has its own range, but the precision of the arithmetic."""
         if slot not in self._formats:
             fmt = self.formula.format_of(self.case, slot)
             self._formats[slot] = fmt if fmt.is_computed else replace(self.case.arithmetic, name=fmt.name, max=fmt.max)
@@ -125,7 +126,14 @@ class Expectation:
 
     def _truth_and_least(self, xp: Namespace) -> tuple[Results, Results]:
         truth = self._evaluate(xp)
-        return truth, {slot: own_roundoff(values, self._format(slot)) for slot, values in truth.items()}
+        return truth, {slot: self._storing(slot, values) for slot, values in truth.items()}
+
+    def _storing(self, slot: Slot, values: Array) -> Array:
+        """What it costs: next to nothing for integers and results of 8 bits, which the truth rounds too."""
+        if not is_float(values):
+            return np.full(values.shape, _OF_AN_INTEGER)
+        is_exact = not self.formula.format_of(self.case, slot).is_computed
+        return own_roundoff(values, FORMATS["float32"] if is_exact else self._format(slot))
 
     def _sample(self, rounder: Rounder) -> Results:
         return self._simulate(rounder, jitter_inputs=True)

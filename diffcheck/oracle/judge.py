@@ -9,6 +9,7 @@ from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.errors import UsageError
+from diffcheck.running.blame import place_of
 from diffcheck.running.gpu_errors import ContextLost, is_out_of_memory
 from diffcheck.strategies.formats import Array
 
@@ -32,7 +33,8 @@ def summary(error: Exception) -> str:
 
 
 def crash(error: Exception, kind: Kind) -> Verdict:
-    return Verdict(Status.FAILED, [Mismatch(kind, Slot(Role.CALL, type(error).__name__), summary(error))])
+    detail = f"{summary(error)} ({place})" if (place := place_of(error)) else summary(error)
+    return Verdict(Status.FAILED, [Mismatch(kind, Slot(Role.CALL, type(error).__name__), detail)])
 
 
 def _assess(compare: Compare, outcome: Outcome) -> Verdict:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from diffcheck.core.case import Case
-from diffcheck.core.slot import Slot
+from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
@@ -24,7 +24,7 @@ _JITTERED_RUNS = 6
 
 
 def _outputs(results: Returned) -> list[Array]:
-    return [array for slot, array in results.items() if array is not None and not slot.is_gradient]
+    return [array for slot, array in results.items() if array is not None and slot.role is Role.OUTPUT]
 
 
 def is_moderate(case: Case) -> bool:

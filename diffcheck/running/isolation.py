@@ -11,6 +11,7 @@ from typing import Any
 from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
 
+from .blame import place_of
 from .gpu_errors import ContextLost, loses_the_context
 from .registry import backends
 from .subject import Subject
@@ -45,7 +46,7 @@ def _serve(subject: Subject, pipe: Any, parents_end: Any) -> None:
             pipe.send(subject.run(case, interleaved=interleaved))
         except Exception as error:
             cause = error.error if isinstance(error, ContextLost) else error
-            pipe.send((type(cause).__name__, str(cause)))
+            pipe.send((type(cause).__name__, str(cause), place_of(cause)))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -127,10 +128,10 @@ class Isolated(Subject):
             ) from None
         self._slowest = max(self._slowest, time.monotonic() - started)
         if not isinstance(answer, Outcome):
-            name, message = answer  # the exception itself might not survive pickling
+            name, message, place = answer  # the exception itself might not survive pickling
             if loses_the_context(message):
                 self.close()
-            raise type(name, (_MEANINGFUL.get(name, Exception),), {})(message)
+            raise type(name, (_MEANINGFUL.get(name, Exception),), {"place": place})(message)
         if answer.side_effects:  # the child's heap may be damaged too
             self.close()
         return answer

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -14,6 +15,7 @@ from diffcheck.errors import UsageError, exit_as_error
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
 
+from .flat_call import FlatCall
 from .gpu_errors import ContextLost, context, loses_the_context
 
 CHANGED = "was changed"
@@ -33,6 +35,7 @@ class Callee:
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy: (upstream..., arrays..., **options) -> gradients
     positional_options: bool = False  # for an autograd.Function's apply, which takes no keywords
     takes_params: bool = True  # for an optimizer's factory; optax's has no need of them
+    structured: frozenset[str] = frozenset()  # inputs that would be invalid in another order
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Passes on those of `options` that the function takes."""
@@ -44,9 +47,24 @@ class Callee:
 
     def on(self, case: Case, inputs: Mapping[str, Any]) -> Any:
         """One that works in place and returns nothing has the arrays that it wrote as its outputs."""
-        result = self(*case.arguments(inputs), **case.options)
+        result = self(*inputs.values(), **case.options)
         written = tuple(array for name, array in inputs.items() if name in self.in_place)
         return written if result is None and written else result
+
+    def going_back(self, case: Case, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Round the backward pass of a call on these arrays."""
+        function = self.function
+        return (
+            function.going_back(list(inputs.values()), case.options)
+            if isinstance(function, FlatCall)
+            else nullcontext()
+        )
+
+    def decoy(self, case: Case) -> dict[str, Array]:
+        """Other valid inputs of the same shapes."""
+        return {
+            name: np.array(x if name in self.structured else np.flip(x), order="C") for name, x in case.inputs.items()
+        }
 
     def may_write(self, slot: Slot) -> bool:
         return (slot.name or slot.role) in self.in_place  # "upstream" means them all
@@ -142,11 +160,6 @@ class Subject(ABC):
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def decoy(case: Case) -> dict[str, Array]:
-    """Other valid inputs of the same shapes."""
-    return {name: np.array(np.flip(array), order="C") for name, array in case.inputs.items()}
 
 
 def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:

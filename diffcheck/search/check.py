@@ -36,6 +36,8 @@ class Check:
     errors: dict[int, tuple[float, float]] = field(default_factory=dict)
     accuracy: list[Accuracy] = field(default_factory=list)
     unmeasured: list[str] = field(default_factory=list)  # what the accuracy test had to leave out
+    untold: list[str] = field(default_factory=list)  # results that no case could tell from all zeros
+    refusals: Counter[str] = field(default_factory=Counter)  # unsupported cases, by the reason
     refusal: str = ""  # why the framework takes too few of the cases
     inconclusive: str = ""  # why it can't be called a pass, although nothing failed
     is_out_of_memory: bool = False
@@ -48,7 +50,9 @@ class Check:
         self.counts[verdict.status] += 1
         self.conventions |= verdict.conventions
         self.closeness = max(self.closeness, 0 if verdict.mismatches else verdict.closeness)
-        if verdict.status is not Status.UNSUPPORTED:
+        if verdict.status is Status.UNSUPPORTED:
+            self.refusals[verdict.reason] += 1
+        else:
             (self.triggers if verdict.status in JUDGED else self.unjudged).update(triggers)
         # Where an element cancels, an error relative to it says nothing.
         error, allowed = verdict.worst or (0, 0)

@@ -4,6 +4,7 @@ Hypothesis's own generator repeats and mutates earlier examples, and mixes in co
 loaded. Dealing reaches every option at its stated rate, and a seed gives the same cases in every process.
 """
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +12,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
+
+from diffcheck.errors import UsageError
 
 T = TypeVar("T")
 
@@ -92,7 +95,7 @@ def _values(draw: st.DrawFn) -> Any:
 
 
 # Every setting is given, so that neither a user's profile nor the automatic CI one applies.
-@settings(
+_SETTINGS = settings(
     backend="diffcheck",
     database=None,
     deadline=None,
@@ -104,6 +107,9 @@ def _values(draw: st.DrawFn) -> Any:
     suppress_health_check=list(HealthCheck),
     verbosity=Verbosity.quiet,
 )
+
+
+@_SETTINGS
 @given(_values())
 def _engine(value: Any) -> None:
     _job.get()[1](value)
@@ -159,3 +165,42 @@ def shrink(build: Callable[[st.DrawFn], T], choices: Sequence[int], fails: Calla
             raise _StillFails
 
     _run(dealer, build, test)
+
+
+def _run_plainly(strategy: st.SearchStrategy[T], count: int, number: int, test: Callable[[T], None]) -> None:
+    """A user's strategy may draw anything, so it runs on Hypothesis's own backend."""
+
+    @seed(number)
+    @settings(_SETTINGS, backend="hypothesis", derandomize=False, max_examples=count)
+    @given(strategy)
+    def run(value: T) -> None:
+        test(value)
+
+    with suppress(_Finished, _StillFails, Flaky):
+        run()
+
+
+def drawn_from(strategy: st.SearchStrategy[T], count: int, number: int) -> list[T]:
+    """So many values, or all that it has. `number` is the seed."""
+    values: list[T] = []
+    try:
+        _run_plainly(strategy, count, number, values.append)
+    except Exception as error:
+        raise UsageError(f"The strategy of inputs= can't be drawn from: {error!r}. Try its .example().") from error
+    return values
+
+
+def shrink_drawn(
+    strategy: st.SearchStrategy[T], count: int, number: int, place: int, fails: Callable[[T], bool | None]
+) -> None:
+    """Draws the same values again, and lets Hypothesis shrink the one at `place`."""
+    places = itertools.count()
+
+    def test(value: T) -> None:
+        here = next(places)
+        if (failed := here == place or (here > place and fails(value))) is None:
+            raise _Finished
+        if failed:
+            raise _StillFails
+
+    _run_plainly(strategy, count, number, test)

@@ -159,4 +159,5 @@ def explore(
         check.refusal = exploration.refusal
     elif not reported.keys:
         check.inconclusive = exploration.pool.gap(budget) or exploration.blind_spot
+        check.untold = [] if check.inconclusive else exploration.pool.untold
     return check

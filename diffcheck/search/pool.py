@@ -15,7 +15,9 @@ _REDRAWS, _KEEPS_LANDING = 8, 5  # of so many ordinary cases like a doubtful one
 class Evidence:
     """A `Pool`. It finds errors too small for one case to prove, and results that no case put to the test."""
 
-    def __init__(self, oracle: Oracle) -> None:
+    def __init__(self, oracle: Oracle, *, takes_zeros: bool = False) -> None:
+        """If it `takes_zeros`, a result may be 0 throughout, as a bias's gradient is before a norm."""
+        self._takes_zeros = takes_zeros
         self._oracle, self._counts = oracle, Counter[Status]()
         self._compared, self._exercised = set[Slot](), set[Slot]()
         # A framework's own op is there to be described, so its known cases count. A user's is there to be passed.
@@ -52,11 +54,15 @@ class Evidence:
     def confirm(self, slots: Collection[Slot]) -> None:
         self._exercised |= set(slots)
 
+    @property
+    def untold(self) -> list[str]:
+        return sorted(map(str, self._compared - self._exercised))
+
     def gap(self, budget: Budget) -> str:
         if 2 * (count := sum(self._counts[each] for each in self._counting)) < budget.examples:
             others = ", ".join(f"{n} {status}" for status, n in self._counts.items() if status not in self._counting)
             verb = "passed" if sum(self._counts[each] for each in JUDGED) > count else "could be judged"
             return f"only {count} cases {verb} ({others})"
-        if unexercised := self._compared - self._exercised:
-            return f"no case could tell {' or '.join(sorted(map(str, unexercised)))} from all zeros"
+        if self.untold and not (self._takes_zeros and self._exercised):
+            return f"no case could tell {' or '.join(self.untold)} from all zeros"
         return "" if self._exercised else "there was no result to compare"

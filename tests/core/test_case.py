@@ -1,9 +1,8 @@
-"""Nested arguments and updated state, on cases made by hand."""
+"""Updated state and stated layouts, on cases made by hand."""
 
 import importlib
 import json
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,13 +22,6 @@ from diffcheck.strategies.domain import Domain
 KERNELS = """
 import os
 
-def nested(pair, extras):
-    assert extras["bias"] is None
-    return (pair[0] - pair[1]) * extras["scale"]
-
-def swapped(pair, extras):
-    return nested(pair if "FIXED" in os.environ else pair[::-1], extras)
-
 def averaging(x, mean):
     mean += (x.detach() if hasattr(x, "detach") else x) / 4
     return x * 2
@@ -38,10 +30,6 @@ def forgetful(x, mean):
     return averaging(x, mean) if "FIXED" in os.environ else x * 2
 """
 ONE = np.float32([1, 2])
-NESTED = replace(
-    Case.of("custom", "float32", {"a": ONE, "b": ONE * 3, "scale": ONE * 5}, {}),
-    structure=(("a", "b"), {"scale": "scale", "bias": None}),
-)
 WITH_STATE = Case.of("custom", "float32", {"x": ONE, "mean": ONE * 3}, {}, fixed=["mean"])
 WITH_STATE = WITH_STATE.with_value(Slot.input("mean"), is_state=True)
 
@@ -64,7 +52,6 @@ def replayed(framework, function, reference, case):
 @pytest.mark.parametrize(
     ("framework", "case", "names", "title"),
     [
-        *((each, NESTED, ("nested", "swapped"), "wrong output") for each in ("numpy", "torch", "jax")),
         *((each, WITH_STATE, ("averaging", "forgetful"), "wrong new value of mean") for each in ("numpy", "torch")),
     ],
 )
@@ -77,20 +64,17 @@ def test_it_is_judged_stored_and_reproduced(framework, case, names, title, kerne
     path = finding.save(tmp_path)
     stored = fixture.load(path).case
     assert json.loads(path.read_text())["version"] == 2
-    assert (stored.arguments(dict.fromkeys(case.inputs)), stored.state(case.inputs).keys()) == (
-        case.arguments(dict.fromkeys(case.inputs)),
-        case.state(case.inputs).keys(),
-    )
+    assert stored.state(case.inputs).keys() == case.state(case.inputs).keys()
     if framework == "numpy":
         assert [python(path.with_suffix(".py"), **each).returncode for each in ({}, {"FIXED": "1"})] == [1, 0]
-    assert case.args[-1].tolist() in ([5, 10], [3, 6])  # no run has written to the case itself
+    assert case.args[-1].tolist() == [3, 6]  # no run has written to the case itself
 
 
-@pytest.mark.parametrize(
-    "structure", [["a"], ["a", "b", "scale", "c"], ["a", "b", "scale", 3], json.loads("[" * 40 + "]" * 40)]
-)
-def test_a_damaged_structure_is_refused(structure, tmp_path):
-    document = json.loads(fixture.encode(fixture.Fixture(NESTED, "numpy"), {})[".json"])
-    (tmp_path / "case.json").write_text(json.dumps(document | {"structure": structure}))
-    with pytest.raises(UsageError, match='damaged fixture: "structure" must'):
+@pytest.mark.parametrize("layout", ["axes 1", "axes 0, 0", "strides 999999999", "strides -1", "strides"])
+def test_a_damaged_layout_is_refused(layout, tmp_path):
+    case = Case.of("custom", "float32", {"x": np.arange(9, dtype="float32")}, {})
+    document = json.loads(fixture.encode(fixture.Fixture(case, "numpy"), {})[".json"])
+    document["inputs"][0]["layout"] = layout
+    (tmp_path / "case.json").write_text(json.dumps(document))
+    with pytest.raises(UsageError, match=r"damaged fixture: (Unknown layout|the strides of x span)"):
         fixture.load(tmp_path / "case.json")

@@ -134,7 +134,7 @@ def test_a_known_crash_does_not_mask_another_on_its_very_case(monkeypatch):
 
     monkeypatch.setattr(oracle.subject, "run", crashing)
     assessment = oracle.assess(case)
-    assert [each.detail for each in assessment.errors] == ["RuntimeError: index out of bounds"]
+    assert [each.detail.partition(" (")[0] for each in assessment.errors] == ["RuntimeError: index out of bounds"]
     assert not assessment.excused
 
 

@@ -8,6 +8,7 @@ from diffcheck.core.route import Route
 if TYPE_CHECKING:
     from diffcheck.findings.script import Dialect
     from diffcheck.native.processors import Processor
+    from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
     from diffcheck.tracing.hooks import Hooks
@@ -31,6 +32,11 @@ class CupyBackend(NumpyBackend):
         from .simulator import Gpu
 
         return Gpu()
+
+    def arrays(self) -> "Arrays":
+        from .parts import CupyArrays
+
+        return CupyArrays()
 
     def dialect(self) -> "Dialect":
         from .parts import CupyDialect

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from diffcheck.backends.numpy.arrays import NumpyArrays
 from diffcheck.backends.numpy.dialect import NumpyDialect
 from diffcheck.backends.numpy.steps import NumpySteps
 from diffcheck.backends.numpy.subject import NumpySubject
@@ -31,6 +32,17 @@ class CupySubject(NumpySubject):
     def close(self) -> None:
         if not context.is_lost:  # other workers share the card
             Gpu().xp.get_default_memory_pool().free_all_blocks()
+
+
+class CupyArrays(NumpyArrays):
+    device = "cuda"
+
+    @property
+    def xp(self) -> Tensor:
+        return Gpu().xp
+
+    def _on_host(self, array: Tensor) -> Array:
+        return np.asarray(array.get())
 
 
 class CupySteps(NumpySteps):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
     from diffcheck.findings.script import Dialect
     from diffcheck.ops.declaration import Shadow
+    from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
     from diffcheck.tracing.hooks import Hooks
@@ -43,6 +44,11 @@ class JaxBackend(Backend):
         from .shadow import JaxShadow
 
         return JaxShadow(callee, notes)
+
+    def arrays(self) -> "Arrays":
+        from .arrays import JaxArrays
+
+        return JaxArrays()
 
     def dialect(self) -> "Dialect":
         from .dialect import JaxDialect

@@ -88,7 +88,8 @@ def both_passes(args, upstream):
     if not upstream:
         return forward(floats), {{}}
     outputs, vjp = jax.vjp(forward, floats)
-    return outputs, vjp(upstream)[0]
+    none = (np.zeros(y.shape, jax.dtypes.float0) for y in outputs)
+    return outputs, vjp([g if g.dtype == y.dtype else zero for g, y, zero in zip(upstream, outputs, none)])[0]
 
 
 def run({"interleaved=False" if interleaved else ""}):

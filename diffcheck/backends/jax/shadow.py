@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.rounding import Rounder
-from diffcheck.native.shadowing import Floor, floor_of, step_format, unknown_step
-from diffcheck.native.simulator import active_rounder, contracted, elementwise, multiplied_along
+from diffcheck.native.shadowing import Floor, complex_step, floor_of, note_hidden, step_format, unknown_step
+from diffcheck.native.simulator import JUMPS, active_rounder, contracted, elementwise, multiplied_along
 from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee, split
-from diffcheck.strategies.formats import format_of
+from diffcheck.strategies.formats import Format, format_of
 
 from .float64 import VIEWS, Widened, widest
 from .jaxprs import EXACT_POINTWISE, POINTWISE, Equation, Interpreter
@@ -25,6 +26,7 @@ _UFUNC_NAMES = {"add_any": "add", "sub": "subtract", "mul": "multiply", "div": "
 _POWERS = {2: "square", -1: "reciprocal"}
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
 _SUMS = _PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add"}
+_MOVING = frozenset({"concatenate", "conj", "gather", "imag", "pad", "real", "rev"})
 
 
 class _Value(NamedTuple):
@@ -36,6 +38,25 @@ def _is_real(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind == "f"
 
 
+def _part_format(dtype: Any) -> Format:
+    """That of a complex number's two parts."""
+    return format_of({"complex64": "float32", "complex128": "float64"}.get(str(dtype), dtype))
+
+
+def _following(case: Case, equation: Equation, operands: list[Any], results: list[Any], fmt: Format) -> list[Any]:
+    """The results of a step that picks indices, had it picked the subject's."""
+    name, params, scores = equation.primitive.name, equation.params, operands[0]
+    if name.startswith("arg"):
+        (axis,) = params["axes"]
+        return [chosen(case.choices, scores, np.expand_dims(results[0], axis), axis, fmt).squeeze(axis)]
+    axis = params.get("dimension", params.get("axis", -1))
+    places = np.indices(scores.shape, sparse=True)[axis]
+    if name == "sort" and (len(operands) != 2 or (operands[1] != places).any()):  # it is no argsort
+        return results
+    indices = chosen(case.choices, scores, results[1], axis, fmt)
+    return [np.take_along_axis(scores, indices, axis), indices]
+
+
 class _Run(Interpreter[_Value]):
     def __init__(self, widened: Widened, case: Case, notes: list[str]) -> None:
         self._widened, self._case, self._notes, self._rounder = widened, case, notes, active_rounder()
@@ -44,10 +65,22 @@ class _Run(Interpreter[_Value]):
         return _Value(self._widened.constant(array))
 
     def _equation(self, equation: Equation, inputs: list[_Value], *context: Any) -> list[_Value]:
+        results = self._computed(equation, inputs)
+        if not self._case.choices or equation.primitive.name not in ("argmax", "argmin", "sort", "top_k"):
+            return results
+        fmt = step_format(self._case, inputs[0].floor, format_of(equation.invars[0].aval.dtype))
+        followed = _following(self._case, equation, [each.array for each in inputs], [x.array for x in results], fmt)
+        return [each._replace(array=array) for each, array in zip(results, followed, strict=True)]
+
+    def _computed(self, equation: Equation, inputs: list[_Value]) -> list[_Value]:
         arrays, floor = tuple(each.array for each in inputs), floor_of(each.floor for each in inputs)
         if (rounder := self._rounder) is None or not equation.outvars:
-            return [_Value(each) for each in self._widened.apply(equation, *arrays)]
-        name, real = equation.primitive.name, step_format(self._case, floor, format_of(equation.outvars[0].aval.dtype))
+            return [_Value(each, floor) for each in self._widened.apply(equation, *arrays)]
+        name, stored = equation.primitive.name, _part_format(equation.outvars[0].aval.dtype)
+        real = step_format(self._case, floor, stored)
+        rounder.met_jump |= name in JUMPS or (
+            name == "convert_element_type" and _is_real(arrays[0]) and not stored.is_computed
+        )
         with rounder.working_in(real):
             results = self._rounded(rounder, equation, arrays)
             if name == "convert_element_type" and _is_real(results[0]):
@@ -56,12 +89,23 @@ class _Run(Interpreter[_Value]):
         rounder.largest = max(rounder.largest, *(each.size for each in results))
         return [_Value(np.asarray(each) if isinstance(each, np.generic) else each, floor) for each in results]
 
+    def _complex(self, rounder: Rounder, name: str, exact: Any, arrays: tuple[Any, ...]) -> Any:
+        if name in VIEWS or name in EXACT_POINTWISE or name in _MOVING or exact.dtype.kind not in "fc":
+            return exact
+        terms = None if name in POINTWISE else max(max(each.shape, default=1) for each in arrays)
+        if terms is not None:
+            note_hidden(name, self._notes)
+        noisy = complex_step(rounder, exact, terms)
+        return noisy if np.iscomplexobj(exact) else noisy.real
+
     def _rounded(self, rounder: Rounder, equation: Equation, arrays: tuple[Any, ...]) -> list[Any]:
         name, floats = equation.primitive.name, tuple(filter(_is_real, arrays))
 
         def run(*given: Any) -> Any:
             return self._widened.apply(equation, *map(np.asarray, given))[0]
 
+        if any(map(np.iscomplexobj, arrays)) or name == "fft":
+            return [self._complex(rounder, name, each, arrays) for each in self._widened.apply(equation, *arrays)]
         if name in _SUMS and floats:
             return [contracted(rounder, run, arrays, is_matmul=name in _PRODUCTS)]
         if name == "reduce_prod" and floats:

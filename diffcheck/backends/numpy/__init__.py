@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from diffcheck.native.processors import Processor
     from diffcheck.ops.declaration import Op, Shadow
     from diffcheck.optim.declaration import Optimizer
+    from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
 
@@ -38,6 +39,11 @@ class NumpyBackend(Backend):
         from diffcheck.native.processors import HOST
 
         return HOST
+
+    def arrays(self) -> "Arrays":
+        from .arrays import NumpyArrays
+
+        return NumpyArrays()
 
     def dialect(self) -> "Dialect":
         from .dialect import NumpyDialect

@@ -10,7 +10,7 @@ from diffcheck.core.case import Case, Outcome
 from diffcheck.native.namespace import Tensor
 from diffcheck.ops.declaration import as_tuple, split_rule
 from diffcheck.running.output_buffers import watching
-from diffcheck.running.subject import Buffers, Subject, by_slot, decoy, fits_upstream, read_all, split
+from diffcheck.running.subject import Buffers, Subject, by_slot, fits_upstream, read_all, split
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import Placed
 
@@ -37,7 +37,7 @@ class NumpySubject(Subject):
         with watching() as watch:
             outputs, vjp = self._forward(case, inputs)
             if interleaved:
-                self._forward(case, {name: self._upload(array) for name, array in decoy(case).items()})
+                self._forward(case, {name: self._upload(array) for name, array in self.callee.decoy(case).items()})
             gradients = None
             if fits_upstream(case, (np.shape(output) for output in outputs)):
                 gradients = self._gradients(case, vjp(*upstream) if vjp else None)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from diffcheck.findings.script import Dialect
     from diffcheck.ops.declaration import Op, Shadow
     from diffcheck.optim.declaration import Optimizer
+    from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
     from diffcheck.running.subject import Callee, Subject
     from diffcheck.tracing.hooks import Hooks
@@ -52,6 +53,11 @@ class TorchBackend(Backend):
         from .shadow import TorchShadow
 
         return TorchShadow(callee, notes)
+
+    def arrays(self) -> "Arrays":
+        from .arrays import TorchArrays
+
+        return TorchArrays()
 
     def dialect(self) -> "Dialect":
         from .dialect import TorchDialect

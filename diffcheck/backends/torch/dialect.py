@@ -124,7 +124,8 @@ def wide(tensor):
         if interleaved:
             call += f"""
     if interleaved:
-        subject(*(x.flip(list(range(x.ndim))) for x in inputs.values()), {options})"""
+        kept = {sorted(subject.callee.structured)}
+        subject(*(x.flip([] if name in kept else list(range(x.ndim))) for name, x in inputs.items()), {options})"""
         wrapper = {"forward": _FORWARD, "second": _SECOND}.get(route.derivative, "")
         wrapper = _ATTENTION.format(kernel=route.kernel) if route.kernel else wrapper
         compiled = "\nsubject = torch.compile(subject, dynamic=False)\n\n" if route.is_compiled else ""

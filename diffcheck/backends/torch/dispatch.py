@@ -1,6 +1,7 @@
 """torch's private means of seeing each ATen op, for the shadow executor and the tracer."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -35,6 +36,11 @@ class ExactTransforms(Dispatch):  # type: ignore[no-untyped-call]
         return result.copy_(func(args[0].to(torch.promote_types(args[0].dtype, torch.float64)), *args[1:], **kwargs))
 
 
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A backward pass leaves them on inside a dispatch mode, where they would see every step of ours."""
+    return torch._C.DisableTorchFunction()
+
+
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -51,6 +57,13 @@ def mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 def decomposition_of(func: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(func)
+
+
+def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """With the defaults of those that weren't passed."""
+    declared = func._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
 @cache

@@ -1,29 +1,36 @@
 """One sample of rounding errors for an ATen op on float64 tensors. Fused ops are taken apart into their steps."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from diffcheck.native.rounding import Rounder
-from diffcheck.native.shadowing import unknown_step
-from diffcheck.native.simulator import contracted, elementwise
+from diffcheck.native.shadowing import complex_step, note_hidden, unknown_step
+from diffcheck.native.simulator import JUMPS, contracted, elementwise
 from diffcheck.strategies.formats import Array
 
-from .dispatch import Dispatch, decomposition_of, tensors_in
+from .dispatch import Dispatch, decomposition_of, named_arguments, tensors_in
 
 # They choose, move or make up elements.
 _EXACT = frozenset(
-    """_to_copy _unsafe_view abs amax amin arange cat ceil clamp clamp_max clamp_min clone constant_pad_nd
+    """_to_copy _unsafe_view complex abs amax amin arange cat ceil clamp clamp_max clamp_min clone constant_pad_nd
     convert_element_type copy copysign cummax cummin diagonal_backward embedding empty empty_like
     empty_strided eye fill flip floor full full_like gather hardtanh hardtanh_backward index index_select
-    masked_fill max max_pool2d_with_indices maximum min minimum neg new_empty new_empty_strided new_full
+    masked_fill max max_pool2d_with_indices max_pool3d_with_indices
+    maximum min minimum neg new_empty new_empty_strided new_full
     new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor scatter select_backward sgn sign
     slice_backward sort stack threshold_backward topk tril triu trunc where zero zeros zeros_like""".split()
 )
 # Sums of products of their floating-point arguments.
 _CONTRACTIONS = frozenset(
     """addmm addmv baddbmm bmm convolution cumsum dot embedding_dense_backward index_add index_put
-    _index_put_impl mean mm mv scatter_add sum""".split()
+    _index_put_impl mean mm mv scatter_add sum convolution_backward max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward""".split()
+)
+_AVERAGES = frozenset(
+    f"{name}{rank}d{way}" for name in ("avg_pool", "_adaptive_avg_pool") for rank in (2, 3) for way in ("", "_backward")
 )
 _UFUNC_NAMES = {"sub": "subtract", "rsub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"}
 _ELEMENTARY = frozenset(
@@ -54,6 +61,14 @@ def is_exact(func: Any) -> bool:
     return bool(func.is_view) or _name(func) in _EXACT
 
 
+def _averaged(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
+    """Of how many terms each result is a mean, if it is one."""
+    if _name(func) != "mean" and _name(func) not in _AVERAGES:
+        return None
+    window = named_arguments(func, args, kwargs).get("kernel_size", ())
+    return int(max(args[0].numel() // max(results, 1), math.prod(window)))
+
+
 class Rounding:
     def __init__(self, rounder: Rounder, notes: list[str]) -> None:
         self._rounder, self._notes = rounder, notes
@@ -62,12 +77,15 @@ class Rounding:
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rounder, name = self._rounder, _name(func)
         rounder.largest = max([rounder.largest, *(each.numel() for each in args if isinstance(each, torch.Tensor))])
+        rounder.met_jump |= name in JUMPS
         if is_exact(func):
             result = func(*args, **kwargs)
             for top in _floats(result) if name in ("amax", "max") else ():
                 rounder.saw_maximum(top)
             return result
-        if name in _CONTRACTIONS:
+        if name.startswith("_fft") or any(each.is_complex() for each in tensors_in(args)):
+            return self._complex(func, args, kwargs)
+        if name in _CONTRACTIONS or name in _AVERAGES:
             return self._contraction(func, args, kwargs)
         # The variance is the one step of the norms' decompositions that hides a cancellation.
         steps = _variance if func is torch.ops.prims.var.default else decomposition_of(func)
@@ -87,17 +105,29 @@ class Rounding:
                 values[...] = unknown_step(rounder, name, values, operands, self._notes)
         return result
 
+    def _complex(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result, longest = func(*args, **kwargs), max(max(each.shape, default=1) for each in tensors_in(args))
+        terms = None if torch.Tag.pointwise in func.tags else longest
+        if terms is not None:
+            note_hidden(_name(func), self._notes)
+        for each in (each for each in tensors_in([result]) if each.is_complex() or each.is_floating_point()):
+            noisy = torch.from_numpy(complex_step(self._rounder, each.numpy(force=True), terms))
+            each.copy_(noisy if each.is_complex() else noisy.real)
+        return result
+
     def _contraction(self, func: Any, args: Any, kwargs: Any) -> Any:
         def contract(*arrays: Any) -> Any:
             tensors = (torch.tensor(new) if _is_float(old) else old for new, old in zip(arrays, args, strict=True))
-            return func(*tensors, **kwargs).numpy()
+            parts = _floats(func(*tensors, **kwargs))
+            return parts[0] if len(parts) == 1 else np.concatenate([each.ravel() for each in parts])
 
         arrays = tuple(each.detach().numpy().copy() if _is_float(each) else each for each in args)
-        result = func(*args, **kwargs)
-        if _is_float(result):
-            name = func.overloadpacket.__name__
-            terms = args[0].numel() // max(result.numel(), 1) if name == "mean" else None
-            result.detach().numpy()[...] = contracted(
-                self._rounder, contract, arrays, terms, name.endswith(("mm", "tion"))
-            )
+        result, name = func(*args, **kwargs), func.overloadpacket.__name__
+        if parts := _floats(result):
+            terms = _averaged(func, args, kwargs, parts[0].size)
+            noisy = contracted(self._rounder, contract, arrays, terms, name.endswith(("mm", "tion", "tion_backward")))
+            for part, values in zip(
+                parts, np.split(noisy.ravel(), np.cumsum([each.size for each in parts[:-1]], dtype=int)), strict=True
+            ):
+                part[...] = values.reshape(part.shape)
         return result

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Role
 from diffcheck.core.verdict import note_once
+from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.shadowing import Floor, floor_of, is_quantised, step_format
 from diffcheck.native.simulator import active_rounder
@@ -26,12 +27,13 @@ from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee
 from diffcheck.strategies.formats import Array, Format, format_of
 
-from .dispatch import Dispatch, mapped, tensors_in, written_arguments
+from .dispatch import Dispatch, mapped, named_arguments, tensors_in, without_function_modes, written_arguments
 from .modes import plain_modes, without_mkldnn
 from .rounding import Rounding, is_exact
 
 _SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_CHOOSING = frozenset({"argmax", "argmin", "kthvalue", "max", "median", "min", "sort", "topk"})
 _real_dtypes: dict[tuple[Any, ...], list[torch.dtype]] = {}  # of an op's results, by all that can decide them
 
 
@@ -94,6 +96,22 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             given = [each.dtype for each in tensors_in(args) if format_of(each.dtype).is_computed]
             return [kwargs.get("dtype") or reduce(torch.promote_types, given or [torch.get_default_dtype()])]
     return _real_dtypes[key]
+
+
+def _follow_choices(case: Case, func: Any, args: Any, kwargs: Any, result: Any, fmt: Format) -> None:
+    *values, indices = as_tuple(result)
+    given, scores = named_arguments(func, args, kwargs), args[0]
+    if "dim" not in given or not scores.ndim:  # it returns no indices, or has nothing to choose from
+        return
+    scores, axis = (scores.flatten(), 0) if given["dim"] is None else (scores, given["dim"] % scores.ndim)
+    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
+    own = indices.reshape(shape if indices.numel() else indices.shape).numpy()
+    found = torch.from_numpy(
+        chosen(case.choices, scores.numpy(force=True), own, axis, fmt, in_order=given.get("sorted", True))
+    )
+    indices.copy_(found.reshape(indices.shape))
+    for each in values if indices.numel() else ():
+        each.copy_(scores.gather(axis, found).reshape(each.shape))
 
 
 class _WholeConstants(TorchFunctionMode):
@@ -160,30 +178,47 @@ class _Run:
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
+        with without_function_modes():
+            return self._widely(func, args, kwargs)
+
+    def _widely(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
         dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
         dtypes = dtypes or [torch.float64]  # it gives a Python number
         wide = {id(each): self.wide(each) for each in operands}
         floor = None if _ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
+        is_cast = func is torch.ops.aten._to_copy.default and operands[0].is_floating_point()
+        is_quantising = is_cast and not _real_format(dtypes[0]).is_computed
 
         def widened(value: Any) -> Any:
             return _widest(value) if isinstance(value, torch.dtype) else mapped(lambda each: wide[id(each)], value)
 
         call = (tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()})
         with _defaulting_to(torch.float64):
-            result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
+            result = (
+                func(*call[0], **call[1])
+                if self._rounding is None
+                else self._rounded(func, call, fmt, operands, is_quantising)
+            )
+        if self._case.choices and func.overloadpacket.__name__ in _CHOOSING:
+            _follow_choices(
+                self._case, func, *call, result, step_format(self._case, floor, _real_format(operands[0].dtype))
+            )
         for real in written:
             self._write_back(real, wide[id(real)], floor)
         reals = {id(wide[id(each)]): each for each in written}
         kinds = itertools.chain(dtypes, itertools.repeat(dtypes[0]))
         return mapped(lambda x: reals[id(x)] if id(x) in reals else self.real(x, next(kinds), floor), result)
 
-    def _rounded(self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor]) -> Any:
+    def _rounded(
+        self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor], is_quantising: bool
+    ) -> Any:
         assert self._rounder is not None and self._rounding is not None
         sources = (
             step_format(self._case, self._floor(x), _real_format(x.dtype)) for x in operands if x.is_floating_point()
         )
+        self._rounder.met_jump |= is_quantising
         narrows = is_exact(func) and any(each.roundoff < fmt.roundoff for each in sources)
         with self._rounder.working_in(fmt):
             result = self._rounding(func, *call)
@@ -256,7 +291,7 @@ class TorchShadow:
             ]
             # Given tensors, `grad` would itself go through the function mode, and so run the backward without it.
             ends, starts = [get_gradient_edge(y) for y, _ in pairs], list(map(get_gradient_edge, leaves))
-            with run.shadowing(default):
+            with self._callee.going_back(case, tensors), run.shadowing(default):
                 gradients = torch.autograd.grad(ends, starts, [g for _, g in pairs], allow_unused=True)
             return read(torch.zeros_like(x) if g is None else g for g, x in zip(gradients, leaves, strict=True))
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.running.gpu_errors import context
-from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot, decoy, fits_upstream, read_all, split
+from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot, fits_upstream, read_all, split
 from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
@@ -142,12 +142,13 @@ class TorchSubject(Subject):
             return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)]
         outputs = self._forward(case, inputs)
         if interleaved:
-            self._forward(case, {name: to_torch(array, self.device) for name, array in decoy(case).items()})
+            self._forward(case, {name: to_torch(array, self.device) for name, array in self.callee.decoy(case).items()})
         if not fits_upstream(case, (output.shape for output in outputs)):
             return [(outputs, None)]
         leaves = [inputs[name] for name in case.differentiable]
         if self.route.derivative == "reverse":
-            return [(outputs, _gradients(outputs, leaves, upstream))]
+            with self.callee.going_back(case, inputs):
+                return [(outputs, _gradients(outputs, leaves, upstream))]
         # The gradients times the tangents are linear in the upstream gradient, with the outputs' tangents as slope.
         both = [*(each.requires_grad_() for each in upstream), *leaves]
         gradients = _gradients(outputs, leaves, upstream, create_graph=True)

@@ -60,7 +60,7 @@ class Survey:
 
     def findings(self, series: Series) -> Iterator[Found]:
         measured: list[Measurement] = []
-        if series.is_spare and not any(row.is_too_coarse for row in self.rows):
+        if series.is_spare and self.rows and not any(row.is_too_coarse for row in self.rows):
             return
         if series.case is None:
             self.left_out.append("sizes this large")
@@ -140,12 +140,14 @@ class Survey:
         )
 
     def _resolve(self, series: Series, measured: list[Measurement]) -> None:
+        hopeless = set[Slot]()  # in this series
         for count in _FOR_RESOLUTION:
-            if not (slots := [slot for slot in measured[0].readings if slot not in self._settled]):
+            if not (slots := [slot for slot in measured[0].readings if slot not in self._settled | hopeless]):
                 return
             self._extend(series, measured, count)
             for slot in slots:
                 row, is_settled = accuracy_of(measured, slot)
+                hopeless |= {slot} if row.resolution == 1 else set()
                 rivals = (self._rows.get(slot, row), row)
                 self._rows[slot] = min(rivals, key=lambda each: each.resolution or 2)
                 self._settled |= {slot} if is_settled and not row.is_too_coarse else set()

@@ -13,14 +13,16 @@ from hypothesis import strategies as st
 
 from diffcheck.core.case import Case, Value
 from diffcheck.core.slot import OUTPUT, Role, Slot
+from diffcheck.errors import Refused
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.search.dealer import Dealer, deal
 from diffcheck.strategies.domain import Domain, option_value
-from diffcheck.strategies.formats import FORMATS, Format, Shape
+from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import Signature, draw_signature
+from diffcheck.strategies.spec import Input
 from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, plan
 
 _ANY = Trigger()
@@ -40,30 +42,41 @@ def output_shapes(op: Op, case: Case) -> dict[Slot, Shape]:
     forward = case.with_upstream()
     if op.rows and is_large(op, forward):
         return {OUTPUT: Blocks(op, forward).output_shape()}
+    if (shapes := op.shapes(forward)) is not None:
+        return shapes
     return {slot: each.shape for slot, each in evaluate(op, forward).items() if slot.role is Role.OUTPUT}
 
 
+def value_of(each: Input, array: Array, layout: str) -> Value:
+    return replace(Value.of(array, layout, needs_gradient=not each.is_fixed), is_state=each.is_state)
+
+
+def with_upstream_of(recipe: Recipe, op: Op, case: Case) -> Case:
+    upstream = recipe.upstream([(shape, op.format_of(case, slot)) for slot, shape in output_shapes(op, case).items()])
+    arriving = zip(Slot.numbered(Role.UPSTREAM, len(upstream)), upstream, strict=True)
+    return replace(case, values={**case.values, **{slot: Value.of(g, recipe.upstream_layout) for slot, g in arriving}})
+
+
 def build_case(op: Op, recipe: Recipe, *, gradients: bool = True, layouts: bool = True) -> Case:
-    values = {
-        Slot.input(name): Value.of(array, recipe.layouts[name], needs_gradient=name not in op.domain.fixed)
-        for name, array in recipe.inputs().items()
-    }
+    if not op.domain.has_room(recipe.signature.sizes):
+        raise Refused("these sizes leave its integers no room")
+    pairs = zip(op.domain.inputs, recipe.inputs().values(), strict=True)
+    values = {Slot.input(each.name): value_of(each, array, recipe.layouts[each.name]) for each, array in pairs}
     options = {name: option_value(value, recipe.fmt) for name, value in recipe.signature.options.items()}
     case = Case(op.name, recipe.fmt.name, values, options)
-    if gradients:
-        upstream = recipe.upstream(
-            [(shape, op.format_of(case, slot)) for slot, shape in output_shapes(op, case).items()]
-        )
-        arriving = zip(Slot.numbered(Role.UPSTREAM, len(upstream)), upstream, strict=True)
-        case = replace(case, values=values | {slot: Value.of(each, recipe.upstream_layout) for slot, each in arriving})
+    case = with_upstream_of(recipe, op, case) if gradients else case
     return case if layouts else case.contiguous()
 
 
-def ordinary_case(op: Op, dtype: str, *, gradients: bool = True, trigger: Trigger = _ANY) -> Case:
-    """The first choice of everything: small, contiguous, with default options. What fails here fails everywhere."""
+def first_recipe(domain: Domain, dtype: str, trigger: Trigger = _ANY) -> Recipe:
+    """The first choice of everything: small, contiguous, with default options."""
     first = cast(st.DrawFn, lambda indices: 0)  # not through Hypothesis, which may be running already
-    recipe = draw_recipe(first, op.domain, FORMATS[dtype], draw_signature(first, op.domain, trigger.extent), trigger)
-    return build_case(op, recipe, gradients=gradients)
+    return draw_recipe(first, domain, FORMATS[dtype], draw_signature(first, domain, trigger.extent), trigger)
+
+
+def ordinary_case(op: Op, dtype: str, *, gradients: bool = True, trigger: Trigger = _ANY) -> Case:
+    """What fails here fails everywhere."""
+    return build_case(op, first_recipe(op.domain, dtype, trigger), gradients=gradients)
 
 
 def _affordable_extents(domain: Domain, fmt: Format, seed: str, count: int) -> list[Extent]:

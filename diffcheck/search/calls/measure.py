@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome
-from diffcheck.core.slot import Slot
+from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP, Mismatch
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, own_roundoff, widen
@@ -22,7 +22,7 @@ from diffcheck.strategies.realistic import STEPWISE
 
 from .excuses import Excuses, Grounds
 from .mixing import mixed_magnitudes
-from .user_reference import in_expected_dtype
+from .user_reference import choices_in, in_expected_dtype
 
 _STEP, _SMOOTH = 1e-7, 1e-4  # of finite differences in float64, and how closely its two sides must agree
 
@@ -32,14 +32,13 @@ def _along_the_claim(op: Op, case: Case, name: str, claimed: Array, outputs: Res
     x, upstream = widen(case.inputs[name]), flattened(case.upstream)
     forward = case.with_upstream().converted(FORMATS["float64"])
     direction = np.nan_to_num(claimed * np.abs(x) / np.abs(claimed).max(initial=0)) * _STEP
+
+    def returned(results: Results) -> Array:
+        return flattened([each for slot, each in results.items() if slot.role is Role.OUTPUT])
+
+    moved = (evaluate(op, forward.with_inputs({name: x + sign * direction})) for sign in (1, -1))
     up, down = (
-        sign
-        * (
-            flattened(list(evaluate(op, forward.with_inputs({name: x + sign * direction})).values()))
-            - flattened(list(outputs.values()))
-        )
-        @ upstream
-        for sign in (1, -1)
+        sign * (returned(each) - returned(outputs)) @ upstream for sign, each in zip((1, -1), moved, strict=True)
     )
     is_smooth = abs(up - down) < _SMOOTH * abs(up)
     return np.asarray(claimed * ((up + down) / 2 / np.vdot(claimed, direction) if is_smooth else np.nan))
@@ -94,9 +93,12 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
     results = outcome.results
     if grounds.is_reference:
         results = in_expected_dtype(op, results, case, lambda: excuses.theirs)
-    truth, first, readings = _truth(op, case, results), case.args[0], {}
+    following = replace(case, choices=choices_in(results)) if grounds.is_reference else case
+    truth, first, readings = _truth(op, following, results), case.args[0], {}
     sizes = ((np.abs(y).max(initial=0), op.format_of(case, slot)) for slot, y in truth.items() if not slot.is_gradient)
-    is_out_of_range = any(math.inf > size > fmt.max for size, fmt in sizes)  # backward rules start from the output
+    is_out_of_range = any(
+        math.inf > size > fmt.max for size, fmt in sizes if fmt.max
+    )  # backward rules start from the output
     for slot, expected in truth.items():
         fmt, got = op.format_of(case, slot), results.get(slot)
         if got is not None and wrong_form(slot, got, expected, fmt) is not None:
@@ -110,7 +112,7 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
             readings[slot] = Reading(
                 values, judged, fmt, operand=operand, is_rough=slot.is_gradient and op.knows != "gradients"
             )
-    given = case if op.knows == "gradients" else case.with_upstream()
+    given = following if op.knows == "gradients" else following.with_upstream()
 
     @cache
     def rivals(slot: Slot) -> Rivals:

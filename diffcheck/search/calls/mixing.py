@@ -28,6 +28,7 @@ from diffcheck.strategies.triggers import Extent, Trigger
 from .generate import ordinary_case
 
 _GROUPS = 8  # of an array's elements, nudged in turn
+_MOST_PARAMETERS = 2  # of a module's, that are probed
 _NUDGE, _VISIBLE = 1e-6, 1e-12
 
 
@@ -49,7 +50,9 @@ def _is_linear(run: Callable[[Array], Results], values: Array) -> bool:
 def _probe(op: Op, case: Case) -> _Mixing:
     rng, usual = np.random.default_rng(0), evaluate(op, case)
     mixing: _Mixing = {}
-    for name, values in ((name, each.array) for name, each in case.values.items() if is_float(each.array)):
+    spared = [each.name for each in op.domain.inputs if each.is_parameter][_MOST_PARAMETERS:]
+    floats = {name: each.array for name, each in case.values.items() if is_float(each.array)}
+    for name, values in (each for each in floats.items() if each[0].name not in spared):
 
         def run(changed: Array, name: Slot = name) -> Results:
             return evaluate(op, case.with_value(name, array=np.asarray(changed)))

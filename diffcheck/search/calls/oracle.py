@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome, Unsupported
-from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict
+from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict, note_once
 from diffcheck.findings.deviation import Deviation, deviations_for, is_numeric
 from diffcheck.findings.finding import Finding
 from diffcheck.native.precision import Precision
@@ -18,22 +18,34 @@ from diffcheck.ops.declaration import CATALOGUE, Op
 from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
-from diffcheck.oracle.expectation import Expectation
+from diffcheck.oracle.comparison import Comparison
+from diffcheck.oracle.expectation import Excuser, Expectation
+from diffcheck.oracle.glance import Glance
 from diffcheck.oracle.judge import Returned, Trial, summary
+from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.registry import find_backend, installed_backends, native_backend, own_subject, why_unavailable
 from diffcheck.running.subject import Subject
+from diffcheck.search.excuses import Covered
+from diffcheck.search.pool import Evidence
 from diffcheck.search.triage import Triage, wants_more_samples
+from diffcheck.strategies.formats import Array
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
-from .user_reference import in_expected_dtype, unjudged_hazards
+from .user_reference import choices_in, in_expected_dtype, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
+
+_MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**23  # steps of a user's reference, and elements of the inputs
+_GLANCED = (
+    "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
+    "That is coarser for small elements."
+)
 
 
 @dataclass(frozen=True)
@@ -83,16 +95,28 @@ class CallOracle(Triage[Op]):
             self.declared, self.subject, self.precision, self.deviations, self.baseline, self._has_own_reference
         )
 
+    def pool(self) -> Evidence:
+        return Evidence(self, takes_zeros=self._has_own_reference)
+
     def measure(self, case: Case) -> Measurement | None:
         return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
 
     def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
         if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
-        expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         excuses = Excuses(self._grounds, case)
-        if isinstance(expectation, Referenced) and not self.strict:
-            expectation.excuser = excuses.of_elements
+        is_costly = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
+        if is_costly and (verdict := self._at_a_glance(case, excuses)) is not None:
+            return Assessment(case, verdict)
+        expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
+        if (
+            self._has_own_reference
+            and isinstance(trial.first, Outcome)
+            and (choices := choices_in(trial.first.results))
+        ):
+            expectation = self._expectation(replace(case, choices=choices))
+        if isinstance(expectation, Referenced):
+            expectation.excuser = self._excuser(expectation, excuses)
         verdict = self._judged(trial, expectation, excuses)
         if wants_more_samples(verdict, reported) and not quick and isinstance(expectation, Referenced):
             expectation.samples = excuses.samples = FULL_SAMPLES
@@ -101,6 +125,34 @@ class CallOracle(Triage[Op]):
             truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
             verdict.excused += unjudged_hazards(self.declared, truth, trial.first, case, lambda: excuses.theirs)
         return Assessment(case, verdict)
+
+    def _excuser(self, referenced: Referenced, excuses: Excuses) -> Excuser:
+        jumps = Jumps(self.declared, referenced.case)
+
+        def excuser(expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
+            if self._has_own_reference and not comparison.slot.is_tangent:
+                yield None, jumps.could_explain(comparison)
+            if not self.strict:
+                yield from excuses.of_elements(expectation, comparison, failing)
+
+        return excuser
+
+    def _at_a_glance(self, case: Case, excuses: Excuses) -> Verdict | None:
+        """None if it takes the shadow to tell."""
+        op = self.declared
+        is_final = op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED
+        if not isinstance(theirs := excuses.theirs, Outcome):
+            return Verdict(Status.UNSUPPORTED, reason=f"the reference raises {summary(theirs)}") if theirs else None
+        if case.upstream and op.knows != "gradients":
+            case = case.with_upstream()
+        results = {slot: x for slot, x in theirs.results.items() if case.upstream or not slot.is_gradient}
+        glance = Glance(op, case, self.precision, results, is_final=is_final)
+        verdict = self._judged(Trial(self.subject, case, self._repeats), glance, excuses)
+        is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
+        if is_final or verdict.status is Status.PASSED or not is_of_values:
+            note_once(self.subject.notes, _GLANCED)
+            return verdict
+        return None
 
     def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
         if isinstance(trial.first, Exception):

@@ -28,27 +28,29 @@ from .generate import build_case
 from .slicing import dimension_sizes, take
 
 _MOST_IGNORED = 0.3
+_MOST_WORK = 4000  # steps of a user's reference
+_SPARE_TIMES = 3  # a costly case
 _SHORTER = 32  # times
 _ASIDE = 0.05  # how much of an aligned upstream gradient is random
 
 
 def _well_conditioned(op: Op, case: Case) -> Case:
     """A matrix that must be square is likely to be inverted, so it gets a heavy diagonal."""
-    plain = (each for each in op.domain.inputs if each.kind in ("real", "definite"))
+    plain = (each for each in op.domain.inputs if each.kind in ("real", "definite") and not each.is_parameter)
     for each in (each for each in plain if each.dims[-2:-1] == each.dims[-1:] != ()):
         value = case.input(each.name)
         matrix = widen(value.array)
         heavy = matrix + np.abs(matrix).max() * np.sqrt(matrix.shape[-1]) * np.eye(matrix.shape[-1])
-        if is_within(each, case.format, rounded := value.format.round(heavy)):
+        if is_within(each, case.format, rounded := value.format.round(each.with_traits(heavy, {}))):
             case = case.with_inputs({each.name: rounded})
     return case
 
 
 def _confident(op: Op, case: Case) -> Case:
-    ids = (each.name for each in op.domain.inputs if each.kind == "ids" and has_classes(op.domain))
+    ids = (each.name for each in op.domain.inputs if each.kind == "ids" and not each.traits and has_classes(op.domain))
     best = np.asarray(np.atleast_1d(widen(case.args[0])).argmax(-1), np.int64)
-    answers = {name: best for name in ids if case.inputs[name].shape == best.shape}
-    for each in labels_of(op.domain):
+    answers = {name: best.astype(case.inputs[name].dtype) for name in ids if case.inputs[name].shape == best.shape}
+    for each in (each for each in labels_of(op.domain) if not each.traits):
         logits = widen(case.args[0])
         is_right = logits == logits.max(-1, keepdims=True) if each.kind == "distribution" else logits > 0
         answers[each.name] = case.input(each.name).format.round(is_right)
@@ -102,6 +104,13 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str, *, s
     return deal(Dealer(seed), [partial(build, each) for each in chosen])
 
 
+def series_like(op: Op, recipe: Recipe, *, gradients: bool) -> Iterator[Series]:
+    """At an example's sizes. If those are costly, it is only for want of another."""
+    if (work := op.work(recipe.signature.sizes)) <= min(_MOST_WORK, _SPARE_TIMES * op.most_work):
+        case = partial(_case, op, recipe, Setting("the example's sizes", recipe.trigger), gradients)
+        yield Series("the example's sizes", case, shows_resolution=True, is_spare=work > op.most_work)
+
+
 def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
     count = budget.signatures // 2 if compiles and budget.signatures is not None else budget.other_sizes
@@ -112,7 +121,8 @@ def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, com
         if recipe is None:
             continue
         empty = {name: np.broadcast_to(0.0, shape) for name, shape in recipe.signature.shapes.items()}
-        if is_large(op, Case.of(op.name, dtype, empty, recipe.signature.options)):
+        is_too_slow = op.work(recipe.signature.sizes) > _MOST_WORK
+        if is_too_slow or is_large(op, Case.of(op.name, dtype, empty, recipe.signature.options)):
             yield Series(setting.name, None)
         else:
             case, long = partial(_case, op, recipe, setting, gradients), setting.long.replace(BATCH, "the batch size")

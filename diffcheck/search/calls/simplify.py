@@ -1,6 +1,7 @@
 """Simplifies a failing call: to default options and fewer elements, within the op's domain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -35,8 +36,15 @@ class CallSimplifier(Simplifier):
         return constants if is_float(array) else constants[:1]
 
     def _allows(self, slot: Slot, values: Array) -> bool:
-        each = next((each for each in self._op.domain.inputs if each.name == slot.name and each.is_float), None)
-        return each is None or (not each.is_coupled and is_within(each, self.case.format, values))
+        each = next((each for each in self._op.domain.inputs if each.name == slot.name), None)
+        if each is None:
+            return True
+        if not each.is_float:
+            return not each.traits and (
+                each.kind != "whole" or bool(((values >= each.low) & (values <= each.high)).all())
+            )
+        has_traits = np.array_equal(each.with_traits(values, {}).astype(values.dtype), values)
+        return has_traits and not replace(each, traits=()).is_coupled and is_within(each, self.case.format, values)
 
     def _default_options(self) -> None:
         self._accept(with_last_axis(self._op, self.case))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.errors import Refused
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.domain import Axis, Domain, FromShape, SizeOf, batch_label, is_batch
 from diffcheck.strategies.formats import Array, Shape
@@ -57,9 +58,12 @@ def rebuilt(
             earlier = list(option.choices(case.inputs[first].shape))
             options[name] = valid[min(earlier.index(options[name]) if options[name] in earlier else 0, len(valid) - 1)]
     case = replace(case.with_inputs(inputs), options=options)
-    if not op.domain.accepts(dimension_sizes(op.domain, case), options):
+    if not op.domain.accepts(sizes := dimension_sizes(op.domain, case), options) or not op.domain.has_room(sizes):
         return None
-    shapes = output_shapes(op, case).values() if case.upstream else ()
+    try:
+        shapes = output_shapes(op, case).values() if case.upstream else ()
+    except Refused:
+        return None
     return case.with_upstream(
         [_refit(array, shape, size, kept) for array, shape in zip(case.upstream, shapes, strict=False)]
     )
@@ -72,14 +76,25 @@ def take(op: Op, case: Case, label: str, indices: Sequence[int]) -> Case | None:
     inputs = {}
     for each in domain.inputs:
         array = _cut(case.inputs[each.name], _axes(domain, each, case), sizes, label, kept)
+        ignored = case.options.get(each.ignored, each.padding)
+        is_ignored = False if ignored is None else array == ignored
         if each.bound == label:
             renumbered = np.zeros(sizes[label], array.dtype)
             renumbered[kept] = np.arange(len(kept))
-            ignored = array == case.options[each.ignored] if each.ignored else False
-            array = np.where(ignored, array, renumbered.take(array, mode="clip"))
+            renumbered = (
+                np.searchsorted(kept, array).clip(max=len(kept) - 1)
+                if each.traits
+                else renumbered.take(array, mode="clip")
+            )
+            array = np.where(is_ignored, array, renumbered).astype(array.dtype)
         elif each.kind == "distribution":
             wide = array.astype(np.float64) + case.input(each.name).format.tiny
             array = case.input(each.name).format.round(wide / wide.sum(-1, keepdims=True))
+        if each.traits:
+            shaped = each.with_traits(
+                np.where(is_ignored, 0, array) if each.padding else array, sizes | {label: len(kept)}
+            )
+            array = np.where(is_ignored, array, shaped.astype(array.dtype))
         inputs[each.name] = array
     counts = {name: len(kept) for name, option in domain.options.items() if option == SizeOf(label)}
     return rebuilt(op, case, inputs, {**case.options, **counts}, sizes[label], kept)

@@ -1,7 +1,7 @@
 """Draws and shrinks the calls of an op: one of the catalogue, or a user's `Spec`."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,6 +26,10 @@ from .realistic import realistic_series
 from .simplify import CallSimplifier
 from .stored import admits, validated
 
+_WORK_PER_EXAMPLE = 200.0  # steps of a user's reference, to be spent on costly cases
+_CHEAPEST_TIMES = 4
+_WORK_PER_JUDGEMENT = 20
+
 
 @dataclass
 class CallSource:
@@ -38,20 +42,35 @@ class CallSource:
         gradients = self.gradients and self.subject.route.has_upstream
         return build_case(self.op, recipe, gradients=gradients, layouts=self.subject.has_layouts)
 
-    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+    def _recipes(self, dtype: str, budget: Budget) -> Iterator[Dealt]:
         op, sharing = self.op, None
         if self.subject.compiles:
             small = (2 + len(op.domain.options)) * (1 + budget.examples // 100)
             small = small if budget.signatures is None else (budget.signatures + 1) // 2
             others = None if budget.signatures is None else budget.signatures - small
             sharing = Sharing(small, others, renewed_after=budget.examples * 3 // 2 + 10)
-        for dealt in recipes(
-            op.domain, FORMATS[dtype], f"{budget.seed} {op.name} {dtype}", budget.examples, sharing, budget.start
-        ):
-            trigger = dealt.recipe.trigger
-            is_ordinary = trigger.values.trigger == ORDINARY.trigger and trigger.mask is None
-            reseeded = partial(self._case, dealt.recipe) if is_ordinary else None
-            yield Draw(self._case(dealt.recipe), trigger.names, reseeded, partial(self._shrink_recipe, dealt))
+        seed = f"{budget.seed} {op.name} {dtype}"
+        return recipes(op.domain, FORMATS[dtype], seed, budget.examples, sharing, budget.start)
+
+    def _affordable(self, dealt: Iterable[Dealt], budget: Budget) -> Iterator[Dealt]:
+        """Only a few of those for which a user's reference takes long."""
+        left, least = budget.examples * _WORK_PER_EXAMPLE, _CHEAPEST_TIMES * self.op.work({})
+        for each in dealt:
+            work = self.op.work(each.recipe.signature.sizes)
+            if work > max(self.op.most_work, least):
+                if work > left:
+                    continue
+                left -= work + _WORK_PER_EXAMPLE * 5
+            yield each
+
+    def _draw(self, dealt: Dealt) -> Draw:
+        trigger = dealt.recipe.trigger
+        is_ordinary = trigger.values.trigger == ORDINARY.trigger and trigger.mask is None
+        reseeded = partial(self._case, dealt.recipe) if is_ordinary else None
+        return Draw(self._case(dealt.recipe), trigger.names, reseeded, partial(self._shrink_recipe, dealt))
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        return map(self._draw, self._affordable(self._recipes(dtype, budget), budget))
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         if self.op.knows != "shapes" and not self.subject.route.has_tangents:
@@ -84,7 +103,7 @@ class CallSource:
         return {name for each in essential_triggers(self.op.domain, FORMATS[dtype]) for name in each.names}
 
     def cost(self, case: Case) -> float:
-        return 1
+        return 1 + self.op.work_of(case) / _WORK_PER_JUDGEMENT
 
     def simplify(self, probe: Probe) -> None:
         CallSimplifier(self.op, probe).run()

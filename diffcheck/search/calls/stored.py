@@ -45,11 +45,11 @@ def validated(op: Op, case: Case) -> Case:
         raise ValueError(f"its {', '.join(op.domain.constrained)} don't go together")
     for each in op.domain.inputs:
         array = case.inputs[each.name]
-        if array.dtype.name != {"mask": "bool", "ids": "int64"}.get(each.kind, each.dtype or case.dtype):
+        if array.dtype.name != (each.dtype or {"mask": "bool", "ids": "int64"}.get(each.kind, case.dtype)):
             raise ValueError(f"{each.name} can't have dtype {array.dtype.name}")
         if each.bound:
-            ids = array[array != case.options[each.ignored]] if each.ignored else array
-            if ((ids < 0) | (ids >= sizes[each.bound])).any():
+            ids = array[array != case.options.get(each.ignored, each.padding)]
+            if ((ids < 0) | (ids >= sizes[each.bound] + bool(each.traits))).any():  # an offset may be the size itself
                 raise ValueError(f"{each.name} is out of range")
     shapes = list(output_shapes(op, case).values())
     dtypes = [op.format_of(case, slot).name for slot in Slot.numbered(Role.OUTPUT, len(case.upstream))]

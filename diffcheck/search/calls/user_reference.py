@@ -27,6 +27,11 @@ def in_expected_dtype(op: Op, results: Returned, case: Case, theirs: Theirs) -> 
     return converted
 
 
+def choices_in(results: Returned) -> tuple[Array, ...]:
+    """The outputs that could be indices."""
+    return tuple(x for x in results.values() if x is not None and x.dtype.kind in "iu")
+
+
 def _at_first(slot: Slot, where: Array, got: Array, says: str) -> Mismatch:
     index = tuple(map(int, np.unravel_index(np.argmax(where), where.shape)))
     place = f" at {list(index)}" if index else ""

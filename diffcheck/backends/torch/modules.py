@@ -1,0 +1,200 @@
+"""Runs a torch module on other parameters and buffers, without dropout, and leaves it as it was.
+
+The module itself is borrowed. A copy would fail on a compiled extension that it holds, and its closures and hooks would
+still call the original. That takes the private dicts in which a module keeps its tensors.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from diffcheck.errors import UsageError
+from diffcheck.running.arrays import Owner
+
+_DROPOUTS = {
+    *(getattr(functional, name) for name in dir(functional) if "dropout" in name),
+    *(torch.dropout, torch.feature_dropout, torch.alpha_dropout),
+}
+_BARE = frozenset(vars(torch.nn.Module()))
+_BUILDER = """def build(cls, attributes, parameters, buffers, children):
+    module = cls.__new__(cls)
+    torch.nn.Module.__init__(module)
+    vars(module).update(attributes)
+    for name, shape in parameters.items():
+        module.register_parameter(name, None if shape is None else torch.nn.Parameter(torch.empty(shape)))
+    for name, values in buffers.items():
+        module.register_buffer(name, values)
+    for name, child in children.items():
+        module.add_module(name, child)
+    return module
+
+
+"""
+_MOST_SPELLED_OUT = 4096  # elements of a buffer, in a repro
+
+
+class _WithoutDropout(TorchFunctionMode):
+    met_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            self.met_one |= bool(args[1] if len(args) > 1 else kwargs.get("p"))
+            return args[0] if args else kwargs["input"]
+        if func is functional.scaled_dot_product_attention and (kwargs.get("dropout_p") or any(args[4:5])):
+            self.met_one = True
+            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:5] else (args, kwargs | {"dropout_p": 0.0})
+        return func(*args, **kwargs)
+
+
+def _rates(module: torch.nn.Module) -> list[str]:
+    """The attributes that hold a rate of dropout. A fused kernel reads them too."""
+    is_dropout = "drop" in type(module).__name__.lower()
+    rates = (name for name, value in vars(module).items() if type(value) is float and 0 < value <= 1)
+    return [name for name in rates if "drop" in name.lower() or (is_dropout and name in ("p", "prob", "rate"))]
+
+
+def _follow(own: torch.Tensor, main: torch.Tensor | None, dtype: torch.dtype | None) -> torch.Tensor:
+    if main is None:
+        return own.detach().clone()
+    return own.detach().to(main.device, main.dtype if own.dtype == dtype else own.dtype, copy=True)
+
+
+def _standing_in(array: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """With the parameter's attributes, and with its hooks, which are a part of its gradient."""
+    if not parameter._backward_hooks and not vars(parameter):
+        return array
+    view = array.view_as(array)
+    vars(view).update(vars(parameter))
+    for hook in (parameter._backward_hooks or {}).values() if view.requires_grad else ():
+        view.register_hook(hook)  # type: ignore[no-untyped-call]
+    return view
+
+
+class ModuleOwner(Owner):
+    def __init__(self, module: torch.nn.Module, function: Callable[..., Any]) -> None:
+        if any(isinstance(each, torch.jit.ScriptModule) and each.state_dict() for each in module.modules()):
+            raise UsageError("A TorchScript module can't be given other parameters. Pass the module before scripting.")
+        self._module, self._function, self.is_training = module, function, module.training
+        self._parts = dict(module.named_modules(remove_duplicate=False))
+        self.parameters = {_plain(name): x for name, x in module.named_parameters(remove_duplicate=False)}
+        self.buffers = {_plain(name): x for name, x in module.named_buffers(remove_duplicate=False)}
+        self.derived = frozenset(self.buffers) - set(map(_plain, module.state_dict()))
+        self._rates = [(name, rate) for name, each in self._parts.items() for rate in _rates(each)]
+        self._calls_dropout: dict[bool | None, bool] = {}  # by mode, once it has run in that
+        self._assigned: set[str] = set()  # the buffers that it replaces by new tensors
+        self._dtype: torch.dtype | None = None  # that the example's main input has
+
+    @property
+    def has_dropout(self) -> bool:  # type: ignore[override]
+        return bool(self._rates) or any(self._calls_dropout.values())
+
+    def _tables(self, name: str) -> Iterator[tuple[dict[str, Any], str, str]]:
+        """Each tensor of a kind: the dict that holds it, its key there, and its full name."""
+        for prefix, part in self._parts.items():
+            table = getattr(part, name)
+            yield from (
+                (table, key, _plain(f"{prefix}.{key}" if prefix else key)) for key in table if table[key] is not None
+            )
+
+    @contextmanager
+    def lent(
+        self, arrays: Mapping[str, Any], is_training: bool | None, main: Any, *, is_repeat: bool
+    ) -> Iterator[Callable[..., Any]]:
+        self._dtype = self._dtype or getattr(main, "dtype", None)
+        before = [(part, dict(vars(part))) for part in self._module.modules()]
+        mode, is_new = _WithoutDropout(), is_training not in self._calls_dropout
+        # A buffer that is assigned anew may have been saved for the backward pass, so its old value must survive.
+        shared = (name for name in self.buffers if name in arrays)
+        buffers = {
+            name: arrays[name].clone() if is_new or is_repeat or name in self._assigned else arrays[name]
+            for name in shared
+        }
+        try:
+            for part, _ in before:
+                vars(part).update(_parameters=dict(part._parameters), _buffers=dict(part._buffers))
+            for table, key, name in self._tables("_parameters"):
+                table[key] = (
+                    _standing_in(arrays[name], table[key]) if name in arrays else _follow(table[key], main, self._dtype)
+                )
+            for table, key, name in self._tables("_buffers"):
+                table[key] = buffers[name] if name in buffers else _follow(table[key], main, self._dtype)
+            for name, rate in self._rates:
+                setattr(self._parts[name], rate, 0.0)
+            if is_training is not None and is_training != self.is_training:
+                self._module.train(is_training)
+            with ExitStack() as modes:
+                if self._calls_dropout.get(is_training, True):  # the mode costs time, and turns off some fast paths
+                    modes.enter_context(mode)
+                yield self._function
+            self._calls_dropout.setdefault(is_training, mode.met_one)
+            self._hand_back({} if is_repeat else arrays, buffers)
+        finally:
+            for part, attributes in before:
+                vars(part).clear()
+                vars(part).update(attributes)
+
+    def _hand_back(self, arrays: Mapping[str, Any], lent: Mapping[str, Any]) -> None:
+        """A module may update a buffer in place, or assign a new one."""
+        with torch.no_grad():
+            for table, key, name in self._tables("_buffers"):
+                if name in arrays and table[key] is not arrays[name] and table[key].shape == arrays[name].shape:
+                    self._assigned |= set() if table[key] is lent[name] else {name}
+                    arrays[name].copy_(table[key])
+
+    def source(self, arrays: str, is_training: bool | None) -> list[str]:
+        lines = [f"function.get_submodule({name!r}).{rate} = 0.0" for name, rate in self._rates]
+        if any(self._calls_dropout.values()):
+            lines.append("torch.nn.functional.dropout = lambda x, *args, **kwargs: x")
+        if self._function is not self._module:
+            lines.append(f"function.forward = function.{self._function.__name__}")
+        return [
+            *lines,
+            f"function.train({is_training})",
+            f"own = {arrays}",
+            "new = {name: x.clone() for name, x in own.items()}",
+            "result = torch.func.functional_call(function, new, args, kwargs, tie_weights=False)",
+            "for name in own.keys() & dict(function.named_buffers()):",
+            "    own[name].data.copy_(new[name])",
+        ]
+
+    def construction(self, named: Callable[[type], str | None]) -> str | None:
+        try:
+            return f"{_BUILDER}function = {_built(self._module, named)}"
+        except (ValueError, SyntaxError):
+            return None
+
+
+def _plain(name: str) -> str:
+    """Without the prefix that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def _spelled_out(value: Any, named: Callable[[type], str | None]) -> str:
+    """Raises ValueError or SyntaxError if no expression gives it."""
+    if isinstance(value, torch.Tensor) and value.numel() <= _MOST_SPELLED_OUT:
+        return f"torch.tensor({_spelled_out(value.tolist(), named)}, dtype={value.dtype})"
+    if isinstance(value, torch.dtype):
+        return str(value)
+    if callable(value) and (name := named(value)):
+        return name
+    return repr(ast.literal_eval(repr(value)))
+
+
+def _built(module: torch.nn.Module, named: Callable[[type], str | None]) -> str:
+    """Its constructor's arguments are unknown, so it is put together attribute by attribute."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+        raise ValueError("it has hooks")
+    tables = (
+        {name: _spelled_out(value, named) for name, value in vars(module).items() if name not in _BARE},
+        {name: None if x is None else list(x.shape) for name, x in module._parameters.items()},
+        {name: _spelled_out(x, named) for name, x in module._buffers.items()},
+        {name: _built(child, named) for name, child in module._modules.items() if child is not None},
+    )
+    listed = ("{" + ", ".join(f"{name!r}: {value}" for name, value in table.items()) + "}" for table in tables)
+    return f"build({_spelled_out(type(module), named)}, {', '.join(listed)})"

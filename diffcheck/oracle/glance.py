@@ -1,0 +1,57 @@
+"""A cheap look at a costly case: the subject beside a user's reference that ran in the same dtype, with no shadow."""
+
+import numpy as np
+
+from diffcheck.core.case import Case
+from diffcheck.core.slot import Slot
+from diffcheck.native.namespace import Namespace
+from diffcheck.native.precision import Precision
+from diffcheck.native.rounding import error_growth
+from diffcheck.ops.declaration import Op
+from diffcheck.strategies.formats import FORMATS, Array, is_float
+
+from .allowance import Results, own_roundoff, widen
+from .comparison import Comparison
+from .expectation import Expectation
+from .judge import Returned
+
+_CROSSING = 0.05  # of the elements: so many may lie on the other side of a kink or a boundary
+_SAMPLED = 2**16
+
+
+class Glance(Expectation):
+    """Errors count against a result's typical size. If this is the last word, they count against its largest."""
+
+    def __init__(self, op: Op, case: Case, precision: Precision, theirs: Returned, *, is_final: bool) -> None:
+        self._theirs, self._is_final, self._has_jumps = theirs, is_final, op.has_jumps
+        super().__init__(op, case, precision, samples=0)
+        self.excuser = self._rare if is_final else self.excuser
+
+    def _evaluate(self, xp: Namespace) -> Results:
+        absent = {Slot.gradient(name): self.case.inputs[name].shape for name in self.case.differentiable}
+        return {slot: np.zeros(absent[slot]) if x is None else widen(x) for slot, x in self._theirs.items()}
+
+    def _storing(self, slot: Slot, values: Array) -> Array:
+        least = super()._storing(slot, values)
+        if not is_float(values) or not values.size:
+            return least
+        sizes = np.abs(values.ravel()[:: 1 if self._is_final else values.size // _SAMPLED + 1])
+        sizes = sizes[np.isfinite(sizes)]
+        scale = np.asarray(sizes.max(initial=0) if self._is_final or not sizes.size else np.quantile(sizes, 0.75))
+        arithmetic = max(
+            self.case.arithmetic,
+            FORMATS["float16" if self._precision.names else "float64"],
+            key=lambda each: each.roundoff,
+        )
+        # A gradient, or a result that is reduced, may be a sum over all of an input.
+        longest = max(max(x.size // values.size, *x.shape, 1) for x in self.case.args)
+        growth = error_growth(np, longest) if self._is_final else longest**0.5 / 2
+        return np.asarray(
+            least + own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator)
+        )
+
+    def _rare(self, expectation: Expectation, comparison: Comparison, failing: Array) -> list[tuple[str | None, Array]]:
+        """Nothing tells here which elements stand at a kink, so a few that differ decide nothing."""
+        may_jump = comparison.slot.is_gradient or self._has_jumps
+        is_rare = may_jump and failing.mean() <= _CROSSING
+        return [(None, (is_rare & np.isfinite(comparison.got)) | ~np.isfinite(comparison.expected))]

@@ -1,0 +1,213 @@
+"""The source and the oracle for a check that starts from calls that the user gave."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from diffcheck.core.case import Case
+from diffcheck.core.protocols import Budget, Draw, Series
+from diffcheck.core.verdict import Assessment, Key, Status, Verdict
+from diffcheck.errors import Refused
+from diffcheck.findings.excuses import OTHER_SIGN, REFERENCE_NAN
+from diffcheck.oracle.judge import Trial, summary
+from diffcheck.oracle.slopes import Consistency
+from diffcheck.running.blame import causes
+from diffcheck.search.probe import Probe
+from diffcheck.strategies.domain import Domain
+from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.layouts import CONTIGUOUS
+from diffcheck.strategies.recipes import Recipe, is_within
+from diffcheck.strategies.signatures import Signature
+from diffcheck.strategies.triggers import Extent, Trigger
+
+from .excuses import Excuses
+from .generate import Dealt, first_recipe, with_upstream_of
+from .oracle import CallOracle, Referenced
+from .realistic import series_like
+from .slicing import dimension_sizes
+from .source import CallSource
+from .steering import varied
+
+EXAMPLE = "the example"
+_AT_ITS_SIZES, _VARIED, _WITH_EITHER_SIGN = 6, 12, 4  # one case in so many
+_PASSES = "the example itself passes"
+
+
+def in_dtype(domain: Domain, example: Case, dtype: str) -> Case:
+    """The arrays that have the dtype under test, in another."""
+    fmt = FORMATS[dtype]
+    follows = {each.name for each in domain.inputs if each.is_float and not each.dtype and dtype != example.dtype}
+    changed = {
+        slot: replace(x, array=fmt.round(x.array), format=fmt)
+        for slot, x in example.values.items()
+        if slot.name in follows
+    }
+    return replace(example, dtype=dtype, values={**example.values, **changed})
+
+
+def signature_of(domain: Domain, case: Case) -> Signature:
+    return Signature(
+        {name: x.shape for name, x in case.inputs.items()}, dict(case.options), dimension_sizes(domain, case)
+    )
+
+
+def _has_its_shapes(case: Case, example: Case) -> bool:
+    return [x.shape for x in case.args] == [x.shape for x in example.args]
+
+
+@dataclass(kw_only=True)
+class GivenSource(CallSource):
+    """Only the user's own calls."""
+
+    examples: Sequence[Case]  # forward ones
+
+    def _usual_recipe(self, example: Case, seed: int = 0) -> Recipe:
+        recipe = first_recipe(self.op.domain, example.dtype, Trigger(ids="uniform", upstream="random"))
+        return replace(recipe, signature=signature_of(self.op.domain, example), seed=seed)
+
+    def completed(self, example: Case, dtype: str, seed: int = 0) -> Case:
+        """With upstream gradients, if the reference takes it."""
+        case = in_dtype(self.op.domain, example, dtype)
+        with suppress(Refused):
+            if self.gradients and self.subject.route.has_upstream:
+                case = with_upstream_of(self._usual_recipe(case, seed), self.op, case)
+        return case if self.subject.has_layouts else case.contiguous()
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        return (Draw(self.completed(each, dtype, abs(budget.seed)), (EXAMPLE,)) for each in self.examples)
+
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
+        return iter(())
+
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return {EXAMPLE}
+
+    def admitted(self, case: Case) -> Case | None:
+        """Another check of the same test may have stored it, with other inputs."""
+        try:
+            return super().admitted(case)
+        except ValueError:
+            return None
+
+
+@dataclass(kw_only=True)
+class ExampleSource(GivenSource):
+    """The user's calls, and then all that their domain allows."""
+
+    is_inferred: bool = True  # the domain is a guess from one example, so the subject may refuse a part of it
+    _was_refused: bool = field(default=False, init=False)
+
+    def _listen(self, assessment: Assessment) -> None:
+        self._was_refused = assessment.verdict.status is Status.UNSUPPORTED
+
+    def _until_accepted(self, dealt: Dealt, example: Case) -> Iterator[Draw]:
+        """What is refused is tried again in the example's layouts, and then at its sizes too."""
+        recipe, layouts = dealt.recipe, {each.name: each.layout for each in self.op.domain.inputs}
+        plain = replace(recipe, layouts=layouts, upstream_layout=CONTIGUOUS)
+        retries = [plain] if (recipe.layouts, recipe.upstream_layout) != (layouts, CONTIGUOUS) else []
+        if recipe.trigger.extent == Extent() and self.op.work_of(example) <= max(
+            self.op.most_work, self.op.work({}) * 2
+        ):
+            retries.append(replace(plain, signature=signature_of(self.op.domain, example)))
+        for each in (recipe, *retries) if self.is_inferred else (recipe,):
+            try:
+                draw = self._draw(replace(dealt, recipe=each))
+            except Refused:
+                continue
+            yield replace(draw, listener=self._listen, shrink_recipe=None if self.is_inferred else draw.shrink_recipe)
+            if not self._was_refused:
+                return
+
+    def _steered(self, dealt: Iterator[Dealt], examples: Sequence[Case]) -> Iterator[Dealt]:
+        domain = self.op.domain
+        unsigned = replace(
+            domain, inputs=tuple(replace(x, kind="real") if x.is_sign_assumed else x for x in domain.inputs)
+        )
+        for number, each in enumerate(dealt):
+            recipe = each.recipe
+            if number % _AT_ITS_SIZES == 2 and recipe.trigger.extent == Extent():
+                signature = signature_of(domain, examples[number // _AT_ITS_SIZES % len(examples)])
+                options = recipe.signature.options if self.is_inferred else signature.options
+                recipe = replace(recipe, signature=replace(signature, options=options))
+            yield replace(each, recipe=replace(recipe, domain=unsigned) if number % _WITH_EITHER_SIGN == 1 else recipe)
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        given = list(super().draws(dtype, budget))
+        yield from given
+        rng, free = np.random.default_rng(abs(budget.seed)), [x for x in self.op.domain.inputs if x.is_free]
+        cheap = [each.case for each in given if free and not self.op.is_costly(each.case)]
+        dealt = itertools.islice(self._steered(self._recipes(dtype, budget), self.examples), 20 * budget.examples + 200)
+        for number, each in enumerate(self._affordable(dealt, budget)):
+            yield from self._until_accepted(each, self.examples[0])
+            if cheap and number % _VARIED == _VARIED - 1:
+                case = varied(cheap[rng.integers(len(cheap))], free[rng.integers(len(free))], rng)
+                yield Draw(case, ("the example, varied",))
+
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
+        if self.op.knows != "shapes" and not self.subject.route.has_tangents:
+            yield from CallSource.series(self, dtype, budget)
+            recipe = self._usual_recipe(in_dtype(self.op.domain, self.examples[0], dtype), abs(budget.seed))
+            yield from series_like(self.op, recipe, gradients=self.gradients)
+
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return CallSource.essential_triggers(self, dtype) | {EXAMPLE}
+
+    def conditions(self, probe: Probe) -> Iterator[str]:
+        example = self.completed(self.examples[0], probe.case.dtype)
+        budget, probe.budget = probe.budget, probe.budget + self.cost(example)
+        if probe.case.focus is None and probe.passes(example):
+            yield "; ".join([_PASSES, *itertools.islice(self._remedies(probe, example), self.is_inferred)])
+        probe.budget = budget
+        yield from super().conditions(probe)
+
+    def _remedies(self, probe: Probe, example: Case) -> Iterator[str]:
+        """The limits that would exclude the case."""
+        case, usual = probe.case, {x.name: x.layout for x in self.op.domain.inputs}
+        if any(layout != usual.get(slot.name, CONTIGUOUS) for slot, layout in case.layouts.items()):
+            yield "if the function need not take other layouts, pass limits=Limits(contiguous=True)"
+        if not _has_its_shapes(case, example):
+            with suppress(Refused):
+                like = self._case(replace(self._usual_recipe(example), signature=signature_of(self.op.domain, case)))
+                if probe.fails(like) is not None:
+                    yield 'if the function need not take other sizes, pass limits=Limits(sizes="example")'
+        yield 'if the function need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleOracle(CallOracle):
+    """For a domain that was inferred: both functions may refuse a part of it."""
+
+    example: Case | None  # None where the user gave every case
+    is_refusal: Callable[[BaseException], bool]
+
+    def _is_away(self, case: Case) -> bool:
+        """From the example's sizes or layouts."""
+        if self.example is None:
+            return False
+        usual = self.example.layouts if self.subject.has_layouts else {}
+        return not _has_its_shapes(case, self.example) or case.layouts != usual
+
+    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
+        error = trial.first
+        if (
+            isinstance(error, Exception)
+            and self._is_away(expectation.case)
+            and any(map(self.is_refusal, causes(error)))
+        ):
+            return Verdict(Status.UNSUPPORTED, reason=f"the function raises {summary(error)}")
+        return super()._judged(trial, expectation, excuses)
+
+    def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
+        try:
+            assessment = super()._by_elements(case, quick=quick, reported=reported)
+        except Refused as refusal:
+            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
+        assumed = (each for each in self.declared.domain.inputs if each.is_sign_assumed)
+        if not all(is_within(each, case.format, case.inputs[each.name]) for each in assumed):
+            verdict = assessment.verdict
+            verdict.excused = [each for each in verdict.excused if each[0] != REFERENCE_NAN]
+            verdict.excuse(lambda each: None if self.strict else OTHER_SIGN)
+        return assessment
