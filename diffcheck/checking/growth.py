@@ -33,7 +33,7 @@ class Pricing(NamedTuple):
 
 
 # Whoever writes a spec chooses its sizes, and only a loop over them is a surprise. An example may have any size.
-OF_A_SPEC, OF_AN_EXAMPLE = Pricing(600, 0), Pricing(60, 1 / 2000)
+OF_A_SPEC, OF_AN_EXAMPLE = Pricing(600, 0), Pricing(80, 1 / 2000)
 
 
 class _Cost(NamedTuple):

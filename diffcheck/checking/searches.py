@@ -46,7 +46,8 @@ def searches(request: Request, budget: Budget) -> list[Prepared]:
     if inputs is None:
         if not is_declared:
             raise UsageError(
-                "A reference needs an example call: inputs=(x, weight), say. Or give like= the name of an op, or a diffcheck.Spec."
+                "A reference needs an example call: inputs=(x, weight), say. "
+                "Or give like= the name of an op, or a diffcheck.Spec."
             )
         return [prepare(request)]
     if isinstance(inputs, SearchStrategy):

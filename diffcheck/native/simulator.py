@@ -71,7 +71,7 @@ def contracted(
     rounder: Rounder, contract: Any, operands: tuple[Any, ...], terms: Any = None, is_matmul: bool = True
 ) -> Tensor:
     """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
-    xp = rounder.xp
+    xp, rounder.steps = rounder.xp, rounder.steps + 3  # it runs several times
     rounder.largest = max([rounder.largest, *(each.size for each in operands if _is_inexact(each))])
 
     def run(change: Any) -> Tensor:

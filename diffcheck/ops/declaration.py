@@ -89,7 +89,11 @@ class Op(Formula):
         outputs = as_tuple(outputs)
         results = dict(zip(Slot.numbered(Role.OUTPUT, len(outputs)), outputs, strict=True)) | case.state(inputs)
         if upstream:
-            for name, gradient in zip(case.differentiable, as_tuple(vjp(*upstream)), strict=True):
+            # A user's reference may take a branch in which no output depends on an input.
+            gradients = (
+                as_tuple(vjp(*upstream)) if vjp else [xp.zeros_like(inputs[name]) for name in case.differentiable]
+            )
+            for name, gradient in zip(case.differentiable, gradients, strict=True):
                 results[Slot.gradient(name)] = unbroadcast(xp, gradient, inputs[name].shape)
         return results
 

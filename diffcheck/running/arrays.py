@@ -90,6 +90,10 @@ class Arrays(ABC):
         """For a repro: statements that return `result` as a list, with its backward if it brings its own."""
         return ["return flat(result)"]
 
+    def checking_shapes(self) -> AbstractContextManager[Any]:
+        """The framework picks kernels that refuse shapes that don't fit, where others would read out of bounds."""
+        return nullcontext()
+
     def seeded(self, seed: int) -> AbstractContextManager[Any]:
         """The framework's own random numbers start from this seed, and afterwards are as they were."""
         return nullcontext()

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diffcheck.running.arrays import Arrays, Owner, Seen
 from diffcheck.strategies.formats import STORED, format_name
@@ -27,7 +28,7 @@ class TorchArrays(Arrays):
         "|leaf Variable that requires grad"
     )
     complex_source = "torch.complex(x[..., 0], x[..., 1])"
-    pairs_source = "torch.view_as_real(x.resolve_conj())"
+    pairs_source = "torch.stack([x.real, x.imag], -1)"
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -49,7 +50,7 @@ class TorchArrays(Arrays):
 
     def result(self, leaf: Any) -> Any:
         leaf = leaf if hasattr(leaf, "dtype") else torch.tensor(leaf)
-        return torch.view_as_real(leaf.resolve_conj()) if self.owns(leaf) and leaf.is_complex() else leaf
+        return torch.stack([leaf.real, leaf.imag], -1) if self.owns(leaf) and leaf.is_complex() else leaf
 
     def owner(self, function: Any) -> Owner | None:
         module = getattr(function, "__self__", function)
@@ -66,6 +67,10 @@ class TorchArrays(Arrays):
         with torch.no_grad():
             for name, copy in copies.items():
                 arrays[name].copy_(copy)
+
+    def checking_shapes(self) -> AbstractContextManager[Any]:
+        # The CPU's flash attention takes keys and values of different lengths, and corrupts the heap.
+        return sdpa_kernel(SDPBackend.MATH)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -107,9 +107,8 @@ class Axes:
             if each.padding
             else array
         )
-        return np.array(
-            replace(each, bound="bound" if bound else "").with_traits(values, {"bound": bound}), array.dtype
-        )
+        shaped: Array = replace(each, bound="bound" if bound else "").with_traits(values, {"bound": bound})
+        return shaped.astype(array.dtype)
 
     def _takes(self, changed: Mapping[Unit, int]) -> bool:
         sizes = self._base | dict(changed)

@@ -52,7 +52,7 @@ from .sides import Side, Sides
 from .summary import assumptions
 
 _DROPOUT = "Dropout was turned off in both modules."
-_SHARES = {5: 1.0, 10: 0.4, 30: 0.3, 300: 0.15, 30_000: 0.08}  # by steps of the reference
+_SHARES = {10: 1.0, 16: 0.5, 40: 0.3, 300: 0.15, 30_000: 0.08}  # by steps of the reference
 _LARGEST_TRIED_IN_SHADOW = 2**16  # elements
 
 
@@ -146,8 +146,9 @@ class Example:
     def _probed_domain(self, axes: Axes) -> Domain:
         def accepts(case: Case) -> bool:
             """A crash of the subject is for the search to meet."""
-            if not isinstance(Trial(self.reference, case).first, Outcome):
-                return False
+            with self.sides.reference.call.arrays.checking_shapes():
+                if not isinstance(Trial(self.reference, case).first, Outcome):
+                    return False
             outcome = (
                 probe(self.subject, case) if self.subject.pending is None and not self.subject.route.is_costly else None
             )
@@ -270,7 +271,7 @@ class Example:
         ]
         share = _share(op.work({})) if is_inferred else 1
         if share < 1:
-            notes.append(f"The reference is slow, so {share:.0%} of the examples were run. examples= asks for more.")
+            notes.append(f"For the cost of this reference, {share:.0%} of the examples were run.")
         return Prepared(Search(source, oracle), dtypes, not_tested, notes, self.problems, self.refusals, share)
 
     def _baseline(self, subject: Subject) -> Subject:

@@ -7,20 +7,20 @@ from functools import cached_property
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome
-from diffcheck.core.slot import Slot
+from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP, Kind, Mismatch
 from diffcheck.findings.deviation import Deviation
 from diffcheck.findings.excuses import REFERENCE, SHARED
 from diffcheck.native.precision import Precision
 from diffcheck.native.rounding import HEADROOM, error_growth
 from diffcheck.ops.declaration import Op
-from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff
+from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff, widen
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
 from diffcheck.running.subject import Subject
 from diffcheck.search.excuses import Covered, FaultModel, dies_alike, explained_by, left_in_doubt_by
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import Array, is_float
 
 from .mixing import mixed_magnitudes
 
@@ -115,10 +115,20 @@ class Excuses:
             # A transform adds up a whole row of such numbers. If that can't be held, the case is beyond judging.
             yield None, ~is_finite & (magnitudes * longest > fmt.accumulator.max / HEADROOM)
         if (failing & is_finite).any() and expectation.has_softmax:
+            if self._grounds.is_reference and comparison.slot.is_gradient:
+                yield IMPRECISE, self._as_a_softmax_cancels(expectation, comparison)
             precision = replace(self._grounds.precision, saved_logsumexp=True)
             saving = FaultModel(SAVED_LOGSUMEXP, SAVED_LOGSUMEXP, op, precision)
             for excuse, covered in explained_by([saving], expectation, comparison, failing & is_finite, self.samples):
                 yield excuse, covered & is_finite
+
+    def _as_a_softmax_cancels(self, expectation: Expectation, comparison: Comparison) -> Array:
+        """Its backward subtracts terms of the size of g * y. A reference that normalises twice loses less there."""
+        outputs = (y for slot, y in expectation.truth.items() if slot.role is Role.OUTPUT)
+        terms = (np.abs(widen(g) * y) for g, y in zip(self._case.upstream, outputs, strict=True) if is_float(y))
+        largest = np.asarray(max((each.max(initial=0, where=np.isfinite(each)) for each in terms), default=0.0))
+        bound = comparison.fails_at * own_roundoff(largest, self._case.arithmetic.accumulator)
+        return np.asarray(np.abs(comparison.got - comparison.expected) <= bound)
 
     def of_failure(self, mismatch: Mismatch, ours: Outcome | Exception) -> str | None:
         """For a failure that has no elements, such as a crash."""

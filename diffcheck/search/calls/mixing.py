@@ -80,7 +80,9 @@ def _mixing(op: Op, options: tuple[tuple[str, Any], ...]) -> _Mixing:
     op = replace(op, domain=replace(domain, options={**domain.options, **fixed}))
     try:
         trigger = Trigger(Extent("square"), ids="same")
-        case = ordinary_case(op, "float64", gradients=op.knows == "gradients", trigger=trigger)
+        case = ordinary_case(
+            op, "float64", gradients=op.knows == "gradients" and bool(domain.differentiable), trigger=trigger
+        )
         return _probe(op, case.converted(case.format))
     except (UsageError, SpecError):  # the reference refuses the probe, so nothing is known to mix
         return {}

@@ -37,7 +37,7 @@ from diffcheck.strategies.formats import Array
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
-from .user_reference import choices_in, in_expected_dtype, unjudged_hazards
+from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
 
@@ -164,6 +164,8 @@ class CallOracle(Triage[Op]):
         def compare(results: Returned) -> Verdict:
             if self._has_own_reference:
                 results = in_expected_dtype(self.declared, results, expectation.case, lambda: excuses.theirs)
+                if isinstance(expectation, Expectation) and is_undefined(expectation.truth):
+                    return expectation.compare(results, [slot for slot in results if not slot.is_gradient])
             return expectation.compare(results)
 
         verdict = trial.judge(compare)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome
-from diffcheck.core.slot import Slot
+from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.findings.excuses import REFERENCE, REFERENCE_NAN
 from diffcheck.ops.declaration import Op
@@ -30,6 +30,11 @@ def in_expected_dtype(op: Op, results: Returned, case: Case, theirs: Theirs) -> 
 def choices_in(results: Returned) -> tuple[Array, ...]:
     """The outputs that could be indices."""
     return tuple(x for x in results.values() if x is not None and x.dtype.kind in "iu")
+
+
+def is_undefined(truth: Results) -> bool:
+    """Whether some output is NaN throughout, as a mean of nothing is. It has no gradient then."""
+    return any(y.size and np.isnan(y).all() for slot, y in truth.items() if slot.role is Role.OUTPUT)
 
 
 def _at_first(slot: Slot, where: Array, got: Array, says: str) -> Mismatch:
