@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from diffcheck.core.case import Case
 from diffcheck.errors import UsageError
 from diffcheck.native.precision import STRICT
-from diffcheck.native.rounding import Rounder
+from diffcheck.native.rounding import Jump, Rounder
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import simulate
 from diffcheck.search.calls.generate import build_case, first_recipe
@@ -24,7 +25,7 @@ _TOO_LARGE_TO_MEASURE = 2**22
 _FEW_STEPS = 8
 _LONG_TIMES = 2.5  # a costly case: what a long one of the accuracy test may take
 _FASTER_THAN_LINEAR = 1.25  # as an exponent
-_CHEAP_TIMES, ALWAYS_COSTLY = 4, 3000  # the cheapest case; steps
+_CHEAP_TIMES, _ALWAYS_COSTLY = 4, 3000  # the cheapest case; steps
 
 
 class Pricing(NamedTuple):
@@ -41,17 +42,22 @@ class _Cost(NamedTuple):
     steps: int
     elements: int  # of all steps
     largest: int
-    has_jumps: bool
+    jumps: frozenset[Jump]
+
+
+def _watched(op: Op, case: Case) -> Rounder:
+    rounder = Rounder(case.arithmetic, STRICT, 0)
+    simulate(op, case, rounder, jitter_inputs=False)
+    return rounder
 
 
 def _cost(op: Op, dtype: str, sizes: Mapping[str, int]) -> _Cost:
     recipe = first_recipe(op.domain, dtype, Trigger(Extent("long", tuple(sizes.items()))))
     case = build_case(op, recipe, gradients=False)
-    rounder = Rounder(case.arithmetic, STRICT, 0)
-    simulate(op, case, rounder, jitter_inputs=False)
+    rounder = _watched(op, case)
     varying = sum(case.inputs[each.name].size for each in op.domain.inputs if not each.is_parameter)
     counts = (rounder.steps + 1, rounder.elements + varying + 1, max(rounder.largest, 1))
-    return _Cost(_by_dimension(recipe.signature.sizes), *counts, rounder.met_jump)
+    return _Cost(_by_dimension(recipe.signature.sizes), *counts, frozenset(rounder.jumps))
 
 
 def _by_dimension(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -116,7 +122,7 @@ def _longest(small: _Cost, large: _Cost, near: int, far: int) -> tuple[float, fl
     return reaching(_MOST_ELEMENTS), min(reaching(_QUICK_ELEMENTS), looping)
 
 
-def work_by_size(domain: Domain, sizes: Mapping[str, int]) -> float:
+def _work_by_size(domain: Domain, sizes: Mapping[str, int]) -> float:
     """A guess: a few steps over each input."""
     return (
         _FEW_STEPS
@@ -125,12 +131,18 @@ def work_by_size(domain: Domain, sizes: Mapping[str, int]) -> float:
     )
 
 
+def guessed(op: Op, example: Case) -> Op:
+    """The op with its cost, for a domain from which no case may be drawn to measure that."""
+    jumps = _watched(op, example).jumps if example.size <= _QUICK_ELEMENTS else Jump
+    return replace(op, work=partial(_work_by_size, op.domain), most_work=_ALWAYS_COSTLY, jumps=frozenset(jumps))
+
+
 def affordable(op: Op, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
     """The op with its cost, and without the sizes at which it would run out of memory; and what that leaves out."""
     domain, sizes, quick, left_out = op.domain, dict(op.domain.sizes), {}, []
     constant = sum(elements(replace(domain, inputs=(each,)), {}) for each in domain.inputs if each.is_parameter)
     if pricing.per_element and elements(domain, {}) + constant > _TOO_LARGE_TO_MEASURE:
-        return replace(op, work=partial(work_by_size, domain), most_work=0, has_jumps=True), []
+        return replace(op, work=partial(_work_by_size, domain), most_work=0, jumps=frozenset(Jump)), []
     least, steps, counts = _cost(op, dtype, {}), {}, {}
     for dim in (dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks)):
         start, allowed = least.sizes.get(dim, 1), domain.allowed(dim)
@@ -154,8 +166,8 @@ def affordable(op: Op, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
                     f"sizes of {dim} above {sizes[dim][-1]:,}, for which the reference needs too much memory"
                 )
     work = _Work(least, constant, pricing.per_element, steps, counts)
-    most = min(max(pricing.costly_from, _CHEAP_TIMES * work({})), ALWAYS_COSTLY)
+    most = min(max(pricing.costly_from, _CHEAP_TIMES * work({})), _ALWAYS_COSTLY)
     for dim in quick if pricing.per_element else ():
         quick[dim] = min(quick[dim], work.longest(dim, _LONG_TIMES * most))
     domain = replace(domain, sizes=sizes, quick_sizes=quick)
-    return replace(op, domain=domain, work=work, most_work=most, has_jumps=least.has_jumps), left_out
+    return replace(op, domain=domain, work=work, most_work=most, jumps=least.jumps), left_out

@@ -14,6 +14,7 @@ from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Deviation, deviations_for
 from diffcheck.native.precision import Precision
+from diffcheck.native.rounding import Jump
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.optim import is_optimizer
@@ -166,8 +167,6 @@ def _standard(request: Request, subject: Subject, dtypes: list[str], named: Iter
     if like.reference is None:
         return _Standard(without_reference(like, domain, subject, dtypes), notes=[_NO_REFERENCE])
     referenced = with_reference(like, domain, subject.backend, dtypes)
-    if referenced.op.knows == "outputs" and not limits.forward_only:
-        referenced.notes.append(FORWARD_REFERENCE)
     baseline = _reference_as_baseline(referenced, subject)
     return _Standard(referenced.op, baseline, referenced.notes, referenced.not_tested)
 
@@ -179,6 +178,13 @@ def _has_backward(source: CallSource, dtype: str, probed: Outcome | Exception) -
             break
         probed = probe(source.subject, draw.case)
     return not isinstance(probed, Outcome) or probed.has_backward
+
+
+def _both_have_a_backward(op: Op, reference: Subject, probed: Outcome | Exception) -> bool:
+    """Few quantisers do. Finite differences can stand in only for that of a NumPy reference."""
+    results = probed.results.items() if isinstance(probed, Outcome) else ()
+    is_ours_missing = isinstance(probed, Outcome) and all(x is None for slot, x in results if slot.is_gradient)
+    return not is_ours_missing and (op.knows == "gradients" or find_backend(reference.backend).native_on is not None)
 
 
 def _fit_backward(backward: Any, op: Op, options: Iterable[str], outputs: int) -> None:
@@ -250,6 +256,10 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
     oracle = CallOracle(op, subject, precision, request.strict, dtypes, known, standard.baseline, require=require)
     if backend.native_on and not limits.forward_only:
         limits = replace(limits, forward_only=not _has_backward(CallSource(op, subject), dtypes[0], probed))
+    if Jump.QUANTISES in op.jumps and standard.baseline is not None and not limits.forward_only:
+        limits = replace(limits, forward_only=not _both_have_a_backward(op, standard.baseline, probed))
+    if op.knows == "outputs" and not limits.forward_only:
+        standard.notes.append(FORWARD_REFERENCE)
     if limits.forward_only and op.knows == "shapes":
         raise UsageError(
             "With neither a reference nor gradients there is nothing to check. Give Spec(..., reference=)."

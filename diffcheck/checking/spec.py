@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from diffcheck.search.calls.generate import ordinary_case
 from diffcheck.strategies.domain import Domain, Option
 from diffcheck.strategies.formats import Shape, format_of
 
-from .growth import ALWAYS_COSTLY, OF_A_SPEC, Pricing, affordable, work_by_size
+from .growth import OF_A_SPEC, affordable
 from .signature import fit
 
 
@@ -67,13 +66,15 @@ def _never_called(*args: Any, **options: Any) -> Rule:
 def _with_output_formats(op: Op, subject: Subject, dtypes: Sequence[str]) -> Op:
     """Where inputs have dtypes of their own, or it quantises, only a real call can tell the outputs'."""
     formats = {}
-    for dtype in dtypes if op.domain.is_mixed or op.has_jumps else ():
+    for dtype in dtypes if op.domain.is_mixed or op.jumps else ():
         if isinstance(outcome := Trial(subject, ordinary_case(op, dtype, gradients=False)).first, Outcome):
             formats[dtype] = [format_of(each.dtype) for each in outcome.results.values() if each is not None]
     return replace(op, output_formats=formats)
 
 
-def _plain_shapes(op: Op, plain: Subject) -> Callable[[Case], dict[Slot, Shape] | None]:
+def with_plain_shapes(op: Op, plain: Subject) -> Op:
+    """`plain` runs its reference without a shadow, which tells the outputs' shapes sooner."""
+
     def shapes(case: Case) -> dict[Slot, Shape] | None:
         if plain.compiles and not op.is_costly(case):  # the shadow has that program already
             return None
@@ -81,7 +82,7 @@ def _plain_shapes(op: Op, plain: Subject) -> Callable[[Case], dict[Slot, Shape] 
         results = outcome.results.items() if isinstance(outcome, Outcome) else ()
         return {slot: x.shape for slot, x in results if x is not None and slot.role is Role.OUTPUT} or None
 
-    return shapes
+    return replace(op, shapes=shapes)
 
 
 def shadowed(
@@ -107,18 +108,6 @@ def shadowed(
     return Op(name, domain, _never_called, shadow=reference), notes
 
 
-def priced(op: Op, plain: Subject, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
-    """With what its cases cost, and the sizes that this leaves out. `plain` runs the reference without a shadow."""
-    op, not_tested = affordable(op, dtype, pricing)
-    return replace(op, shapes=_plain_shapes(op, plain)), not_tested
-
-
-def priced_by_size(op: Op, plain: Subject) -> Op:
-    """For a domain from which no case may be drawn to measure."""
-    op = replace(op, work=partial(work_by_size, op.domain), most_work=ALWAYS_COSTLY, has_jumps=True)
-    return replace(op, shapes=_plain_shapes(op, plain))
-
-
 def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
     def refusal(case: Case, error: Exception) -> UsageError:
         shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
@@ -131,7 +120,8 @@ def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, 
     case, plain = ordinary_case(op, dtypes[0], gradients=False), backend.subject(callee, "cpu", backend.route())
     assert op.shadow is not None
     _, vjp = op.shadow(case, {name: widen(array) for name, array in case.inputs.items()})
-    op, not_tested = priced(replace(op, knows="outputs") if vjp is None else op, plain, dtypes[0], OF_A_SPEC)
+    op, not_tested = affordable(replace(op, knows="outputs") if vjp is None else op, dtypes[0], OF_A_SPEC)
+    op = with_plain_shapes(op, plain)
     return Referenced(_with_output_formats(op, plain, dtypes), notes, backend, callee, not_tested)
 
 

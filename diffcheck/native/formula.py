@@ -11,10 +11,11 @@ from diffcheck.core.slot import Slot
 from diffcheck.strategies.formats import Format, Shape
 
 from .namespace import Namespace, Tensor
+from .rounding import Jump
 
 
 class Formula(ABC):
-    has_jumps: bool = False  # whether it is a user's that quantises, or picks indices
+    jumps: frozenset[Jump] = frozenset()  # the kinds that a user's reference has
 
     @abstractmethod
     def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:

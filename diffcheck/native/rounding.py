@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -54,6 +55,16 @@ def _all_regular(xp: Any, operands: tuple[Any, ...]) -> Any:
     return regular
 
 
+class Jump(Enum):
+    """A kind of step at which the least change of an input can change a result by much."""
+
+    QUANTISES = "around ceil floor rint round trunc"  # their names in NumPy, torch and jax; a cast may do so too
+    PICKS = "argmax argmin argpartition argsort sort top_k topk"
+
+
+_JUMPS = {name: jump for jump in Jump for name in jump.value.split()}
+
+
 class Rounder:
     """One sample of the rounding errors that a sound implementation might make. What overflows becomes NaN."""
 
@@ -63,7 +74,7 @@ class Rounder:
         self.precision, self.xp = precision, xp
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.is_opaque = False  # it met a routine whose steps can't be seen
-        self.met_jump = False  # a step that rounds to 8 bits or to integers, or that picks indices
+        self.jumps: set[Jump] = set()  # met so far
         self.steps = self.elements = 0  # rounded so far
         self.largest = 0  # elements in any array of the run so far
         self._random = random.Random(number)
@@ -107,6 +118,10 @@ class Rounder:
     def order(self, terms: int) -> Any:
         """In which a running sum takes its terms: as they come, or as a sort or threads have left them."""
         return np.random.default_rng(self.number).permutation(terms) if self.sample.reorders else slice(None)
+
+    def saw_step(self, name: str) -> None:
+        if name in _JUMPS:
+            self.jumps.add(_JUMPS[name])
 
     def saw_maximum(self, top: Tensor) -> None:
         if self.precision.saved_logsumexp:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.strategies.formats import FORMATS, Array
+from diffcheck.strategies.formats import FORMATS, Array, format_of
 
 from .namespace import Tensor
-from .rounding import HEADROOM, Rounder
+from .rounding import HEADROOM, Jump, Rounder
 
 _rounder: ContextVar[Rounder] = ContextVar("rounder")
 
@@ -20,8 +20,6 @@ _EXACT = frozenset(
     """absolute ceil clip conjugate copysign fabs floor fmax fmin fmod floor_divide heaviside maximum minimum
     negative positive remainder rint sign trunc""".split()
 )
-# By their names in NumPy, torch and jax.
-JUMPS = frozenset("argmax argmin argpartition argsort around ceil floor rint round sort top_k topk trunc".split())
 _PLAIN = frozenset({"add", "subtract", "sqrt", "hypot"})
 _PRODUCTS = frozenset({"multiply", "divide", "square", "reciprocal"})
 _RELATIVE = frozenset({"exp", "exp2", "power", "float_power"})
@@ -90,7 +88,7 @@ def elementwise(rounder: Rounder, name: str, exact: Tensor, operands: tuple[Any,
         return rounder.rounded(exact, operands)
     if name in _PRODUCTS:
         return rounder.rounded(exact, operands, headroom=HEADROOM)
-    rounder.met_jump |= name in JUMPS
+    rounder.saw_step(name)
     if name in ("exp", "exp2"):
         rounder.saw_exponentials()
     return exact if name in _EXACT else rounder.transcendental(exact, operands, absolute=name not in _RELATIVE)
@@ -198,14 +196,15 @@ class Simulated(np.ndarray[Any, Any]):
         result = function(*operands, **options)
         if (rounder := active_rounder()) is not None:
             rounder.largest = max(rounder.largest, getattr(result, "size", 0))
-            rounder.met_jump |= function.__name__ in JUMPS
+            rounder.saw_step(function.__name__)
         if function.__module__.startswith(_OPAQUE_MODULES) and _is_inexact(result):
             result = opaque(_rounder.get(), np.asarray(result), math.prod(np.shape(operands[0])[-1:]))
         return simulated(result)
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        if (rounder := active_rounder()) is not None and self.dtype.kind == "f":
-            rounder.met_jump |= np.dtype(dtype).itemsize == 1 or np.dtype(dtype).kind in "iu"
+        is_quantising = self.dtype.kind == "f" and not format_of(np.dtype(dtype)).is_computed
+        if is_quantising and (rounder := active_rounder()) is not None:
+            rounder.jumps.add(Jump.QUANTISES)
         return super().astype(dtype, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:

@@ -13,6 +13,7 @@ from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, require_known
 from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.native.rounding import Jump
 from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
 from diffcheck.strategies.formats import Format, Shape
 from diffcheck.strategies.spec import BATCH, SpecError, parse_spec
@@ -60,7 +61,7 @@ class Op(Formula):
     work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0
     most_work: float = math.inf  # a case that takes more is costly
     shapes: Callable[[Case], dict[Slot, Shape] | None] = lambda case: None  # of its outputs, by a quicker way
-    has_jumps: bool = False
+    jumps: frozenset[Jump] = frozenset()
     intended: Callable[[Case, Slot, Shape], Any] | None = None  # the elements where a user's deviation is
     # By the dtype under test, where inputs have dtypes of their own. Otherwise all outputs have that one.
     output_formats: Mapping[str, Sequence[Format]] = field(default_factory=dict)

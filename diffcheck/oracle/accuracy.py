@@ -10,6 +10,7 @@ import numpy as np
 from diffcheck.core.case import Focus
 from diffcheck.core.slot import Slot
 from diffcheck.core.verdict import Kind, Mismatch
+from diffcheck.native.rounding import Jump
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
 
@@ -132,7 +133,8 @@ class Contrast:
         self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
         self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
-        self._kept = _KEPT_OF_A_QUANTISER if pooled.measurements[0].formula.has_jumps and self.met_half else _KEPT
+        quantises = Jump.QUANTISES in pooled.measurements[0].formula.jumps
+        self._kept = _KEPT_OF_A_QUANTISER if quantises and self.met_half else _KEPT
         pairs = zip(pooled.measurements, rivals or own, strict=True)
         self._theirs = _stacked([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
 

@@ -23,7 +23,7 @@ class Glance(Expectation):
     """Errors count against a result's typical size. If this is the last word, they count against its largest."""
 
     def __init__(self, op: Op, case: Case, precision: Precision, theirs: Returned, *, is_final: bool) -> None:
-        self._theirs, self._is_final, self._has_jumps = theirs, is_final, op.has_jumps
+        self._theirs, self._is_final, self._has_jumps = theirs, is_final, bool(op.jumps)
         super().__init__(op, case, precision, samples=0)
         self.excuser = self._rare if is_final else self.excuser
 

@@ -27,7 +27,7 @@ class DeviceArray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def __getattr__(self, name):
-        if name in ("shape", "ndim", "size", "dtype"):
+        if name in ("shape", "ndim", "size", "dtype", "strides", "itemsize"):
             return getattr(self._values, name)
         if name in ("T", "mT"):
             return DeviceArray(getattr(self._values, name))
@@ -97,7 +97,7 @@ def modules():
     cupy, special = ModuleType("cupy"), ModuleType("cupyx.scipy.special")
     vars(cupy).update({name: _on_device(getattr(np, name)) for name in FUNCTIONS})
     vars(special).update({name: _on_device(getattr(scipy.special, name)) for name in SPECIAL})
-    cupy.__version__ = "stand-in"
+    cupy.__version__, cupy.ndarray = "stand-in", DeviceArray
     cupy.asarray = lambda values: values if isinstance(values, DeviceArray) else DeviceArray(np.array(values))
     cupy.random = SimpleNamespace(
         default_rng=lambda seed: SimpleNamespace(uniform=_on_device(np.random.default_rng(seed).uniform))

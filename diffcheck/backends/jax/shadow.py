@@ -10,9 +10,9 @@ import numpy as np
 from diffcheck.core.case import Case
 from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
-from diffcheck.native.rounding import Rounder
+from diffcheck.native.rounding import Jump, Rounder
 from diffcheck.native.shadowing import Floor, complex_step, floor_of, note_hidden, step_format, unknown_step
-from diffcheck.native.simulator import JUMPS, active_rounder, contracted, elementwise, multiplied_along
+from diffcheck.native.simulator import active_rounder, contracted, elementwise, multiplied_along
 from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee, split
 from diffcheck.strategies.formats import Format, format_of
@@ -78,9 +78,9 @@ class _Run(Interpreter[_Value]):
             return [_Value(each, floor) for each in self._widened.apply(equation, *arrays)]
         name, stored = equation.primitive.name, _part_format(equation.outvars[0].aval.dtype)
         real = step_format(self._case, floor, stored)
-        rounder.met_jump |= name in JUMPS or (
-            name == "convert_element_type" and _is_real(arrays[0]) and not stored.is_computed
-        )
+        rounder.saw_step(name)
+        if name == "convert_element_type" and _is_real(arrays[0]) and not stored.is_computed:
+            rounder.jumps.add(Jump.QUANTISES)
         with rounder.working_in(real):
             results = self._rounded(rounder, equation, arrays)
             if name == "convert_element_type" and _is_real(results[0]):

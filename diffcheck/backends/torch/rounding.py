@@ -8,7 +8,7 @@ import torch
 
 from diffcheck.native.rounding import Rounder
 from diffcheck.native.shadowing import complex_step, note_hidden, unknown_step
-from diffcheck.native.simulator import JUMPS, contracted, elementwise
+from diffcheck.native.simulator import contracted, elementwise
 from diffcheck.strategies.formats import Array
 
 from .dispatch import Dispatch, decomposition_of, named_arguments, tensors_in
@@ -77,7 +77,7 @@ class Rounding:
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rounder, name = self._rounder, _name(func)
         rounder.largest = max([rounder.largest, *(each.numel() for each in args if isinstance(each, torch.Tensor))])
-        rounder.met_jump |= name in JUMPS
+        rounder.saw_step(name)
         if is_exact(func):
             result = func(*args, **kwargs)
             for top in _floats(result) if name in ("amax", "max") else ():

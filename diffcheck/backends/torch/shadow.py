@@ -21,6 +21,7 @@ from diffcheck.core.slot import Role
 from diffcheck.core.verdict import note_once
 from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
+from diffcheck.native.rounding import Jump
 from diffcheck.native.shadowing import Floor, floor_of, is_quantised, step_format
 from diffcheck.native.simulator import active_rounder
 from diffcheck.ops.declaration import Rule, as_tuple
@@ -188,19 +189,17 @@ class _Run:
         wide = {id(each): self.wide(each) for each in operands}
         floor = None if _ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
+
         is_cast = func is torch.ops.aten._to_copy.default and operands[0].is_floating_point()
-        is_quantising = is_cast and not _real_format(dtypes[0]).is_computed
+        if is_cast and self._rounder is not None and not _real_format(dtypes[0]).is_computed:
+            self._rounder.jumps.add(Jump.QUANTISES)
 
         def widened(value: Any) -> Any:
             return _widest(value) if isinstance(value, torch.dtype) else mapped(lambda each: wide[id(each)], value)
 
         call = (tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()})
         with _defaulting_to(torch.float64):
-            result = (
-                func(*call[0], **call[1])
-                if self._rounding is None
-                else self._rounded(func, call, fmt, operands, is_quantising)
-            )
+            result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
         if self._case.choices and func.overloadpacket.__name__ in _CHOOSING:
             _follow_choices(
                 self._case, func, *call, result, step_format(self._case, floor, _real_format(operands[0].dtype))
@@ -211,14 +210,11 @@ class _Run:
         kinds = itertools.chain(dtypes, itertools.repeat(dtypes[0]))
         return mapped(lambda x: reals[id(x)] if id(x) in reals else self.real(x, next(kinds), floor), result)
 
-    def _rounded(
-        self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor], is_quantising: bool
-    ) -> Any:
+    def _rounded(self, func: Any, call: tuple[Any, Any], fmt: Format, operands: list[torch.Tensor]) -> Any:
         assert self._rounder is not None and self._rounding is not None
         sources = (
             step_format(self._case, self._floor(x), _real_format(x.dtype)) for x in operands if x.is_floating_point()
         )
-        self._rounder.met_jump |= is_quantising
         narrows = is_exact(func) and any(each.roundoff < fmt.roundoff for each in sources)
         with self._rounder.working_in(fmt):
             result = self._rounding(func, *call)

@@ -100,15 +100,6 @@ class _DrawnSource(GivenSource):
                 shows_resolution=True,
             )
 
-    def essential_triggers(self, dtype: str) -> set[str]:
-        return set()
-
-    def simplify(self, probe: Probe) -> None:
-        """Only the strategy knows which smaller calls are valid."""
-
-    def conditions(self, probe: Probe) -> Iterator[str]:
-        return iter(())
-
     def admitted(self, case: Case) -> Case | None:
         usual = self.examples[0]
         is_alike = [(name, x.ndim) for name, x in case.inputs.items()] == [

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.checking.growth import OF_AN_EXAMPLE
-from diffcheck.checking.interpreter import WRONG_IN_BFLOAT16, is_interpreted
+from diffcheck.checking.growth import OF_AN_EXAMPLE, affordable, guessed
+from diffcheck.checking.interpreter import WRONG_IN_BFLOAT16, is_interpreted, without_long_grids
 from diffcheck.checking.limits import as_list, exemptions, in_place_names, restricted, untested
 from diffcheck.checking.prepare import (
     FORWARD_REFERENCE,
@@ -20,13 +20,14 @@ from diffcheck.checking.prepare import (
     probe,
     require_judgeable,
 )
-from diffcheck.checking.spec import priced, priced_by_size, shadowed
+from diffcheck.checking.spec import shadowed, with_plain_shapes
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.route import Route
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import required
 from diffcheck.errors import Refused, UsageError
 from diffcheck.native.precision import Precision
+from diffcheck.native.rounding import Jump
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate
 from diffcheck.oracle.judge import Trial, summary
@@ -34,7 +35,8 @@ from diffcheck.running.blame import causes
 from diffcheck.running.flat_call import TRAINING
 from diffcheck.running.registry import require_available
 from diffcheck.running.subject import Subject
-from diffcheck.search.calls.examples import ExampleOracle, ExampleSource, GivenSource, in_dtype
+from diffcheck.search.calls.example_oracle import ExampleOracle
+from diffcheck.search.calls.examples import ExampleSource, GivenSource, in_dtype
 from diffcheck.search.explore import Search
 from diffcheck.strategies import traits
 from diffcheck.strategies.domain import Domain
@@ -52,7 +54,7 @@ from .sides import Side, Sides
 from .summary import assumptions
 
 _DROPOUT = "Dropout was turned off in both modules."
-_SHARES = {10: 1.0, 16: 0.5, 40: 0.3, 300: 0.15, 30_000: 0.08}  # by steps of the reference
+_SHARES = {12: 1.0, 17: 0.5, 40: 0.3, 300: 0.15, 30_000: 0.08}  # by steps of the reference
 _LARGEST_TRIED_IN_SHADOW = 2**16  # elements
 
 
@@ -70,6 +72,7 @@ class Example:
         self.sides.find_state(self.modes)
         self.notes, self.problems = list(self.sides.paired.notes), list[str]()
         self.refusals = Counter[str]()  # of the subject, while its sizes were probed
+        self.jumps: frozenset[Jump] | None = None  # the reference's, if a smaller example has shown them
         self.precision = Precision.named(as_list(request.precision, str))
         self.side, self.subject = self._subject()
         self._avoid_interpreted_bfloat16()
@@ -219,13 +222,10 @@ class Example:
                 f"The reference {side.origin} can't run in float64: {refused}. It runs in float64 to "
                 "give the true results, so write it with the framework's plain ops, and without a compiled kernel."
             ) from refused
-        op, left_out = (
-            priced(op, self.reference, example.dtype, OF_AN_EXAMPLE)
-            if is_inferred
-            else (priced_by_size(op, self.reference), [])
-        )
-        self.not_tested += left_out
-        return op, notes
+        op, left_out = affordable(op, example.dtype, OF_AN_EXAMPLE) if is_inferred else (guessed(op, example), [])
+        op, too_slow = without_long_grids(op, self.subject, example.dtype) if is_inferred else (op, [])
+        self.not_tested += left_out + too_slow
+        return with_plain_shapes(op if self.jumps is None else replace(op, jumps=self.jumps), self.reference), notes
 
     def prepared(self, domain: Domain, gradients: Gradients, *, is_inferred: bool) -> Prepared:
         request, route = self.request, self.subject.route
@@ -265,7 +265,7 @@ class Example:
             *left_unknown(op, route, limits, dtypes, self.precision),
         ]
         notes[:0] = [
-            *(assumptions(domain) if is_inferred else ()),
+            *(assumptions(op.domain) if is_inferred else ()),
             *self.notes,
             *([_DROPOUT] if self.sides.has_dropout else []),
         ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from diffcheck.checking.prepare import Prepared, Request, probe
 from diffcheck.core.backend import Backend
@@ -16,6 +16,7 @@ from diffcheck.findings.script import path_source
 from diffcheck.oracle.judge import summary
 from diffcheck.running.blame import causes, place_of
 from diffcheck.running.registry import require_available
+from diffcheck.search.calls.source import CallSource
 
 from .call import arguments_of
 from .drawn import only_given
@@ -183,6 +184,8 @@ def from_files(request: Request) -> list[Prepared]:
         return [replace(smaller, not_tested=[too_large, *smaller.not_tested])]
     if smaller is None:
         return [_searched(files.example(None))]
-    once = only_given(files.example(None))
+    whole = files.example(None)
+    whole.jumps = cast(CallSource, smaller.search.source).op.jumps
+    once = only_given(whole)
     notes = ["It also ran once at its own sizes.", *once.notes]
     return [smaller, replace(once, notes=notes, examples=1)]

@@ -1,7 +1,7 @@
-"""The source and the oracle for a check that starts from calls that the user gave."""
+"""The source of a check that starts from calls that the user gave."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -9,23 +9,17 @@ import numpy as np
 
 from diffcheck.core.case import Case
 from diffcheck.core.protocols import Budget, Draw, Series
-from diffcheck.core.verdict import Assessment, Key, Status, Verdict
+from diffcheck.core.verdict import Assessment, Status
 from diffcheck.errors import Refused
-from diffcheck.findings.excuses import OTHER_SIGN, REFERENCE_NAN
-from diffcheck.oracle.judge import Trial, summary
-from diffcheck.oracle.slopes import Consistency
-from diffcheck.running.blame import causes
 from diffcheck.search.probe import Probe
 from diffcheck.strategies.domain import Domain
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.layouts import CONTIGUOUS
-from diffcheck.strategies.recipes import Recipe, is_within
+from diffcheck.strategies.recipes import Recipe
 from diffcheck.strategies.signatures import Signature
 from diffcheck.strategies.triggers import Extent, Trigger
 
-from .excuses import Excuses
 from .generate import Dealt, first_recipe, with_upstream_of
-from .oracle import CallOracle, Referenced
 from .realistic import series_like
 from .slicing import dimension_sizes
 from .source import CallSource
@@ -33,6 +27,7 @@ from .steering import varied
 
 EXAMPLE = "the example"
 _AT_ITS_SIZES, _VARIED, _WITH_EITHER_SIGN = 6, 12, 4  # one case in so many
+_SLOW = 200  # steps of the cheapest case
 _PASSES = "the example itself passes"
 
 
@@ -54,15 +49,17 @@ def signature_of(domain: Domain, case: Case) -> Signature:
     )
 
 
-def _has_its_shapes(case: Case, example: Case) -> bool:
+def has_its_shapes(case: Case, example: Case) -> bool:
     return [x.shape for x in case.args] == [x.shape for x in example.args]
 
 
 @dataclass(kw_only=True)
-class GivenSource(CallSource):
-    """Only the user's own calls."""
+class ExampleSource(CallSource):
+    """The user's calls, and then all that their domain allows."""
 
     examples: Sequence[Case]  # forward ones
+    is_inferred: bool = True  # the domain is a guess from one example, so the subject may refuse a part of it
+    _was_refused: bool = field(default=False, init=False)
 
     def _usual_recipe(self, example: Case, seed: int = 0) -> Recipe:
         recipe = first_recipe(self.op.domain, example.dtype, Trigger(ids="uniform", upstream="random"))
@@ -76,29 +73,8 @@ class GivenSource(CallSource):
                 case = with_upstream_of(self._usual_recipe(case, seed), self.op, case)
         return case if self.subject.has_layouts else case.contiguous()
 
-    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
-        return (Draw(self.completed(each, dtype, abs(budget.seed)), (EXAMPLE,)) for each in self.examples)
-
-    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
-        return iter(())
-
-    def essential_triggers(self, dtype: str) -> set[str]:
-        return {EXAMPLE}
-
-    def admitted(self, case: Case) -> Case | None:
-        """Another check of the same test may have stored it, with other inputs."""
-        try:
-            return super().admitted(case)
-        except ValueError:
-            return None
-
-
-@dataclass(kw_only=True)
-class ExampleSource(GivenSource):
-    """The user's calls, and then all that their domain allows."""
-
-    is_inferred: bool = True  # the domain is a guess from one example, so the subject may refuse a part of it
-    _was_refused: bool = field(default=False, init=False)
+    def _given(self, dtype: str, budget: Budget) -> list[Draw]:
+        return [Draw(self.completed(each, dtype, abs(budget.seed)), (EXAMPLE,)) for each in self.examples]
 
     def _listen(self, assessment: Assessment) -> None:
         self._was_refused = assessment.verdict.status is Status.UNSUPPORTED
@@ -135,7 +111,7 @@ class ExampleSource(GivenSource):
             yield replace(each, recipe=replace(recipe, domain=unsigned) if number % _WITH_EITHER_SIGN == 1 else recipe)
 
     def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
-        given = list(super().draws(dtype, budget))
+        given = self._given(dtype, budget)
         yield from given
         rng, free = np.random.default_rng(abs(budget.seed)), [x for x in self.op.domain.inputs if x.is_free]
         cheap = [each.case for each in given if free and not self.op.is_costly(each.case)]
@@ -148,12 +124,20 @@ class ExampleSource(GivenSource):
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         if self.op.knows != "shapes" and not self.subject.route.has_tangents:
-            yield from CallSource.series(self, dtype, budget)
+            is_slow = self.op.work({}) > _SLOW
+            yield from super().series(dtype, replace(budget, other_sizes=1) if is_slow else budget)
             recipe = self._usual_recipe(in_dtype(self.op.domain, self.examples[0], dtype), abs(budget.seed))
             yield from series_like(self.op, recipe, gradients=self.gradients)
 
     def essential_triggers(self, dtype: str) -> set[str]:
-        return CallSource.essential_triggers(self, dtype) | {EXAMPLE}
+        return super().essential_triggers(dtype) | {EXAMPLE}
+
+    def admitted(self, case: Case) -> Case | None:
+        """Another check of the same test may have stored it, with other inputs."""
+        try:
+            return super().admitted(case)
+        except ValueError:
+            return None
 
     def conditions(self, probe: Probe) -> Iterator[str]:
         example = self.completed(self.examples[0], probe.case.dtype)
@@ -168,7 +152,7 @@ class ExampleSource(GivenSource):
         case, usual = probe.case, {x.name: x.layout for x in self.op.domain.inputs}
         if any(layout != usual.get(slot.name, CONTIGUOUS) for slot, layout in case.layouts.items()):
             yield "if the function need not take other layouts, pass limits=Limits(contiguous=True)"
-        if not _has_its_shapes(case, example):
+        if not has_its_shapes(case, example):
             with suppress(Refused):
                 like = self._case(replace(self._usual_recipe(example), signature=signature_of(self.op.domain, case)))
                 if probe.fails(like) is not None:
@@ -176,38 +160,20 @@ class ExampleSource(GivenSource):
         yield 'if the function need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExampleOracle(CallOracle):
-    """For a domain that was inferred: both functions may refuse a part of it."""
+class GivenSource(ExampleSource):
+    """Only the user's own calls. Nothing is known of which others are valid, so none is simplified."""
 
-    example: Case | None  # None where the user gave every case
-    is_refusal: Callable[[BaseException], bool]
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        return iter(self._given(dtype, budget))
 
-    def _is_away(self, case: Case) -> bool:
-        """From the example's sizes or layouts."""
-        if self.example is None:
-            return False
-        usual = self.example.layouts if self.subject.has_layouts else {}
-        return not _has_its_shapes(case, self.example) or case.layouts != usual
+    def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
+        return iter(())
 
-    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
-        error = trial.first
-        if (
-            isinstance(error, Exception)
-            and self._is_away(expectation.case)
-            and any(map(self.is_refusal, causes(error)))
-        ):
-            return Verdict(Status.UNSUPPORTED, reason=f"the function raises {summary(error)}")
-        return super()._judged(trial, expectation, excuses)
+    def essential_triggers(self, dtype: str) -> set[str]:
+        return set()
 
-    def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
-        try:
-            assessment = super()._by_elements(case, quick=quick, reported=reported)
-        except Refused as refusal:
-            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
-        assumed = (each for each in self.declared.domain.inputs if each.is_sign_assumed)
-        if not all(is_within(each, case.format, case.inputs[each.name]) for each in assumed):
-            verdict = assessment.verdict
-            verdict.excused = [each for each in verdict.excused if each[0] != REFERENCE_NAN]
-            verdict.excuse(lambda each: None if self.strict else OTHER_SIGN)
-        return assessment
+    def simplify(self, probe: Probe) -> None:
+        return
+
+    def conditions(self, probe: Probe) -> Iterator[str]:
+        return iter(())

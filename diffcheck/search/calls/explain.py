@@ -40,7 +40,8 @@ class Explanation:
 
     def _explains(self) -> Callable[[Precision, dict[str, Any]], bool]:
         """Whether other arithmetic or options account for the minimal case, and for the one first found."""
-        runs = [(each.case, Trial(self._oracle.subject, each.case).first) for each in (self._shrunk, self._first_found)]
+        cases = [each.case for each in (self._shrunk, self._first_found) if not self._op.is_costly(each.case)]
+        runs = [(case, Trial(self._oracle.subject, case).first) for case in cases]
 
         def explains(precision: Precision, options: dict[str, Any]) -> bool:
             for case, outcome in runs:
@@ -64,7 +65,8 @@ class Explanation:
     def matches(self) -> Iterator[str]:
         if self._mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or self._op.knows == "shapes":
             return
-        if is_large(self._op, self._first_found.case):  # each guess would cost as much as the check
+        first = self._first_found.case
+        if is_large(self._op, first) or self._op.is_costly(self._case):  # each guess would cost as much as the check
             return
         explains, given, case = self._explains(), self._oracle.precision, self._case
         for name, option in (self._op.declared_options or self._op.domain.options).items():

@@ -41,7 +41,9 @@ from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudge
 
 Referenced: TypeAlias = Expectation | Blockwise
 
-_MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**23  # steps of a user's reference, and elements of the inputs
+_MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**21  # steps of a user's reference, and elements of the inputs
+_MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
+_PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
     "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
     "That is coarser for small elements."
@@ -106,7 +108,7 @@ class CallOracle(Triage[Op]):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
         excuses = Excuses(self._grounds, case)
         is_costly = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
-        if is_costly and (verdict := self._at_a_glance(case, excuses)) is not None:
+        if is_costly and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
             return Assessment(case, verdict)
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         if (
@@ -118,6 +120,7 @@ class CallOracle(Triage[Op]):
         if isinstance(expectation, Referenced):
             expectation.excuser = self._excuser(expectation, excuses)
         verdict = self._judged(trial, expectation, excuses)
+        quick |= self.declared.work_of(case) > _MOST_SAMPLED
         if wants_more_samples(verdict, reported) and not quick and isinstance(expectation, Referenced):
             expectation.samples = excuses.samples = FULL_SAMPLES
             verdict = self._judged(trial, expectation, excuses)
@@ -137,7 +140,7 @@ class CallOracle(Triage[Op]):
 
         return excuser
 
-    def _at_a_glance(self, case: Case, excuses: Excuses) -> Verdict | None:
+    def _at_a_glance(self, case: Case, excuses: Excuses, *, quick: bool) -> Verdict | None:
         """None if it takes the shadow to tell."""
         op = self.declared
         is_final = op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED
@@ -149,7 +152,8 @@ class CallOracle(Triage[Op]):
         glance = Glance(op, case, self.precision, results, is_final=is_final)
         verdict = self._judged(Trial(self.subject, case, self._repeats), glance, excuses)
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
-        if is_final or verdict.status is Status.PASSED or not is_of_values:
+        is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
+        if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
             note_once(self.subject.notes, _GLANCED)
             return verdict
         return None

@@ -28,7 +28,7 @@ from .stored import admits, validated
 
 _WORK_PER_EXAMPLE = 200.0  # steps of a user's reference, to be spent on costly cases
 _CHEAPEST_TIMES = 4
-_WORK_PER_JUDGEMENT = 20
+_WORK_PER_JUDGEMENT, _AT_A_GLANCE = 20, 20  # steps; how many times quicker that is
 
 
 @dataclass
@@ -103,7 +103,8 @@ class CallSource:
         return {name for each in essential_triggers(self.op.domain, FORMATS[dtype]) for name in each.names}
 
     def cost(self, case: Case) -> float:
-        return 1 + self.op.work_of(case) / _WORK_PER_JUDGEMENT
+        work = self.op.work_of(case)
+        return 1 + (min(work, self.op.most_work) + work / _AT_A_GLANCE) / _WORK_PER_JUDGEMENT
 
     def simplify(self, probe: Probe) -> None:
         CallSimplifier(self.op, probe).run()
