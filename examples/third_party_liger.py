@@ -1,5 +1,8 @@
 """Liger-Kernel's Triton kernels, checked against plain torch. Without a GPU they run in Triton's interpreter.
 
+In version 0.8.7, cross entropy's gradient is wrong for transposed logits. The norms and SwiGLU are left out, as the
+interpreter can't run them.
+
 Run: pip install liger-kernel==0.8.7 && python examples/third_party_liger.py [NAME ...]
 """
 
@@ -21,10 +24,6 @@ def normal(*shape):
     return torch.randn(shape, device=DEVICE, requires_grad=True)
 
 
-def rms_norm(x, weight, eps):
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
-
-
 def rope(q, k, cos, sin):
     def turned(x):
         first, second = x.chunk(2, -1)
@@ -42,14 +41,19 @@ angles = torch.randn(1, 3, 4, device=DEVICE).repeat(1, 1, 2)
 # The kernel, its reference, an example, and the arrays that it overwrites on purpose to save memory.
 KERNELS = {
     "softmax": (ops.LigerSoftmaxFunction, lambda x: x.softmax(-1), (normal(3, 8),), ()),
-    "rms_norm": (ops.LigerRMSNormFunction, rms_norm, (normal(3, 8), normal(8), 1e-6), ["upstream"]),
-    "layer_norm": (
-        ops.LigerLayerNormFunction,
-        lambda x, weight, bias, eps: F.layer_norm(x, weight.shape, weight, bias, eps),
-        (normal(3, 8), normal(8), normal(8), 1e-5),
+    "relu_squared": (ops.LigerReLUSquaredFunction, lambda x: x.relu().square(), (normal(3, 8),), ()),
+    "kl_div": (
+        ops.LigerKLDivLossFunction,
+        lambda log_p, q: F.kl_div(log_p, q, reduction="batchmean"),
+        (normal(3, 8).log_softmax(-1), normal(3, 8).softmax(-1).detach()),
         (),
     ),
-    "swiglu": (ops.LigerSiLUMulFunction, lambda a, b: F.silu(a) * b, (normal(3, 8), normal(3, 8)), ["a", "b"]),
+    "tvd": (
+        ops.LigerTVDLossFunction,
+        lambda p, q: (p - q).abs().sum() / 2 / len(p),
+        (normal(3, 8).softmax(-1), normal(3, 8).softmax(-1).detach()),
+        (),
+    ),
     "rope": (
         ops.LigerRopeFunction,
         rope,

@@ -10,6 +10,7 @@ import numpy as np
 from .formats import Array, format_of, is_float
 
 GIVEN = "as given"
+_CORNER = 8
 _TELLING = 4  # elements; fewer have any structure by chance
 _TOLERANCE, _LEAST_ROUNDOFF = 4, 2.0**-21  # a float64 example may have been made in float32
 
@@ -20,6 +21,7 @@ class Trait:
     # Takes float64 or int64 values, and the size of what they index, if they do. Values that have the trait stay.
     imposed: Callable[[Array, int], Array]
     is_square: bool = False  # the last two axes keep equal sizes
+    is_even: bool = False  # the last axis keeps an even size
     is_discrete: bool = False  # its values are labels, and have no gradient
 
 
@@ -87,7 +89,10 @@ _ROWS = (
     _of_values("rows of length 1", _unit_rows),
     _of_values("logarithms of rows that sum to 1", _log_shares),
 )
-_REPEATS = (_of_values("rows with equal halves", _twice), _of_values("rows of equal pairs", _in_pairs))
+_REPEATS = (
+    _of_values("rows with equal halves", _twice, is_even=True),
+    _of_values("rows of equal pairs", _in_pairs, is_even=True),
+)
 
 
 def holds(trait: Trait, values: Array, bound: int = 0) -> bool:
@@ -98,7 +103,10 @@ def holds(trait: Trait, values: Array, bound: int = 0) -> bool:
 
 
 def _first(candidates: tuple[Trait, ...], values: Array) -> list[Trait]:
-    return [each for each in candidates if holds(each, values)][:1]
+    """A corner nearly always tells, and spares a look at a large array."""
+    corner = np.atleast_2d(values)[(0,) * (values.ndim - 2)][:_CORNER, :_CORNER]
+    rows = values.reshape(-1, values.shape[-1])[:_CORNER]
+    return [x for x in candidates if holds(x, corner if x.is_square else rows) and holds(x, values)][:1]
 
 
 def _is_square(values: Array) -> bool:
@@ -157,7 +165,8 @@ def of_mask(mask: Array) -> Iterator[Trait]:
 
 def two_valued(values: Array) -> Trait | None:
     """A mask in floating point: 0 and 1, -1 and 1, or 0 and a number that switches a score off."""
-    levels = np.unique(values.astype(np.float64)).tolist() if values.size >= _TELLING else []
+    is_possible = values.size >= _TELLING and len(set(values.flat[: _CORNER**2].tolist())) <= 2
+    levels = np.unique(values.astype(np.float64)).tolist() if is_possible else []
     if len(levels) != 2 or not (levels in ([0, 1], [-1, 1]) or (levels[0] <= -1e4 and levels[1] == 0)):
         return None
     (low, high), traits = levels, list(of_mask(values.astype(np.float64) == levels[1]))

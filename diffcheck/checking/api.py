@@ -32,6 +32,7 @@ from .searches import fitting, searches
 from .spec import Spec
 
 _MOST_REASONS = 4
+_USUAL_EXAMPLES = 200
 
 
 def _replay_first(planned: Sequence[Prepared], folder: Path, report: Report, reported: Reported) -> None:
@@ -144,9 +145,10 @@ def run_check(planned: Sequence[Prepared], budget: Budget, out: str | os.PathLik
         if folder is not None:
             _replay_first(planned, folder, report, reported)
         for prepared in planned:
-            _search(
-                prepared, replace(budget, examples=math.ceil(budget.examples * prepared.share)), report, reported, keep
-            )
+            examples = min(budget.examples, math.ceil(max(budget.examples, _USUAL_EXAMPLES) * prepared.share))
+            if examples < budget.examples and len(planned) == 1:
+                report.notes.append(f"For the cost of this reference, the examples were cut to {examples}.")
+            _search(prepared, replace(budget, examples=examples), report, reported, keep)
     report.not_tested = list(
         dict.fromkeys([*(text for each in planned for text in each.not_tested), *report.not_tested])
     )
@@ -163,7 +165,7 @@ def check(
     inputs: Any = None,
     framework: str | None = None,
     dtypes: Any = None,
-    examples: int = 200,
+    examples: int = _USUAL_EXAMPLES,
     seed: int = 0,
     strict: bool = False,
     require: str | Iterable[str] = (),

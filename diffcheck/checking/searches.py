@@ -15,10 +15,11 @@ from diffcheck.search.dealer import drawn_from
 from diffcheck.search.replay import blaming
 
 from .example.call import arguments_of, calls_in
-from .example.drawn import from_strategy, only_given
+from .example.drawn import from_strategy
+from .example.example import Example
 from .example.given import with_examples
-from .example.inferred import Example, from_example
 from .example.problem import from_files
+from .example.search import around, only_given
 from .limits import Limits
 from .prepare import Prepared, Request, prepare
 from .spec import Spec
@@ -60,8 +61,8 @@ def searches(request: Request, budget: Budget) -> list[Prepared]:
         raise UsageError(f"inputs has {len(calls):,} calls; the limit is {MOST_CALLS:,}. Give fewer, or a strategy.")
     if is_declared:
         return [with_examples(request, calls)]
-    inferred = [from_example(request, each) for each in calls[:_MOST_INFERRED]]
-    given = [replace(only_given(Example(request, each)), examples=1) for each in calls[_MOST_INFERRED:]]
+    inferred = [around(Example(request, each)) for each in calls[:_MOST_INFERRED]]
+    given = [only_given(Example(request, each)) for each in calls[_MOST_INFERRED:]]
     return [replace(each, share=each.share / len(inferred) ** 0.5) for each in inferred] + given
 
 

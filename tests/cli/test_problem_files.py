@@ -67,9 +67,9 @@ def test_a_finding_at_smaller_sizes_replays_and_reproduces(checked, cli, python,
 
 
 def test_the_problems_own_sizes_run_once(checked):
-    sound = checked(batch=4096, features=1024)
+    sound = checked(batch=2048, features=1024)
     assert sound.returncode == 0 and "It also ran once at its own sizes." in sound.stdout, sound.stderr
-    assert checked("x.shape[1] == 1024", batch=4096, features=1024).returncode == 1
+    assert checked("x.shape[1] == 1024", batch=2048, features=1024).returncode == 1
 
 
 def test_a_file_of_another_format_is_an_error(cli, tmp_path):
@@ -83,6 +83,18 @@ def test_a_reference_and_its_example_by_name(cli, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import numpy as np\nINPUTS = (np.float32([1, -2]),)\ndef plain(x): return abs(x)\ndef fast(x): return x + 0"
     )
-    result = cli("check", "mine:fast", "--like", "mine:plain", "--inputs", "mine:INPUTS")
+    result = cli(
+        "check",
+        "mine:fast",
+        "--like",
+        "mine:plain",
+        "--inputs",
+        "mine:INPUTS",
+        "--html",
+        "page.html",
+        "--json",
+        "results.json",
+    )
     command = shlex.split(result.stdout.partition("replay: diffcheck ")[2].splitlines()[0])
     assert result.returncode == cli(*command).returncode == 1
+    assert "wrong output" in (tmp_path / "page.html").read_text() and cli("report", "results.json").stdout

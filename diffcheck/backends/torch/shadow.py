@@ -22,8 +22,8 @@ from diffcheck.core.verdict import note_once
 from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.rounding import Jump
-from diffcheck.native.shadowing import Floor, floor_of, is_quantised, step_format
-from diffcheck.native.simulator import active_rounder
+from diffcheck.native.shadowing import Floor, floor_of, is_quantised, note_hidden, step_format
+from diffcheck.native.simulator import active_rounder, opaque
 from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee
 from diffcheck.strategies.formats import Array, Format, format_of
@@ -34,6 +34,7 @@ from .rounding import Rounding, is_exact
 
 _SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__, torch.Tensor.data_ptr)
 _CHOOSING = frozenset({"argmax", "argmin", "kthvalue", "max", "median", "min", "sort", "topk"})
 _real_dtypes: dict[tuple[Any, ...], list[torch.dtype]] = {}  # of an op's results, by all that can decide them
 
@@ -118,8 +119,11 @@ def _follow_choices(case: Case, func: Any, args: Any, kwargs: Any, result: Any, 
 class _WholeConstants(TorchFunctionMode):
     """`torch.tensor(0.999, dtype=x.dtype)` is 1 in bfloat16 before any op sees it. So it is made wide, and cast."""
 
+    has_left = False  # numbers went to NumPy or to compiled code, whose steps no mode sees
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
+        self.has_left |= func in _LEAVING and args[0].is_floating_point()
         if func not in _FROM_DATA or not result.is_floating_point() or any(result is each for each in args):
             return result
         if result.grad_fn is not None:  # it was made from a tensor, by ops that have been seen
@@ -134,11 +138,12 @@ class _Run:
     def __init__(self, case: Case, notes: list[str]) -> None:
         self._case, self._rounder = case, active_rounder()
         self._rounding = None if self._rounder is None else Rounding(self._rounder, notes)
+        self._constants, self._notes = _WholeConstants(), notes
         self._copies = WeakKeyDictionary[torch.UntypedStorage, _Copy]()
 
     @contextmanager
     def shadowing(self, default: torch.dtype) -> Iterator[None]:
-        with _defaulting_to(default), without_mkldnn(), _WholeConstants(), Dispatch(self._dispatch):
+        with _defaulting_to(default), without_mkldnn(), self._constants, Dispatch(self._dispatch):
             yield
 
     def real(self, wide: torch.Tensor, dtype: torch.dtype, floor: Floor) -> torch.Tensor:
@@ -153,6 +158,13 @@ class _Run:
                 wide = torch.empty_like(real, dtype=wide.dtype).copy_(wide)
             self._copies[real.untyped_storage()] = _Copy(wide.untyped_storage(), dtype.to_real(), floor)
         return real
+
+    def read(self, real: torch.Tensor) -> Array:
+        values: Array = self.wide(real.detach()).to_dense().numpy(force=True).copy()
+        if not self._constants.has_left or self._rounder is None or not real.is_floating_point():
+            return values
+        note_hidden("code outside torch", self._notes)
+        return np.asarray(opaque(self._rounder, values, max(max(x.shape, default=1) for x in self._case.args)))
 
     def _copy_of(self, real: torch.Tensor) -> _Copy | None:
         copy = self._copies.get(real.untyped_storage()) if real.layout is torch.strided else None
@@ -268,7 +280,7 @@ class TorchShadow:
             return run.real(torch.from_numpy(np.array(array, order="C")), dtype, floor_of([fmt]))
 
         def read(tensors: Iterable[torch.Tensor]) -> list[Array]:
-            return [run.wide(each.detach()).to_dense().numpy(force=True).copy() for each in tensors]
+            return list(map(run.read, tensors))
 
         tensors = {name: real(array, case.input(name).format) for name, array in inputs.items()}
         leaves = [tensors[name].requires_grad_() for name in case.differentiable]

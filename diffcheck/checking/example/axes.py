@@ -10,7 +10,7 @@ import numpy as np
 
 from diffcheck.core.case import Case
 from diffcheck.strategies.domain import LARGEST_SIZE, Domain
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import Array, Shape
 from diffcheck.strategies.spec import Dim, Input
 
 from .integers import Ties
@@ -18,10 +18,11 @@ from .integers import Ties
 Axis = tuple[str, int]  # an input, and one of its axes
 Unit = tuple[Axis, ...]  # axes that are known to agree
 Group = tuple[Unit, ...]
+Shapes = Callable[[Case], list[Shape] | None]
 
 _MOST_SUBSETS = 300  # of the axes of one size, that are tried in one pass
 _QUICK_TO_PROBE = 2**15  # elements
-_SMALL_BASES = (8, 16, 32, 64, 128, 256)
+_SMALL_BASES = (8, 16, 32, 64, 128, 256, 9, 17)
 _LARGE = 257
 _LEAST_NAMED = 3  # a smaller number in a call is an axis or a flag rather than a size
 
@@ -39,6 +40,7 @@ class Axes:
         self._example, self._inputs, self._ties = example, inputs, ties
         self._size = {(name, axis): size for name, x in example.inputs.items() for axis, size in enumerate(x.shape)}
         self._units = self._joined()
+        self._even = {(x.name, self._rank(x.name) - 1) for x in inputs if any(trait.is_even for trait in x.traits)}
         pinned = {axis for axis in self._size if axis[0] in ties.pinned}
         pinned |= {(each.name, axis) for each in inputs if each.is_parameter for axis in range(self._rank(each.name))}
         pinned |= {(name, self._rank(name) - 1) for name in pairs}
@@ -107,16 +109,15 @@ class Axes:
             if each.padding
             else array
         )
-        shaped: Array = replace(each, bound="bound" if bound else "").with_traits(values, {"bound": bound})
-        return shaped.astype(array.dtype)
+        shaped = replace(each, bound="bound" if bound else "").with_traits(values, {"bound": bound})
+        return np.asarray(shaped.astype(array.dtype))
 
     def _takes(self, changed: Mapping[Unit, int]) -> bool:
         sizes = self._base | dict(changed)
-        if any(sizes[unit] < self._least(unit) for unit in changed):
+        if any(sizes[unit] < self._least(unit) or (sizes[unit] % 2 and self._even & set(unit)) for unit in changed):
             return False
         if (key := tuple(sizes.values())) not in self._tried:
-            case = self._example.with_inputs({each.name: self._resized(each, sizes) for each in self._inputs})
-            self._tried[key] = self._accepts(case)
+            self._tried[key] = self._accepts(self._case(sizes))
         return self._tried[key]
 
     def _least(self, unit: Unit) -> int:
@@ -127,12 +128,11 @@ class Axes:
     def _start_small(self) -> None:
         for size in sorted({self._base[unit] for unit in self._free}, reverse=True):
             units = [unit for unit in self._free if self._size[unit[0]] == size]
-            smaller = (
-                dict.fromkeys(units, each)
-                for each in (*_SMALL_BASES, 9, 17)
-                if each < size and (size % each == 0 or each % 2)
-            )
-            self._base |= next((each for each in smaller if self._takes(each)), {})
+            smaller = (each for each in _SMALL_BASES if each < size and (size % each == 0 or each % 2))
+            for base in smaller:  # with room below, or the axes would seem unable to shrink
+                if all(self._takes(dict.fromkeys(units, each)) for each in (base, base - 1 if base % 2 else base // 2)):
+                    self._base |= dict.fromkeys(units, base)
+                    break
 
     def _moves(self, group: Group, *, both_ways: bool) -> bool:
         """An axis that can only grow may be a table that is longer than needed. Then it moves with the others."""
@@ -209,10 +209,35 @@ class Axes:
         refused = above[bisect.bisect_left(above, True, key=lambda size: not self._takes(self._at(found, size)))]
         return allowed[: allowed.index(refused)]
 
-    def probe(self, accepts: Callable[[Case], bool]) -> None:
-        self._accepts = accepts
+    def _case(self, sizes: Mapping[Unit, int]) -> Case:
+        return self._example.with_inputs({each.name: self._resized(each, sizes) for each in self._inputs})
+
+    def _join_separable(self, shapes_of: Shapes) -> None:
+        """Where two arrays never meet, as q and k don't in a rotary embedding, nothing checks that their batch sizes
+        agree. Yet every kernel takes that for granted."""
+        usual, reached = shapes_of(self._case(self._base)) or [], {}
+        for unit in (unit for units in self._of_each_size() if units[1:] for unit in units):
+            shapes = shapes_of(self._case(self._base | {unit: 2 * self._base[unit]})) or usual
+            reached[unit] = {place for place, pair in enumerate(zip(usual, shapes, strict=False)) if pair[0] != pair[1]}
+        alike: dict[tuple[int, int], list[Unit]] = {}
+        for unit in filter(reached.get, reached):
+            alike.setdefault((self._size[unit[0]], unit[0][1]), []).append(unit)
+        for units in alike.values():
+            if units[1:] and not any(reached[a] & reached[b] for a, b in itertools.combinations(units, 2)):
+                joined = tuple(axis for unit in units for axis in unit)
+                self._units, self._free = (
+                    [joined if x == units[0] else x for x in each if x not in units[1:]]
+                    for each in (self._units, self._free)
+                )
+                self._base = {unit: self._base[units[0] if unit == joined else unit] for unit in self._units}
+        self._tried.clear()
+
+    def probe(self, shapes_of: Shapes, is_taken: Callable[[Case], bool]) -> None:
+        """`shapes_of` gives those of the reference's results, or None if it refuses. `is_taken` asks the subject."""
+        self._accepts = lambda case: shapes_of(case) is not None and is_taken(case)
         if self._example.size > _QUICK_TO_PROBE:
             self._start_small()
+        self._join_separable(shapes_of)
         for units in self._of_each_size():
             self._claim(units, lambda group: self._moves(group, both_ways=True))
         self._claim(list(self._free), self._scales)

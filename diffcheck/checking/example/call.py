@@ -67,7 +67,7 @@ class Call:
         return {each for each in (*self.options.values(), *self.constants.values()) if type(each) is int}
 
     def unused(self, name: str) -> str:
-        while name in self.seen or name in self.options or name in tuple(Role):
+        while name in self.seen or name in self.options or name == Role.UPSTREAM:
             name += "_"
         return name
 

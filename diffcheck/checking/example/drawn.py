@@ -21,13 +21,12 @@ from diffcheck.search.calls.source import CallSource
 from diffcheck.search.dealer import drawn_from, shrink_drawn
 from diffcheck.search.explore import Search
 from diffcheck.search.probe import OutOfBudget, Probe
-from diffcheck.strategies.domain import Domain
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.realistic import STEPWISE
 
-from .bench import Bench
 from .call import Call, arguments_of
-from .inferred import Example
+from .example import Example
+from .search import only_given
 
 Shrinker = Callable[[Callable[[Any], bool | None]], None]  # takes the test of whether a drawn call fails
 
@@ -120,17 +119,6 @@ def _case(example: Example, call: Call, options: Mapping[str, Any]) -> Case:
         Slot.input(name): replace(usual.input(name), array=x.array, layout=x.layout) for name, x in call.seen.items()
     }
     return replace(usual, values={**usual.values, **values}, options={**usual.options, **options, **call.options})
-
-
-def only_given(example: Example) -> Prepared:
-    """With a domain in which each axis is free, and from which nothing is drawn."""
-    inputs = example.plain_inputs()
-    gradients = example.gradients(inputs, Bench(example.reference, example.case).usual)
-    marked = []
-    for name, each in inputs.items():
-        dims = tuple((f"{name}.shape[{axis}]",) for axis in range(example.case.inputs[name].ndim))
-        marked.append(replace(each, dims=dims, is_fixed=name not in gradients.names))
-    return example.prepared(Domain(tuple(marked), example.options), gradients, is_inferred=False)
 
 
 def from_strategy(request: Request, strategy: st.SearchStrategy[Any], budget: Budget) -> list[Prepared]:

@@ -19,12 +19,12 @@ from diffcheck.running.registry import require_available
 from diffcheck.search.calls.source import CallSource
 
 from .call import arguments_of
-from .drawn import only_given
-from .inferred import Example
+from .example import Example
+from .search import around, only_given
 from .sides import Built
 
 _SEARCHED = 2**19  # elements of the inputs, the parameters and the largest step together
-_RUN_ONCE = 2**28
+_WITH_GRADIENTS, _RUN_ONCE = 2**24, 2**28
 _CAPS = (64, 32, 16, 8)
 _SEED = 0
 
@@ -110,7 +110,7 @@ class _Files:
         except Exception as error:
             raise UsageError(f"{what} fails: {summary(error)} ({place_of(error)}). Mend it.") from error
 
-    def example(self, cut: _Cut | None) -> Example:
+    def example(self, cut: _Cut | None, smaller: Example | None = None, *, forward_only: bool = False) -> Example:
         problem, tree, changed = self.problem(cut), _parsed(self._solution), []
         if cut is not None:  # a solution often repeats the problem's constants
             shared = set().union(*map(_assigned, _parsed(self._problem).body))
@@ -130,7 +130,8 @@ class _Files:
         request = replace(
             self._request, fn=Built(subject, f"{self._solution.stem}:ModelNew", construction), like=reference
         )
-        return Example(request, arguments_of(tuple(self._made("get_inputs()", problem.get_inputs))))
+        request = replace(request, limits=replace(request.limits, forward_only=True)) if forward_only else request
+        return Example(request, arguments_of(tuple(self._made("get_inputs()", problem.get_inputs))), smaller)
 
 
 def _cuts(files: _Files) -> Iterator[_Cut]:
@@ -148,11 +149,7 @@ def _is_refused(example: Example) -> bool:
     return isinstance(outcome, Exception) and any(map(example.side.call.arrays.is_refusal, causes(outcome)))
 
 
-def _searched(example: Example) -> Prepared:
-    return example.prepared(*example.inferred_domain(), is_inferred=True)
-
-
-def _smaller(files: _Files) -> Prepared | None:
+def _smaller(files: _Files) -> Example | None:
     for cut in _cuts(files):
         try:
             example = files.example(cut)
@@ -161,31 +158,25 @@ def _smaller(files: _Files) -> Prepared | None:
                 raise
             continue
         if not _is_refused(example):
-            prepared = _searched(example)
-            prepared.notes.insert(
-                0, f"The problem is too large for a float64 reference, so it was searched with {cut}."
-            )
-            return prepared
+            example.notes.append(f"The problem is too large for a float64 reference, so it was searched with {cut}.")
+            return example
     return None
 
 
 def from_files(request: Request) -> list[Prepared]:
     files = _Files(request, require_available("torch", request.device or "cpu"))
-    size = files.size(None)
-    if size is None or size <= _SEARCHED or (size <= _RUN_ONCE and request.limits.sizes == "example"):
-        return [_searched(files.example(None))]
-    smaller = _smaller(files)
+    size = files.size(None) or 0  # if it can't be told, loading the problem for real will say why
+    is_kept = size <= _SEARCHED or (size <= _RUN_ONCE and request.limits.sizes == "example")
+    too_large = f"the problem's own sizes, which take {size:,} elements; the limit is {_RUN_ONCE:,}"
+    if is_kept or (smaller := _smaller(files)) is None:
+        if size > _RUN_ONCE:
+            raise UsageError(f"Nothing can be checked: the files run only at {too_large}. Cut them down.")
+        return [around(files.example(None))]
+    searched, is_forward = around(smaller), size > _WITH_GRADIENTS
     if size > _RUN_ONCE:
-        too_large = f"the problem's own sizes, which take {size:,} elements; the limit is {_RUN_ONCE:,}"
-        if smaller is None:
-            raise UsageError(
-                f"Nothing can be checked: the files run at no smaller sizes than {too_large}. Cut them down."
-            )
-        return [replace(smaller, not_tested=[too_large, *smaller.not_tested])]
-    if smaller is None:
-        return [_searched(files.example(None))]
-    whole = files.example(None)
-    whole.jumps = cast(CallSource, smaller.search.source).op.jumps
-    once = only_given(whole)
-    notes = ["It also ran once at its own sizes.", *once.notes]
-    return [smaller, replace(once, notes=notes, examples=1)]
+        return [replace(searched, not_tested=[too_large, *searched.not_tested])]
+    once = only_given(
+        files.example(None, smaller, forward_only=is_forward), cast(CallSource, searched.search.source).op
+    )
+    note = f"It also ran once at its own sizes{', forward only' if is_forward else ''}."
+    return [searched, replace(once, notes=[note], not_tested=[])]

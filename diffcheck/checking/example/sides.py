@@ -78,7 +78,7 @@ def _first_line(error: Exception) -> str:
 class Sides:
     """Those of one call."""
 
-    def __init__(self, request: Request, arguments: Arguments) -> None:
+    def __init__(self, request: Request, arguments: Arguments, reference_backend: Backend | None = None) -> None:
         built = request.fn if isinstance(request.fn, Built) else None
         fn = built.function if built else request.fn
         self._ours, self._theirs = _fitting(fn, "function", arguments), _fitting(request.like, "reference", arguments)
@@ -99,7 +99,7 @@ class Sides:
             raise UsageError("The example has no dense array of a dtype that diffcheck knows. Pass it in float32, say.")
         self.state: set[str] = set()  # the inputs that the reference updates
         self.updated: frozenset[str] = frozenset()  # those of them that need a gradient
-        self.reference_backend = self._find_reference()
+        self.reference_backend = reference_backend or self._find_reference()
 
     def taken_apart(self, arguments: Arguments) -> Call:
         return taken_apart(arguments, _arrays(self._holder), self._theirs.signature or self._ours.signature)
@@ -201,8 +201,8 @@ class Sides:
             else ([own, not own], [])
         )
 
-    def find_state(self, modes: Sequence[bool]) -> None:
-        """The example alone may hide a write, as positive numbers hide that of relu_."""
+    def written(self, modes: Sequence[bool]) -> set[str]:
+        """The inputs that the reference updates. The example alone may hide a write, as it may that of relu_."""
         example, subject = self.example, self.reference.on_cpu()
         floats = {
             name: x for name, x in example.inputs.items() if is_float(x) and name not in self.paired.theirs.values()
@@ -210,10 +210,15 @@ class Sides:
         other = example.with_inputs(
             {name: format_of(x.dtype).round(0.1 - 1.3 * widen(x)) for name, x in floats.items()}
         )
+        written = set[str]()
         for case in (example, other):
             for options in [{**example.options, TRAINING: mode} for mode in modes] or [dict(example.options)]:
                 if isinstance(outcome := Trial(subject, replace(case, options=options)).first, Outcome):
-                    self.state |= {slot.name for slot, done in outcome.side_effects.items() if done == CHANGED}
+                    written |= {slot.name for slot, done in outcome.side_effects.items() if done == CHANGED}
+        return written
+
+    def set_state(self, names: set[str]) -> None:
+        self.state = names
         self.paired.drop(self.call, self.paired.derived - self.state)
         arguments = self.state - self.paired.buffers
         self.updated = frozenset(name for name in arguments if self.call.seen[name].wants_gradient)

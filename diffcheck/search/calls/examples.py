@@ -9,7 +9,7 @@ import numpy as np
 
 from diffcheck.core.case import Case
 from diffcheck.core.protocols import Budget, Draw, Series
-from diffcheck.core.verdict import Assessment, Status
+from diffcheck.core.verdict import Assessment, Kind, Status
 from diffcheck.errors import Refused
 from diffcheck.search.probe import Probe
 from diffcheck.strategies.domain import Domain
@@ -145,6 +145,8 @@ class ExampleSource(CallSource):
         if probe.case.focus is None and probe.passes(example):
             yield "; ".join([_PASSES, *itertools.islice(self._remedies(probe, example), self.is_inferred)])
         probe.budget = budget
+        if self.is_inferred and probe.mismatch.kind is Kind.MISSING:
+            yield "if it needs none, set torch's requires_grad on just those inputs that do"
         yield from super().conditions(probe)
 
     def _remedies(self, probe: Probe, example: Case) -> Iterator[str]:
@@ -154,10 +156,16 @@ class ExampleSource(CallSource):
             yield "if the function need not take other layouts, pass limits=Limits(contiguous=True)"
         if not has_its_shapes(case, example):
             with suppress(Refused):
-                like = self._case(replace(self._usual_recipe(example), signature=signature_of(self.op.domain, case)))
+                like = self._case(
+                    replace(
+                        self._usual_recipe(example),
+                        signature=signature_of(self.op.domain, replace(case, options=example.options)),
+                    )
+                )
                 if probe.fails(like) is not None:
                     yield 'if the function need not take other sizes, pass limits=Limits(sizes="example")'
-        yield 'if the function need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
+        if case.options == example.options:
+            yield 'if the function need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
 
 
 class GivenSource(ExampleSource):

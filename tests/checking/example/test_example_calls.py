@@ -106,6 +106,17 @@ def test_which_gradients_are_checked():
     assert check(lambda x: x.detach().sin(), torch.sin, x.clone().requires_grad_()).findings
 
 
+@pytest.mark.parametrize("path", ["forward", "second"])
+def test_other_paths(path):
+    def flat_slope(x):
+        return x.detach().square() + 2 * x.detach() * (x - x.detach()) * (1 if path == "second" else 1.1)
+
+    assert check(lambda x: x * x, torch.square, torch.randn(3), path=path, examples=20).ok
+    assert check(flat_slope, torch.square, torch.randn(3), path=path, examples=20).findings
+    with pytest.raises(UsageError, match="can't judge x, which the reference updates"):
+        check(lambda x: x.sin_(), lambda x: x.sin_(), torch.randn(3), path=path)
+
+
 def test_a_named_dtype_replaces_the_main_one():
     seen = set()
 
@@ -202,6 +213,26 @@ def test_a_loop_over_time_meets_few_long_cases(is_spec):
     assert checked(
         lambda a, x: torch.cat([scan(*each) for each in zip(a.split(200), x.split(200), strict=True)])
     ).findings
+
+
+def test_a_step_that_leaves_torch_is_named_and_costs_resolution():
+    def through_numpy(x):
+        return torch.from_numpy(np.cumsum(x.detach().numpy(), -1))
+
+    hidden, seen = (
+        check(lambda x: x.cumsum(-1), like, torch.randn(3, 9)) for like in (through_numpy, lambda x: x.cumsum(-1))
+    )
+    assert hidden.ok and "code outside torch are hidden" in str(hidden) and "hidden" not in str(seen)
+    assert hidden.accuracy[0].resolution > seen.accuracy[0].resolution
+
+
+def test_axes_of_arrays_that_never_meet_stay_equal():
+    def together(q, k):
+        return q.sin(), k[: len(q)].sin()
+
+    report = check(together, lambda q, k: (q.sin(), k.sin()), torch.randn(2, 3), torch.randn(2, 4))
+    assert report.ok and "q.shape[0] = k.shape[0]; q.shape[1]; k.shape[1]" in str(report)
+    assert check(lambda a, b: (a @ b)[:, : len(a)], torch.matmul, torch.randn(4, 4), torch.randn(4, 4)).findings
 
 
 def narrow_kernel():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from diffcheck import check
+from diffcheck.backends.cupy import CupyBackend
 
 KERNELS = """
 import os
@@ -98,7 +99,9 @@ def test_a_separate_backward_against_a_reference_that_has_none():
     assert check(scaled, backward=lambda *args: backward(*args, off=1.01), **settings).findings
 
 
-def test_cupy_against_numpy(stand_in):
+def test_cupy_against_numpy(stand_in, monkeypatch):
+    monkeypatch.setattr(CupyBackend, "is_installed", True)
+    monkeypatch.setattr(CupyBackend, "has_gpu", lambda self: True)
     cupy = importlib.import_module("cupy")
     settings = {"like": np.tanh, "inputs": (cupy.asarray(normal(3, 4)),), "examples": 30}
     assert "on cupy: ok" in repr(check(lambda x: cupy.tanh(x), **settings))
