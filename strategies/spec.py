@@ -4,7 +4,7 @@ import keyword
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -66,7 +66,8 @@ class Input:
     layout: str = CONTIGUOUS
     is_parameter: bool = False  # its owner keeps it in its layout, and it is rarely extreme
     is_state: bool = False  # the call updates it
-    is_sign_assumed: bool = False  # its sign is the example's, although the reference takes either
+    # Its kind and traits without what only the example shows, and the reference doesn't need: a sign, say.
+    looser: tuple[str, tuple[Trait, ...]] | None = None
 
     def __str__(self) -> str:
         kind = {"real": "", "ids": f"ids({self.bound})"}.get(self.kind, self.kind)
@@ -77,6 +78,10 @@ class Input:
 
     def stored_in(self, under_test: Format) -> Format:
         return FLOATS.get(self.dtype, under_test)
+
+    @property
+    def loosened(self) -> "Input":
+        return self if self.looser is None else replace(self, kind=self.looser[0], traits=self.looser[1], looser=None)
 
     def with_traits(self, values: Array, sizes: Mapping[str, int]) -> Array:
         """Values of its range, in float64 or int64, given its structure."""

@@ -207,6 +207,16 @@ def offsets(*, has_empty_parts: bool) -> Trait:
     return Trait(f"{'sorted' if has_empty_parts else 'rising'} offsets that start at 0", imposed)
 
 
+def counts(*, has_empty_parts: bool) -> Trait:
+    """How many rows each of several groups has."""
+
+    def imposed(x: Array, bound: int) -> Array:
+        ends = np.cumsum(np.append(0, x))
+        return np.diff(offsets(has_empty_parts=has_empty_parts).imposed(ends * bound // max(ends[-1], 1), bound))
+
+    return Trait(f"counts{'' if has_empty_parts else ' of at least 1'} that add up to it", imposed)
+
+
 def reordered_offsets(values: Array) -> Trait:
     """For a call that also names the longest sequence."""
     parts = np.sort(np.diff(values))

@@ -78,7 +78,7 @@ def _with_values(each: Input, given: Any) -> Input:
         raise UsageError(f"The value range of {each.name} is {given!r}. Give (low, high).")
     if each.is_coupled:
         raise UsageError(f"The elements of {each} depend on each other. Give ranges for the other inputs by name.")
-    each = replace(each, kind="real", is_sign_assumed=False) if each.is_sign_assumed else each
+    each = each.loosened
     return replace(each, low=max(float(given[0]), each.low), high=min(float(given[1]), each.high))
 
 

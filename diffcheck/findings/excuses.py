@@ -8,7 +8,7 @@ from .deviation import all_deviations
 SHARED = "shared with the framework"
 REFERENCE = "shared with the reference"
 REFERENCE_NAN = "the reference gives NaN"
-OTHER_SIGN = "beyond the example"
+BEYOND_THE_EXAMPLE = "beyond the example"
 
 _MEANINGS = {
     ROUNDED_ONCE: "less accurate than a kernel that works in float32 and rounds once, to nearest. Many sound kernels "
@@ -16,8 +16,9 @@ _MEANINGS = {
     REFERENCE: "the reference itself does the same in this dtype. If the function should do better, mend both.",
     REFERENCE_NAN: "the reference gives NaN although no input is NaN, so nothing was judged there. Guard against it "
     "in both functions, or narrow the spec.",
-    OTHER_SIGN: "it takes values of a sign that the example doesn't show, although the reference accepts them. If the "
-    "function must too, this is a fault: give an example with both signs, or pass strict=True.",
+    BEYOND_THE_EXAMPLE: "it takes values that the example doesn't show, although the reference accepts them: another "
+    "sign, an empty segment or a repeated id. If the function must take them too, this is a fault: give an example "
+    "that has them, or pass strict=True.",
     IMPRECISE: "imprecise, but within a few roundoffs of the magnitudes that the op mixes, as FFT and Winograd "
     "convolutions and chunked scans are.",
     SAVED_LOGSUMEXP: "imprecise, as it is where probabilities are rebuilt from a saved logsumexp, whose rounding "

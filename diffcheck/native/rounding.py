@@ -63,6 +63,7 @@ class Jump(Enum):
 
 
 _JUMPS = {name: jump for jump in Jump for name in jump.value.split()}
+_SATURATING = frozenset({"exp", "exp2", "expit", "logistic", "sigmoid", "tanh"})
 
 
 class Rounder:
@@ -74,6 +75,7 @@ class Rounder:
         self.precision, self.xp = precision, xp
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.is_opaque = False  # it met a routine whose steps can't be seen
+        self.saturates = False  # it met a function that can
         self.jumps: set[Jump] = set()  # met so far
         self.steps = self.elements = 0  # rounded so far
         self.largest = 0  # elements in any array of the run so far
@@ -120,6 +122,7 @@ class Rounder:
         return np.random.default_rng(self.number).permutation(terms) if self.sample.reorders else slice(None)
 
     def saw_step(self, name: str) -> None:
+        self.saturates |= name in _SATURATING
         if name in _JUMPS:
             self.jumps.add(_JUMPS[name])
 

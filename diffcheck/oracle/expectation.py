@@ -105,11 +105,11 @@ class Expectation:
         return np.asarray(~left[0].failing if left else True)
 
     @cached_property
-    def has_softmax(self) -> bool:
-        """Whether the reference normalises exponentials anywhere."""
+    def witness(self) -> Rounder:
+        """It has seen each step of the reference, and so knows whether that has a softmax, say."""
         rounder = Rounder(self.case.arithmetic, replace(self._precision, saved_logsumexp=True), 0)
         self.sibling(self.formula, rounder.precision)._sample(rounder)
-        return rounder.met_softmax
+        return rounder
 
     def _evaluate(self, xp: Namespace) -> Results:
         return evaluate(self.formula, self.case, xp, self._processor)

@@ -34,6 +34,7 @@ class FlatCall:
     updated: frozenset[str] = frozenset()  # the inputs that need a gradient, and that the call writes to
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy
     construction: Sequence[str] = ()  # for a repro: the lines that make `function`, if it can't be imported
+    places: list[str] = field(default_factory=list)  # where each output of the last call stood in its result
 
     def arguments(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """With the holes filled."""
@@ -88,7 +89,8 @@ class FlatCall:
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         result, vjp = self.returned(arrays, options)
-        leaves = self.outputs(result).values()
+        found = self.outputs(result)
+        self.places[:], leaves = found, found.values()
         outputs = tuple(map(self.arrays.result, leaves))
         if vjp is None:
             return outputs

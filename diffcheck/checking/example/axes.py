@@ -34,6 +34,11 @@ class _Found:
     allowed: Sequence[int] = ()
 
 
+def _up_to(each: Input, bound: int) -> Input:
+    """For ids into an axis that keeps its size."""
+    return replace(each, kind="whole", low=0, high=bound - 1, looser=each.looser and ("whole", each.looser[1]))
+
+
 class Axes:
     def __init__(self, example: Case, inputs: Sequence[Input], ties: Ties, pairs: Iterable[str]) -> None:
         """`pairs` are the inputs whose last axis holds the parts of complex numbers."""
@@ -51,7 +56,8 @@ class Axes:
         ]
         self._base = {unit: self._size[unit[0]] for unit in self._units}
         self._found: list[_Found] = []
-        self._accepts: Callable[[Case], bool] = lambda case: False
+        self._shapes_of: Shapes = lambda case: None
+        self._is_taken: Callable[[Case], bool] = lambda case: False
         self._tried: dict[tuple[int, ...], bool] = {}
 
     def _rank(self, name: str) -> int:
@@ -101,7 +107,7 @@ class Axes:
         if array is original and bound == self._ties.bounds.get(each.name, 0):
             return array
         if each.kind == "definite":
-            return (np.eye(array.shape[-1]) + 0 * array).astype(array.dtype)
+            return np.broadcast_to(np.eye(array.shape[-1], dtype=array.dtype), array.shape).copy()
         values = (
             array.astype(np.int64) % bound
             if bound
@@ -117,7 +123,7 @@ class Axes:
         if any(sizes[unit] < self._least(unit) or (sizes[unit] % 2 and self._even & set(unit)) for unit in changed):
             return False
         if (key := tuple(sizes.values())) not in self._tried:
-            self._tried[key] = self._accepts(self._case(sizes))
+            self._tried[key] = self._shapes_of(case := self._case(sizes)) is not None and self._is_taken(case)
         return self._tried[key]
 
     def _least(self, unit: Unit) -> int:
@@ -143,8 +149,10 @@ class Axes:
 
         smaller = (size - 1, *([size // 2] if size % 2 == 0 else []))
         if both_ways:
-            is_least = any(size <= self._least(unit) for unit in group)
-            return takes(2 * size) and (takes(size + 1) if is_least else takes(*smaller))
+            if any(size <= self._least(unit) for unit in group):  # no smaller case may reach the subject
+                cuts = (self._case(self._base | dict.fromkeys(group, each)) for each in smaller if each > 0)
+                return takes(2 * size) and (size == 1 or any(self._shapes_of(case) is not None for case in cuts))
+            return takes(2 * size) and takes(*smaller)
         return (takes(2 * size) and takes(3 * size)) or takes(*(each for each in smaller if each > 1))
 
     def _scales(self, group: Group) -> bool:
@@ -212,16 +220,15 @@ class Axes:
     def _case(self, sizes: Mapping[Unit, int]) -> Case:
         return self._example.with_inputs({each.name: self._resized(each, sizes) for each in self._inputs})
 
-    def _join_separable(self, shapes_of: Shapes) -> None:
-        """Where two arrays never meet, as q and k don't in a rotary embedding, nothing checks that their batch sizes
-        agree. Yet every kernel takes that for granted."""
-        usual, reached = shapes_of(self._case(self._base)) or [], {}
+    def _join_separable(self) -> None:
+        """Nothing checks that q and k have one batch size where they never meet, as in a rotary embedding. Yet every
+        kernel takes that for granted. So equal axes stay equal if they shape different results, or both none."""
+        usual, reached = self._shapes_of(self._case(self._base)) or [], {}
+        alike: dict[tuple[int, int, bool], list[Unit]] = {}
         for unit in (unit for units in self._of_each_size() if units[1:] for unit in units):
-            shapes = shapes_of(self._case(self._base | {unit: 2 * self._base[unit]})) or usual
-            reached[unit] = {place for place, pair in enumerate(zip(usual, shapes, strict=False)) if pair[0] != pair[1]}
-        alike: dict[tuple[int, int], list[Unit]] = {}
-        for unit in filter(reached.get, reached):
-            alike.setdefault((self._size[unit[0]], unit[0][1]), []).append(unit)
+            if (shapes := self._shapes_of(self._case(self._base | {unit: 2 * self._base[unit]}))) is not None:
+                reached[unit] = {place for place, (a, b) in enumerate(zip(usual, shapes, strict=False)) if a != b}
+                alike.setdefault((self._size[unit[0]], unit[0][1], bool(reached[unit])), []).append(unit)
         for units in alike.values():
             if units[1:] and not any(reached[a] & reached[b] for a, b in itertools.combinations(units, 2)):
                 joined = tuple(axis for unit in units for axis in unit)
@@ -234,10 +241,10 @@ class Axes:
 
     def probe(self, shapes_of: Shapes, is_taken: Callable[[Case], bool]) -> None:
         """`shapes_of` gives those of the reference's results, or None if it refuses. `is_taken` asks the subject."""
-        self._accepts = lambda case: shapes_of(case) is not None and is_taken(case)
+        self._shapes_of, self._is_taken = shapes_of, is_taken
         if self._example.size > _QUICK_TO_PROBE:
             self._start_small()
-        self._join_separable(shapes_of)
+        self._join_separable()
         for units in self._of_each_size():
             self._claim(units, lambda group: self._moves(group, both_ways=True))
         self._claim(list(self._free), self._scales)
@@ -268,11 +275,7 @@ class Axes:
             if each.name in self._ties.bounds:
                 unit, bound = self._indexed_by(each.name), self._ties.bounds[each.name]
                 label = dims[unit[0]][0] if unit else None
-                each = (
-                    replace(each, bound=label)
-                    if isinstance(label, str)
-                    else replace(each, kind="whole", low=0, high=bound - 1)
-                )
+                each = replace(each, bound=label) if isinstance(label, str) else _up_to(each, bound)
                 if each.name in self._ties.roomy:
                     count = tuple(factor for dim in each.dims[-self._ties.roomy[each.name] :] for factor in dim)
                     floors.append((each.bound or bound, count))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from diffcheck.checking.interpreter import WRONG_IN_BFLOAT16, is_interpreted
 from diffcheck.checking.limits import as_list
@@ -14,7 +14,7 @@ from diffcheck.checking.prepare import (
 )
 from diffcheck.core.case import Outcome
 from diffcheck.native.precision import Precision
-from diffcheck.running.flat_call import TRAINING
+from diffcheck.running.flat_call import TRAINING, FlatCall
 from diffcheck.running.registry import require_available
 from diffcheck.running.subject import Subject
 from diffcheck.strategies.formats import format_of, is_float
@@ -69,6 +69,15 @@ class Example:
         if narrow and is_interpreted(self.subject, self.sides.example):
             seen |= {name: seen[name]._replace(array=seen[name].array.astype("float32")) for name in narrow}
             self.problems.append(f"{WRONG_IN_BFLOAT16} The example was checked in float32 instead.")
+
+    def name_outputs(self) -> None:
+        """Once both functions have run. Outputs are compared in order, so their keys must be the same."""
+        ours, theirs = (each.places for each in (self.side.call, cast(FlatCall, self.reference.callee.function)))
+        our_keys, their_keys = ([each.lstrip(".") for each in places if "." in each] for places in (ours, theirs))
+        if their_keys and theirs[1:]:
+            self.notes.append(f"The outputs are, from 0 on: {listed(each.lstrip('.') for each in theirs)}.")
+        if len(our_keys) == len(their_keys) and our_keys != their_keys:
+            self.problems.append(f"the function returns {listed(our_keys)}, but the reference {listed(their_keys)}")
 
     def _is_parameter(self, name: str) -> bool:
         """In jax, parameters are arguments: the floating-point leaves of a pytree that stands beside other arrays."""

@@ -95,6 +95,6 @@ def narrowed(bench: Bench, inputs: Mapping[str, Input]) -> dict[str, Input]:
             result[name] = (
                 replace(each, kind="real")
                 if each.is_parameter and not each.is_state
-                else replace(each, is_sign_assumed=True)
+                else replace(each, looser=("real", ()))
             )
     return result

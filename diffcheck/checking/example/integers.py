@@ -1,5 +1,6 @@
 """The domain of an example's integer and boolean arrays: ids, lengths, offsets, masks or plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -54,7 +55,7 @@ class Integers:
             return replace(each, traits=(traits.given(array),))
         if (array.itemsize == 1 and high > 1) or max(high, -low) > _PACKED_FROM:
             return each
-        return self._offsets(each, values) or self._indices(each, values)
+        return self._offsets(each, values) or self._counts(each, values) or self._indices(each, values)
 
     def _offsets(self, each: Input, values: Array) -> Input | None:
         others = {size for name, x in self._bench.example.inputs.items() if name != each.name for size in x.shape}
@@ -66,7 +67,15 @@ class Integers:
             self.ties.numbers.add(end)
             return replace(each, traits=(traits.reordered_offsets(values),))
         self.ties.bounds[each.name], self.ties.roomy[each.name] = end, 1
-        return replace(each, kind="ids", traits=(traits.offsets(has_empty_parts=not steps.all()),))
+        return _in_parts(each, traits.offsets, has_empty_parts=not steps.all())
+
+    def _counts(self, each: Input, values: Array) -> Input | None:
+        """Those of groups of rows, such as each expert's tokens."""
+        leading = {x.shape[0] for name, x in self._bench.example.inputs.items() if name != each.name and x.ndim}
+        if values.ndim != 1 or each.low < 0 or (total := int(values.sum())) not in leading or total <= len(values):
+            return None
+        self.ties.bounds[each.name], self.ties.roomy[each.name] = total, 1
+        return _in_parts(each, traits.counts, has_empty_parts=not values.all())
 
     def _with_first(self, each: Input, values: Array, value: int) -> object:
         """What the reference gives with one element changed; None if it refuses."""
@@ -119,9 +128,11 @@ class Integers:
         found += self._distinct(each, values, real) if low >= 0 and not are_lengths else []
         order = traits.order_of(values, odds=100) if each.padding is None else []
         starts = [traits.starting_at(0)] if order and not rows[:, 0].any() else []
-        return replace(
-            each, low=min(each.low, 0) if found and not are_lengths else each.low, traits=(*found, *order, *starts)
-        )
+        each = replace(each, low=0 if found and not are_lengths else each.low, traits=(*found, *order, *starts))
+        is_needed = are_lengths or each.padding is not None or each.name in self.ties.permutations
+        if found and not is_needed and not self._overwrites(each, values):
+            return replace(each, looser=(each.kind, (*order, *starts)))
+        return each
 
     def _distinct(self, each: Input, values: Array, real: Array) -> list[traits.Trait]:
         """Only if chance doesn't explain it, or the reference needs it: repeated ids are what shows most faults."""
@@ -159,6 +170,11 @@ class Integers:
                 ):
                     return True
         return False
+
+
+def _in_parts(each: Input, trait: Callable[..., traits.Trait], *, has_empty_parts: bool) -> Input:
+    looser = None if has_empty_parts else ("ids", (trait(has_empty_parts=True),))
+    return replace(each, kind="ids", traits=(trait(has_empty_parts=has_empty_parts),), looser=looser)
 
 
 def _is_padded_table(array: Array) -> bool:

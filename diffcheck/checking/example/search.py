@@ -106,6 +106,7 @@ def _prepared(example: Example, op: Op, notes: list[str], *, is_inferred: bool) 
     for name in domain.differentiable:
         case = case.with_value(Slot.input(name), needs_gradient=True)
     structured = [each.name for each in domain.inputs if each.is_coupled or not (is_inferred or each.is_float)]
+    example.name_outputs()
     example.subject.close()
     subject = example.runner(example.side, request.path, in_place_names(domain, limits), structured)
     op, settings = with_plain_shapes(op, example.reference), (example.precision, request.strict, dtypes)

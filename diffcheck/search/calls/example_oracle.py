@@ -3,18 +3,22 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
+
 from diffcheck.core.case import Case
 from diffcheck.core.verdict import Assessment, Key, Status, Verdict
 from diffcheck.errors import Refused
-from diffcheck.findings.excuses import OTHER_SIGN, REFERENCE_NAN
+from diffcheck.findings.excuses import BEYOND_THE_EXAMPLE, REFERENCE_NAN
 from diffcheck.oracle.judge import Trial, summary
 from diffcheck.oracle.slopes import Consistency
 from diffcheck.running.blame import causes
 from diffcheck.strategies.recipes import is_within
+from diffcheck.strategies.spec import Input
 
 from .examples import has_its_shapes
 from .excuses import Excuses
 from .oracle import CallOracle, Referenced
+from .slicing import dimension_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,12 @@ class ExampleOracle(CallOracle):
         usual = self.example.layouts if self.subject.has_layouts else {}
         return not has_its_shapes(case, self.example) or case.layouts != usual
 
+    def _is_as_assumed(self, each: Input, case: Case) -> bool:
+        array = case.inputs[each.name]
+        if each.is_float:
+            return is_within(each, case.format, array)
+        return np.array_equal(each.with_traits(array, dimension_sizes(self.declared.domain, case)), array)
+
     def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
         error = trial.first
         if (
@@ -46,9 +56,8 @@ class ExampleOracle(CallOracle):
             assessment = super()._by_elements(case, quick=quick, reported=reported)
         except Refused as refusal:
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
-        assumed = (each for each in self.declared.domain.inputs if each.is_sign_assumed)
-        if not all(is_within(each, case.format, case.inputs[each.name]) for each in assumed):
+        if not all(self._is_as_assumed(each, case) for each in self.declared.domain.inputs if each.looser):
             verdict = assessment.verdict
             verdict.excused = [each for each in verdict.excused if each[0] != REFERENCE_NAN]
-            verdict.excuse(lambda each: None if self.strict else OTHER_SIGN)
+            verdict.excuse(lambda each: None if self.strict else BEYOND_THE_EXAMPLE)
         return assessment

@@ -26,7 +26,7 @@ from .source import CallSource
 from .steering import varied
 
 EXAMPLE = "the example"
-_AT_ITS_SIZES, _VARIED, _WITH_EITHER_SIGN = 6, 12, 4  # one case in so many
+_AT_ITS_SIZES, _VARIED, _LOOSER = 6, 12, 4  # one case in so many
 _SLOW = 200  # steps of the cheapest case
 _PASSES = "the example itself passes"
 
@@ -99,16 +99,14 @@ class ExampleSource(CallSource):
 
     def _steered(self, dealt: Iterator[Dealt], examples: Sequence[Case]) -> Iterator[Dealt]:
         domain = self.op.domain
-        unsigned = replace(
-            domain, inputs=tuple(replace(x, kind="real") if x.is_sign_assumed else x for x in domain.inputs)
-        )
+        looser = replace(domain, inputs=tuple(each.loosened for each in domain.inputs))
         for number, each in enumerate(dealt):
             recipe = each.recipe
             if number % _AT_ITS_SIZES == 2 and recipe.trigger.extent == Extent():
                 signature = signature_of(domain, examples[number // _AT_ITS_SIZES % len(examples)])
                 options = recipe.signature.options if self.is_inferred else signature.options
                 recipe = replace(recipe, signature=replace(signature, options=options))
-            yield replace(each, recipe=replace(recipe, domain=unsigned) if number % _WITH_EITHER_SIGN == 1 else recipe)
+            yield replace(each, recipe=replace(recipe, domain=looser) if number % _LOOSER == 1 else recipe)
 
     def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
         given = self._given(dtype, budget)
@@ -165,7 +163,7 @@ class ExampleSource(CallSource):
                 if probe.fails(like) is not None:
                     yield 'if the function need not take other sizes, pass limits=Limits(sizes="example")'
         if case.options == example.options:
-            yield 'if the function need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
+            yield 'if it need not take such values or sizes, pass Limits(values=...) or Limits(sizes="example")'
 
 
 class GivenSource(ExampleSource):

@@ -24,6 +24,8 @@ from diffcheck.strategies.formats import Array, is_float
 
 from .mixing import mixed_magnitudes
 
+_MODERATE = 1e4  # beyond, a gradient that vanishes is more likely to have overflowed
+
 
 @dataclass(frozen=True)
 class Grounds:
@@ -112,22 +114,27 @@ class Excuses:
                         IMPRECISE,
                         is_near & (np.abs(mended - comparison.expected) <= np.fmax(bound, comparison.bounds)),
                     )
+            if self._grounds.is_reference and comparison.slot.is_gradient and expectation.witness.saturates:
+                yield IMPRECISE, self._as_saturation_cancels(expectation, comparison)
             # A transform adds up a whole row of such numbers. If that can't be held, the case is beyond judging.
             yield None, ~is_finite & (magnitudes * longest > fmt.accumulator.max / HEADROOM)
-        if (failing & is_finite).any() and expectation.has_softmax:
-            if self._grounds.is_reference and comparison.slot.is_gradient:
-                yield IMPRECISE, self._as_a_softmax_cancels(expectation, comparison)
+        if (failing & is_finite).any() and expectation.witness.met_softmax:
             precision = replace(self._grounds.precision, saved_logsumexp=True)
             saving = FaultModel(SAVED_LOGSUMEXP, SAVED_LOGSUMEXP, op, precision)
             for excuse, covered in explained_by([saving], expectation, comparison, failing & is_finite, self.samples):
                 yield excuse, covered & is_finite
 
-    def _as_a_softmax_cancels(self, expectation: Expectation, comparison: Comparison) -> Array:
-        """Its backward subtracts terms of the size of g * y. A reference that normalises twice loses less there."""
+    def _as_saturation_cancels(self, expectation: Expectation, comparison: Comparison) -> Array:
+        """The backward of a saturated softmax or gate subtracts terms of the size of g * y, and an input multiplies
+        what is left. A reference may happen to lose less, as one does that normalises twice."""
+        sizes = (np.abs(widen(x)) for x in self._case.args if is_float(x))
+        factor = max(each.max(initial=1, where=np.isfinite(each)) for each in sizes)
         outputs = (y for slot, y in expectation.truth.items() if slot.role is Role.OUTPUT)
         terms = (np.abs(widen(g) * y) for g, y in zip(self._case.upstream, outputs, strict=True) if is_float(y))
         largest = np.asarray(max((each.max(initial=0, where=np.isfinite(each)) for each in terms), default=0.0))
-        bound = comparison.fails_at * own_roundoff(largest, self._case.arithmetic.accumulator)
+        bound = comparison.fails_at * own_roundoff(
+            largest * (factor if factor <= _MODERATE else 0), self._case.arithmetic.accumulator
+        )
         return np.asarray(np.abs(comparison.got - comparison.expected) <= bound)
 
     def of_failure(self, mismatch: Mismatch, ours: Outcome | Exception) -> str | None:

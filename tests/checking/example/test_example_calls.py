@@ -88,10 +88,32 @@ def test_an_axis_that_a_number_names_stays():
 
 def test_a_sign_that_the_example_does_not_show_gives_a_warning():
     report = check(lambda x: x * 1, torch.relu, torch.rand(3, 4))
-    assert report.ok and "x: positive" in str(report) and "a sign that the example doesn't show" in str(report)
+    assert report.ok and "x: positive" in str(report) and "values that the example doesn't show" in str(report)
     assert check(lambda x: x * 1, torch.relu, torch.rand(3, 4), strict=True).findings
     assert check(lambda x: x * 1, torch.relu, torch.rand(3, 4), limits=Limits(values=(-9, 9))).findings
     assert not check(torch.log, torch.log, torch.rand(3, 4)).warnings
+
+
+@pytest.mark.parametrize("is_counts", [False, True])
+def test_an_empty_segment_gives_a_warning_unless_the_example_has_one(is_counts):
+    def sums(x, parts, is_careless=False):
+        pieces = x.split((parts if is_counts else parts.diff()).tolist())
+        return torch.stack([x[0] if is_careless and not len(each) else each.sum(0) for each in pieces])
+
+    def checked(*parts):
+        parts = torch.tensor(parts) if is_counts else torch.tensor([0, *parts]).cumsum(0)
+        return check(lambda x, parts: sums(x, parts, is_careless=True), sums, torch.randn(9, 2), parts)
+
+    assert (report := checked(4, 2, 3)).ok and "an empty segment" in str(report)
+    assert checked(4, 0, 5).findings
+
+
+def test_outputs_under_other_keys_are_no_pass():
+    def named(*keys):
+        return lambda x: dict(zip(keys, (x.sin(), x.cos()), strict=True))
+
+    assert "The outputs are, from 0 on: a, b." in check(named("a", "b"), named("a", "b"), torch.randn(3)).notes
+    assert "returns a, c, but the reference a, b" in check(named("a", "c"), named("a", "b"), torch.randn(3)).problems[0]
 
 
 def test_which_gradients_are_checked():
