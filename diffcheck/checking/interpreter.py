@@ -18,7 +18,7 @@ from diffcheck.strategies.triggers import Extent, Trigger, sizable
 WRONG_IN_BFLOAT16 = (
     "bfloat16 was not checked: the kernel runs in Triton's interpreter, which computes it wrongly. Check it on a GPU."
 )
-_MEASURED_AT, _MOST_PROGRAMS = (4, 12), 33  # along one dimension
+_MEASURED_AT, _MOST_PROGRAMS = (4, 12), 17  # along one dimension
 
 
 def _may_be_interpreted() -> bool:

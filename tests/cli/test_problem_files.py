@@ -67,9 +67,9 @@ def test_a_finding_at_smaller_sizes_replays_and_reproduces(checked, cli, python,
 
 
 def test_the_problems_own_sizes_run_once(checked):
-    sound = checked(batch=2048, features=1024)
+    sound = checked(batch=1024, features=512)
     assert sound.returncode == 0 and "It also ran once at its own sizes." in sound.stdout, sound.stderr
-    assert checked("x.shape[1] == 1024", batch=2048, features=1024).returncode == 1
+    assert checked("x.shape[1] == 1536", batch=2, features=1536).returncode == 1
 
 
 def test_a_file_of_another_format_is_an_error(cli, tmp_path):

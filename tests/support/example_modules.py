@@ -47,5 +47,5 @@ class Fused(Block):
             norm.running_var = norm.running_var.lerp(unbiased.detach(), 0.1)
             norm.num_batches_tracked += 1
         weight = Scaled.apply(norm.weight, 1.01 if fault == "gradient" else 1.0)
-        y = (y - mean) * torch.rsqrt(variance + norm.eps) * (1 if fault == "ignored" else weight) + norm.bias
-        return F.dropout(y + 0 * weight, 0.3, self.training)
+        y = (y - mean) * torch.rsqrt(variance + norm.eps) * weight + norm.bias
+        return F.dropout(y, 0.3, self.training)

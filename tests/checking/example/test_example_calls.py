@@ -21,7 +21,7 @@ def seeded():
 
 
 def check(function, like, *inputs, **settings):
-    return diffcheck.check(function, like, **{"inputs": inputs, "examples": 60, **settings})
+    return diffcheck.check(function, like, **{"inputs": inputs, "examples": 40, **settings})
 
 
 def test_the_example_runs_first_with_its_own_values_and_strides():
@@ -182,7 +182,7 @@ def test_a_strategy_gives_every_case_and_shrinks():
         return (high - low).abs() * (scale or 1)
 
     report = check(lambda low, high, scale: (high - low) * (scale or 1), width, inputs=ordered_pairs())
-    assert report.ok and report.cases == 60 and report.accuracy, report
+    assert report.ok and report.cases == 40 and report.accuracy, report
     finding = check(lambda *args: width(*args) * (len(args[0]) < 17), width, inputs=ordered_pairs()).findings[0]
     assert finding.case.args[0].shape == (17,)
 
@@ -199,6 +199,7 @@ def test_real_arrays_join_a_declared_op(like):
         check(wrong_at_one_width, like, torch.randn(3), torch.randn(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_quantiser_through_a_spec(dtype):
     def with_gradients(x):

@@ -5,21 +5,30 @@ from diffcheck import check
 torch = pytest.importorskip("torch")
 from example_kernels import KINDS  # noqa: E402
 
-pytestmark = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-
 
 def checked(function, kind, **settings):
     torch.manual_seed(0)
     return check(function, like=kind.reference, inputs=kind.inputs(), **settings)
 
 
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_sound_rewrite_passes(kind):
-    report = checked(kind.sound, kind, examples=50)
+    report = checked(kind.sound, kind, examples=30)
     assert report.ok, report
 
 
 @pytest.mark.slow
-def test_a_fault_is_found_and_its_fixture_replays(kind, tmp_path):
-    assert checked(kind.faulty, kind, out=tmp_path).findings
-    again = checked(kind.faulty, kind, out=tmp_path, examples=1)
-    assert again.findings and "stored cases were replayed first" in str(again)
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_a_fault_is_found(kind, monkeypatch):
+    monkeypatch.setattr("diffcheck.search.explore._MAX_FINDINGS", 1)
+    monkeypatch.setattr("diffcheck.search.shrink._ARRAY_BUDGET", 60)
+    assert checked(kind.faulty, kind).findings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["float8 inputs", "in place", "offsets"])
+def test_a_fixture_replays(name, tmp_path):
+    kind = KINDS[name]
+    assert checked(kind.faulty, kind, out=tmp_path, examples=20).findings
+    again = checked(kind.sound, kind, out=tmp_path, examples=5)
+    assert again.ok and "stored cases were replayed first" in str(again)

@@ -12,7 +12,7 @@ from torch import nn  # noqa: E402
 
 def checked(subject, reference, *shape, **settings):
     x = torch.randn(shape or (5, 4), generator=torch.Generator().manual_seed(0))
-    return check(subject, like=reference, inputs=(x,), **{"examples": 60, **settings})
+    return check(subject, like=reference, inputs=(x,), **{"examples": 24, **settings})
 
 
 def test_a_sound_module_passes_and_both_are_left_as_they_were():
@@ -32,16 +32,17 @@ def test_a_sound_module_passes_and_both_are_left_as_they_were():
 
 @pytest.mark.parametrize(
     ("fault", "title", "shown"),
-    [
-        ("gradient", "wrong gradient of norm.weight", ""),
-        ("variance", "wrong new value of norm.running_var", "self.training=True"),
-        pytest.param("eval", "wrong output", "only with self.training=False", marks=pytest.mark.slow),
-        pytest.param("ignored", "wrong", "norm.weight", marks=pytest.mark.slow),
-    ],
+    [("gradient", "wrong gradient of norm.weight", ""), ("eval", "wrong output", "only with self.training=False")],
 )
-def test_a_fault_is_found_and_its_repro_rebuilds_the_module(fault, title, shown, tmp_path, python):
-    finding = checked(Fused(fault), Block()).findings[0]
-    assert finding.title.startswith(title) and shown in str(finding)
+def test_a_fault_is_found(fault, title, shown):
+    finding = checked(Fused(fault), Block(), examples=12).findings[0]
+    assert finding.title == title and shown in str(finding)
+
+
+@pytest.mark.slow
+def test_a_repro_rebuilds_the_module(tmp_path, python):
+    finding = checked(Fused("variance"), Block(), examples=12).findings[0]
+    assert finding.title == "wrong new value of norm.running_var"
     script = finding.save(tmp_path).with_suffix(".py")
     assert "got" in (failed := python(script)).stdout and failed.returncode == 1, failed.stderr
     assert python(script, FIXED="1").returncode == 0

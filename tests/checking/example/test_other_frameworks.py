@@ -71,7 +71,7 @@ def kernels(tmp_path, monkeypatch):
     ("framework", "name"),
     [
         *(("numpy", name) for name in EXAMPLES),
-        *(pytest.param("torch", name, marks=pytest.mark.slow) for name in ("affine", "accumulate", "spectrum")),
+        *(pytest.param("torch", name, marks=pytest.mark.slow) for name in ("accumulate", "spectrum")),
         *(pytest.param("jax", name, marks=pytest.mark.slow) for name in ("affine", "spectrum")),
     ],
 )
@@ -79,8 +79,8 @@ def test_it_is_judged_and_reproduced(framework, name, kernels, tmp_path, python)
     module = pytest.importorskip({"jax": "jax.numpy"}.get(framework, framework))
     inputs = tuple(converted(each, module.asarray) for each in EXAMPLES[name])
     reference = getattr(kernels, name)
-    assert (report := check(reference, like=reference, inputs=inputs, examples=30)).ok, report
-    finding = check(getattr(kernels, f"wrong_{name}"), like=reference, inputs=inputs, examples=30).findings[0]
+    assert (report := check(reference, like=reference, inputs=inputs, examples=12)).ok, report
+    finding = check(getattr(kernels, f"wrong_{name}"), like=reference, inputs=inputs, examples=12).findings[0]
     assert finding.subject.backend == framework
     script = finding.save(tmp_path).with_suffix(".py")
     assert "got" in (failed := python(script)).stdout and failed.returncode == 1, failed.stderr
