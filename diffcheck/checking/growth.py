@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from diffcheck.strategies.triggers import VERY_LONG, Extent, Trigger, elements
 _MOST_ELEMENTS = 2**25  # in one of the reference's arrays, of which a simulated run holds several in float64
 _QUICK_ELEMENTS, _QUICK_STEPS = 2**19, 600
 _MEASURED_AT, _MANY_STEPS, _THEN_AT = 32, 100, 8  # and at twice that
-_TOO_LARGE_TO_MEASURE = 2**22
+_TOO_LARGE_TO_MEASURE, _TOO_LARGE_TO_WATCH = 2**21, 2**24  # elements; the second, even for a single run
 _FEW_STEPS = 8
 _LONG_TIMES = 2.5  # a costly case: what a long one of the accuracy test may take
 _FASTER_THAN_LINEAR = 1.25  # as an exponent
@@ -133,7 +134,9 @@ def _work_by_size(domain: Domain, sizes: Mapping[str, int]) -> float:
 
 def guessed(op: Op, example: Case) -> Op:
     """The op with its cost, for a domain from which no case may be drawn to measure that."""
-    jumps = _watched(op, example).jumps if example.size <= _QUICK_ELEMENTS else Jump
+    jumps = set(Jump)
+    with suppress(UsageError):  # rounding may take the example out of what the reference asserts
+        jumps = _watched(op, example).jumps if example.size <= _QUICK_ELEMENTS else jumps
     return replace(op, work=partial(_work_by_size, op.domain), most_work=_ALWAYS_COSTLY, jumps=frozenset(jumps))
 
 
@@ -141,8 +144,9 @@ def affordable(op: Op, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
     """The op with its cost, and without the sizes at which it would run out of memory; and what that leaves out."""
     domain, sizes, quick, left_out = op.domain, dict(op.domain.sizes), {}, []
     constant = sum(elements(replace(domain, inputs=(each,)), {}) for each in domain.inputs if each.is_parameter)
-    if pricing.per_element and elements(domain, {}) + constant > _TOO_LARGE_TO_MEASURE:
-        return replace(op, work=partial(_work_by_size, domain), most_work=0, jumps=frozenset(Jump)), []
+    if pricing.per_element and (size := elements(domain, {}) + constant) > _TOO_LARGE_TO_MEASURE:
+        jumps = frozenset(Jump) if size > _TOO_LARGE_TO_WATCH else _cost(op, dtype, {}).jumps
+        return replace(op, work=partial(_work_by_size, domain), most_work=0, jumps=jumps), []
     least, steps, counts = _cost(op, dtype, {}), {}, {}
     for dim in (dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks)):
         start, allowed = least.sizes.get(dim, 1), domain.allowed(dim)

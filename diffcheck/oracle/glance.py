@@ -11,11 +11,11 @@ from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import FORMATS, Array, is_float
 
 from .allowance import Results, own_roundoff, widen
-from .comparison import Comparison
 from .expectation import Expectation
 from .judge import Returned
 
-_CROSSING = 0.05  # of the elements: so many may lie on the other side of a kink or a boundary
+_CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
+_OF_A_SUM = 0.0025  # of a gradient's largest element: what a few such terms may add to one that sums them
 _SAMPLED = 2**16
 
 
@@ -25,7 +25,6 @@ class Glance(Expectation):
     def __init__(self, op: Op, case: Case, precision: Precision, theirs: Returned, *, is_final: bool) -> None:
         self._theirs, self._is_final, self._has_jumps = theirs, is_final, bool(op.jumps)
         super().__init__(op, case, precision, samples=0)
-        self.excuser = self._rare if is_final else self.excuser
 
     def _evaluate(self, xp: Namespace) -> Results:
         absent = {Slot.gradient(name): self.case.inputs[name].shape for name in self.case.differentiable}
@@ -46,12 +45,16 @@ class Glance(Expectation):
         # A gradient, or a result that is reduced, may be a sum over all of an input.
         longest = max(max(x.size // values.size, *x.shape, 1) for x in self.case.args)
         growth = error_growth(np, longest) if self._is_final else longest**0.5 / 2
+        least = least + (_OF_A_SUM * scale if self._is_final and slot.is_gradient else 0)
         return np.asarray(
             least + own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator)
         )
 
-    def _rare(self, expectation: Expectation, comparison: Comparison, failing: Array) -> list[tuple[str | None, Array]]:
-        """Nothing tells here which elements stand at a kink, so a few that differ decide nothing."""
-        may_jump = comparison.slot.is_gradient or self._has_jumps
-        is_rare = may_jump and failing.mean() <= _CROSSING
-        return [(None, (is_rare & np.isfinite(comparison.got)) | ~np.isfinite(comparison.expected))]
+    def _distance(self, slot: Slot, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
+        """Nothing tells here which elements stand at a kink. So in a last word, a few may differ."""
+        error = super()._distance(slot, got, expected, ignored)
+        if not self._is_final:
+            return error
+        may_jump = slot.is_gradient or self._has_jumps
+        is_rare = may_jump and (error > self._least[slot]).sum() <= _CROSSING * error.size
+        return np.where((is_rare & np.isfinite(got)) | ~np.isfinite(expected), 0, error)

@@ -108,13 +108,8 @@ class Axes:
             return array
         if each.kind == "definite":
             return np.broadcast_to(np.eye(array.shape[-1], dtype=array.dtype), array.shape).copy()
-        values = (
-            array.astype(np.int64) % bound
-            if bound
-            else np.where(array == each.padding, 0, array)
-            if each.padding
-            else array
-        )
+        values = array if each.padding is None else np.where(array == each.padding, 0, array)
+        values = values.astype(np.int64) % bound if bound else values
         shaped = replace(each, bound="bound" if bound else "").with_traits(values, {"bound": bound})
         return np.asarray(shaped.astype(array.dtype))
 

@@ -81,10 +81,10 @@ def _shadowed(
     return replace(op, knows="gradients" if gradients.has_reference else "outputs"), notes
 
 
-def _in_float64(example: Example, op: Op) -> Op:
+def _in_float64(example: Example, op: Op, *, at_any_size: bool = False) -> Op:
     """The op, if its reference can run so."""
     try:
-        if example.case.size <= _LARGEST_TRIED_IN_SHADOW:
+        if at_any_size or example.case.size <= _LARGEST_TRIED_IN_SHADOW:
             evaluate(op, example.case)
     except Refused as refused:
         raise UsageError(
@@ -146,7 +146,10 @@ def around(example: Example) -> Prepared:
     """The example, and all that it stands for."""
     domain, gradients = inferred_domain(example)
     op, notes = _shadowed(example, domain, gradients)
-    op, too_large = affordable(_in_float64(example, op), example.case.dtype, OF_AN_EXAMPLE)
+    try:
+        op, too_large = affordable(_in_float64(example, op), example.case.dtype, OF_AN_EXAMPLE)
+    except Refused:  # the smallest case, which the search will then leave out too
+        op, too_large = guessed(_in_float64(example, op, at_any_size=True), example.case), []
     op, too_slow = without_long_grids(op, example.subject, example.case.dtype)
     example.not_tested += [*too_large, *too_slow, *([] if domain.dims else ["sizes other than the example's"])]
     example.notes[:0] = assumptions(op.domain)
@@ -166,6 +169,7 @@ def only_given(example: Example, smaller: Op | None = None) -> Prepared:
     marked = []
     for name, each in inputs.items():
         dims = tuple((f"{name}.shape[{axis}]",) for axis in range(case.inputs[name].ndim))
+        each = each if each.is_float else replace(each, low=0, high=0)  # for the probes that tell which results mix
         marked.append(replace(each, dims=dims, is_fixed=name not in gradients.names))
     op, notes = _shadowed(
         example, Domain(tuple(marked), example.options), gradients, smaller.output_formats if smaller else None

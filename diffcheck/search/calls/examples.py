@@ -59,6 +59,7 @@ class ExampleSource(CallSource):
 
     examples: Sequence[Case]  # forward ones
     is_inferred: bool = True  # the domain is a guess from one example, so the subject may refuse a part of it
+    _is_narrowed: bool = field(default=False, init=False)
     _was_refused: bool = field(default=False, init=False)
 
     def _usual_recipe(self, example: Case, seed: int = 0) -> Recipe:
@@ -91,7 +92,10 @@ class ExampleSource(CallSource):
         for each in (recipe, *retries) if self.is_inferred else (recipe,):
             try:
                 draw = self._draw(replace(dealt, recipe=each))
-            except Refused:
+            except Refused as refusal:
+                if self.op.domain.has_room(each.signature.sizes) and not self._is_narrowed:
+                    self.subject.notes.append(f"Some drawn inputs were left out, such as one for which {refusal}.")
+                    self._is_narrowed = True
                 continue
             yield replace(draw, listener=self._listen, shrink_recipe=None if self.is_inferred else draw.shrink_recipe)
             if not self._was_refused:

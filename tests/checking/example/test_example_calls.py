@@ -258,6 +258,38 @@ def test_axes_of_arrays_that_never_meet_stay_equal():
     assert check(lambda a, b: (a @ b)[:, : len(a)], torch.matmul, torch.randn(4, 4), torch.randn(4, 4)).findings
 
 
+def test_a_strategy_with_integers():
+    calls = st.integers(1, 5).map(lambda count: (torch.randn(4, 2), torch.arange(count) % 2))
+    assert check(lambda table, ids: table[1 - ids], lambda table, ids: table[ids], inputs=calls).findings
+
+
+def test_a_reference_that_refuses_nearly_all_gives_no_verdict():
+    def fussy(x):
+        assert x.shape == (2, 3) and x.trace().abs() < 1e-3
+        return x * 2
+
+    report = check(lambda x: x + x, fussy, torch.tensor([[1.0, 2, -3], [4, -1, 5]]), examples=10)
+    assert "Some drawn inputs were left out" in str(report) and not report.findings and not report.ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wrong", "is_ok"), [(lambda y: y, True), (lambda y: y.index_fill(0, torch.tensor(9), 0), False)]
+)
+def test_a_huge_example_is_compared_in_its_own_dtype(wrong, is_ok, monkeypatch):
+    monkeypatch.setattr("diffcheck.search.shrink._ARRAY_BUDGET", 0)
+    x, w = torch.randn(2**15 + 1, 64), torch.randn(64, 8)
+    report = check(
+        lambda x, w: wrong((x.double() @ w.double()).float().relu()),
+        lambda x, w: (x @ w).relu(),
+        x,
+        w,
+        limits=Limits(sizes="example"),
+        examples=2,
+    )
+    assert report.ok == is_ok and bool(report.findings) != is_ok and "in their own dtype" in str(report)
+
+
 def narrow_kernel():
     @torch.library.custom_op("example_tests::narrow", mutates_args=())
     def narrow(x: torch.Tensor) -> torch.Tensor:
