@@ -87,7 +87,7 @@ def _search(
     refusals: list[str] = []
     missed: set[str] | None = None
     reasons = Counter(prepared.refusals)
-    report.counts[Status.UNSUPPORTED] += reasons.total()
+    report.counts.update([str(Status.UNSUPPORTED)] * reasons.total())
     shares = examples_by_dtype(budget.examples, prepared.dtypes)
     for dtype, examples in (dict.fromkeys(shares, prepared.examples) if prepared.examples else shares).items():
         if reported.is_enough:

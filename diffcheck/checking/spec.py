@@ -19,7 +19,7 @@ from diffcheck.running.registry import backends, find_backend
 from diffcheck.running.subject import Callee, Subject
 from diffcheck.search.calls.generate import ordinary_case
 from diffcheck.strategies.domain import Domain, Option
-from diffcheck.strategies.formats import Shape, format_of
+from diffcheck.strategies.formats import FORMATS, Shape, format_of
 
 from .growth import OF_A_SPEC, affordable
 from .signature import fit
@@ -68,7 +68,8 @@ def _with_output_formats(op: Op, subject: Subject, dtypes: Sequence[str]) -> Op:
     formats = {}
     for dtype in dtypes if op.domain.is_mixed or op.jumps else ():
         if isinstance(outcome := Trial(subject, ordinary_case(op, dtype, gradients=False)).first, Outcome):
-            formats[dtype] = [format_of(each.dtype) for each in outcome.results.values() if each is not None]
+            returned = (format_of(each.dtype) for each in outcome.results.values() if each is not None)
+            formats[dtype] = [FORMATS[dtype] if x.is_computed and not op.domain.is_mixed else x for x in returned]
     return replace(op, output_formats=formats)
 
 

@@ -47,8 +47,9 @@ def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array
 
 
 def wrong_form(slot: Slot, got: Array, like: Array, fmt: Format) -> Mismatch | None:
-    """Floating-point results have this format; for the others any integer type will do, unless theirs has 8 bits."""
-    if got.dtype != fmt.dtype if is_float(like) else is_float(got) or (like.itemsize == 1 and got.dtype != like.dtype):
+    """Floating-point results have this format; for the others any integer type will do, unless they are quantised."""
+    is_quantised = like.dtype.name in ("int8", "uint8")
+    if got.dtype != fmt.dtype if is_float(like) else is_float(got) or (is_quantised and got.dtype != like.dtype):
         expected = fmt.name if is_float(like) else like.dtype.name
         return Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}")
     if got.shape != like.shape:

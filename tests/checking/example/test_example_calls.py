@@ -263,13 +263,15 @@ def test_a_strategy_with_integers():
     assert check(lambda table, ids: table[1 - ids], lambda table, ids: table[ids], inputs=calls).findings
 
 
-def test_a_reference_that_refuses_nearly_all_gives_no_verdict():
+def test_what_a_reference_refuses_is_left_out_and_said():
     def fussy(x):
         assert x.shape == (2, 3) and x.trace().abs() < 1e-3
         return x * 2
 
     report = check(lambda x: x + x, fussy, torch.tensor([[1.0, 2, -3], [4, -1, 5]]), examples=10)
-    assert "Some drawn inputs were left out" in str(report) and not report.findings and not report.ok
+    assert (
+        "Some drawn inputs were left out" in str(report) and "ordinary" in report.not_tested[-1] and not report.findings
+    )
 
 
 @pytest.mark.slow
