@@ -32,6 +32,7 @@ _CONTRACTIONS = frozenset(
 _AVERAGES = frozenset(
     f"{name}{rank}d{way}" for name in ("avg_pool", "_adaptive_avg_pool") for rank in (2, 3) for way in ("", "_backward")
 )
+_STEPS_OF_A_CONVOLUTION, _TERMS_PER_ELEMENT = 12, 12
 _UFUNC_NAMES = {"sub": "subtract", "rsub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"}
 _ELEMENTARY = frozenset(
     """acos add asin atan atan2 cos cosh div erf erfc exp exp2 expm1 hypot log log10 log1p log2 mul pow
@@ -125,6 +126,9 @@ class Rounding:
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if parts := _floats(result):
             terms = _averaged(func, args, kwargs, parts[0].size)
+            if name == "convolution":  # in float64 it has no fast kernel, so it costs far more than its size says
+                self._rounder.steps += _STEPS_OF_A_CONVOLUTION
+                self._rounder.elements += max(parts[0].size, args[0].numel()) * args[1][0].numel() // _TERMS_PER_ELEMENT
             noisy = contracted(self._rounder, contract, arrays, terms, name.endswith(("mm", "tion", "tion_backward")))
             for part, values in zip(
                 parts, np.split(noisy.ravel(), np.cumsum([each.size for each in parts[:-1]], dtype=int)), strict=True
