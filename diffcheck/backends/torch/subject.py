@@ -13,13 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.ops.declaration import as_tuple
+from diffcheck.running.flat_call import FlatCall
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot, fits_upstream, read_all, split
 from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
 from .dispatch import ExactTransforms
-from .modes import gpu_precision, plain_modes
+from .modes import gpu_precision, plain_modes, without_mkldnn
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 forward_ad: Any = torch.autograd.forward_ad
@@ -100,7 +101,7 @@ class TorchSubject(Subject):
         flat = {name: to_torch(placed.buffer[GUARD:], self.device) for name, placed in buffers.placed.items()}
         views = (flat[slot].as_strided(p.shape, p.strides, p.offset) for slot, p in buffers.placed.items())
         inputs, upstream = split(case, views)
-        with gpu_precision(self.device, tf32=self.tf32), self._on_route():
+        with gpu_precision(self.device, tf32=self.tf32), self._on_route(), self._with_safe_convolutions(case):
             passes = self._passes(case, inputs, upstream, interleaved)
             results = read_all(by_slot(case, *passes) | case.state(inputs), to_numpy)
         if self.device != "cpu":
@@ -118,6 +119,13 @@ class TorchSubject(Subject):
     def close(self) -> None:
         if self.device != "cpu" and not context.is_lost:  # other workers share the card
             torch.cuda.empty_cache()
+
+    def _with_safe_convolutions(self, case: Case) -> AbstractContextManager[Any]:
+        """In half types, oneDNN's return arbitrary values or corrupt the heap at some small sizes. For an op of the
+        catalogue those sizes are known; for an example call, they are not."""
+        may_convolve = isinstance(self.callee.function, FlatCall) and sum(x.ndim > 2 for x in case.args) > 1
+        is_half = case.arithmetic.accumulator is not case.arithmetic
+        return without_mkldnn() if may_convolve and is_half and self.device == "cpu" else nullcontext()
 
     def _on_route(self) -> AbstractContextManager[Any]:
         if self.route.kernel:
