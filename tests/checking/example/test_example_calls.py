@@ -216,7 +216,10 @@ def test_a_quantiser_through_a_spec(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_spec", [False, True])
-def test_a_loop_over_time_meets_few_long_cases(is_spec):
+def test_a_loop_over_time_meets_few_long_cases(is_spec, monkeypatch):
+    monkeypatch.setattr("diffcheck.search.explore._MAX_FINDINGS", 1)
+    monkeypatch.setattr("diffcheck.search.explore.shrink", lambda source, oracle, found, draw: found)
+    monkeypatch.setattr("diffcheck.search.explore.diagnose", lambda *arguments: ())
     lengths = []
 
     def scan(a, x):
@@ -234,7 +237,7 @@ def test_a_loop_over_time_meets_few_long_cases(is_spec):
     assert checked(lambda a, x: scan(a, x)).ok
     assert 0 < sum(each > 4000 for each in lengths) <= 8
     assert checked(
-        lambda a, x: torch.cat([scan(*each) for each in zip(a.split(200), x.split(200), strict=True)])
+        lambda a, x: torch.cat([scan(*each) for each in zip(a.split(40), x.split(40), strict=True)])
     ).findings
 
 
