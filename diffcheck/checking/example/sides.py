@@ -172,7 +172,8 @@ class Sides:
         return [self._side(each, 0, backward=request.backward, construction=construction) for each in candidates]
 
     def _find_reference(self) -> Backend:
-        candidates = [each for each in dict.fromkeys([self._holder, *loaded_arrays()]) if each.has_shadow]
+        # NumPy before the other frameworks: without jit jax would run a NumPy function too, but can't trace it.
+        candidates = [each for each in dict.fromkeys([self._holder, *reversed(loaded_arrays())]) if each.has_shadow]
         errors = []
         for backend in candidates:
             if isinstance(outcome := Trial(self._side(backend, 1).on_cpu(), self.example).first, Outcome):

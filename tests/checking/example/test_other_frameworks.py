@@ -108,7 +108,7 @@ def test_cupy_against_numpy(stand_in, monkeypatch):
     assert check(lambda x: cupy.tanh(x) * 1.01, **settings).findings
 
 
-def test_a_torch_kernel_against_a_numpy_reference(torch):
+def test_a_torch_kernel_against_a_numpy_reference(torch, jax):
     settings = {
         "like": lambda x: np.sin(x.astype("float64")).astype(x.dtype),
         "inputs": (torch.randn(4),),
