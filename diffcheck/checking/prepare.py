@@ -29,7 +29,7 @@ from diffcheck.running.registry import (
     own_subject,
     require_available,
 )
-from diffcheck.running.subject import Subject
+from diffcheck.running.subject import Callee, Subject
 from diffcheck.search.calls.generate import ordinary_case
 from diffcheck.search.calls.oracle import CallOracle
 from diffcheck.search.calls.source import CallSource
@@ -39,7 +39,7 @@ from diffcheck.strategies.formats import FORMATS, format_name
 from .interpreter import WRONG_IN_BFLOAT16, is_interpreted
 from .limits import Limits, as_list, exemptions, in_place_names, restricted, those_that_hold, untested
 from .signature import expected_call, fit
-from .spec import Referenced, Spec, with_reference, without_reference
+from .spec import Spec, with_reference, without_reference
 
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
 _UNASKED_TIMEOUT = 600.0
@@ -138,9 +138,9 @@ def _baseline(op: Op, subject: Subject) -> Subject | None:
     return own_subject(op, backend, device, subject.route.name)
 
 
-def _reference_as_baseline(referenced: Referenced, subject: Subject) -> Subject:
+def reference_as_baseline(backend: Backend, reference: Callee, subject: Subject) -> Subject:
     """The reference as its author would run it: in its own framework, and in the case's dtype."""
-    backend, callee = referenced.backend, replace(referenced.callee, origin=None, in_place=subject.callee.in_place)
+    callee = replace(reference, origin=None, in_place=subject.callee.in_place)
     route = next((each for each in backend.routes if each.derivative == subject.route.derivative), backend.route())
     return backend.subject(
         callee, subject.device if backend.name == subject.backend and not context.is_lost else "cpu", route
@@ -167,7 +167,7 @@ def _standard(request: Request, subject: Subject, dtypes: list[str], named: Iter
     if like.reference is None:
         return _Standard(without_reference(like, domain, subject, dtypes), notes=[_NO_REFERENCE])
     referenced = with_reference(like, domain, subject.backend, dtypes)
-    baseline = _reference_as_baseline(referenced, subject)
+    baseline = reference_as_baseline(referenced.backend, referenced.callee, subject)
     return _Standard(referenced.op, baseline, referenced.notes, referenced.not_tested)
 
 

@@ -12,6 +12,7 @@ from diffcheck.checking.prepare import (
     Prepared,
     chosen_dtypes,
     left_unknown,
+    reference_as_baseline,
     require_judgeable,
 )
 from diffcheck.checking.spec import shadowed, with_plain_shapes
@@ -22,7 +23,6 @@ from diffcheck.errors import Refused, UsageError
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate
 from diffcheck.oracle.judge import Trial, summary
-from diffcheck.running.subject import Subject
 from diffcheck.search.calls.example_oracle import ExampleOracle
 from diffcheck.search.calls.examples import ExampleSource, GivenSource, in_dtype
 from diffcheck.search.explore import Search
@@ -110,11 +110,14 @@ def _prepared(example: Example, op: Op, notes: list[str], *, is_inferred: bool) 
     example.subject.close()
     subject = example.runner(example.side, request.path, in_place_names(domain, limits), structured)
     op, settings = with_plain_shapes(op, example.reference), (example.precision, request.strict, dtypes)
+    reference = example.sides.reference
+    baseline = reference_as_baseline(reference.backend, reference.callee(), subject)
+    baseline.tf32 = subject.tf32
     oracle = ExampleOracle(
         op,
         subject,
         *settings,
-        baseline=_baseline(example, subject),
+        baseline=baseline,
         require=require,
         example=case if is_inferred else None,
         is_refusal=example.side.call.arrays.is_refusal,
@@ -124,15 +127,6 @@ def _prepared(example: Example, op: Op, notes: list[str], *, is_inferred: bool) 
     left_out += left_unknown(op, route, limits, dtypes, example.precision)
     notes[:0] = [*example.notes, *([_DROPOUT] if example.sides.has_dropout else [])]
     return Prepared(Search(source, oracle), dtypes, left_out, notes, example.problems, example.refusals)
-
-
-def _baseline(example: Example, subject: Subject) -> Subject:
-    side = example.sides.reference
-    route = next((x for x in side.backend.routes if x.derivative == subject.route.derivative), side.backend.route())
-    callee = replace(side.callee(subject.callee.in_place), origin=None)
-    baseline = side.backend.subject(callee, subject.device if side.backend.name == subject.backend else "cpu", route)
-    baseline.tf32 = subject.tf32
-    return baseline
 
 
 def _unchanged(example: Example) -> list[str]:
