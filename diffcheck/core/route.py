@@ -17,6 +17,7 @@ class Route:
     is_batched: bool = False
     is_costly: bool = False  # it takes a second or more for each new signature
     devices: tuple[str, ...] = DEVICES
+    sizes: tuple[tuple[str, range], ...] = ()  # by dimension, where that kernel takes only some
 
     @property
     def has_tangents(self) -> bool:

@@ -22,7 +22,8 @@ def _over_time(by_scores: Tensor, inputs: Tensor) -> Tensor:
 def _torch_lstm(torch: Any, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor, *state: Tensor) -> Tensor:
     layer = torch.nn.LSTM(w_ih.shape[1], w_hh.shape[1], device="meta")
     weights = {"weight_ih_l0": w_ih, "weight_hh_l0": w_hh, "bias_ih_l0": bias, "bias_hh_l0": torch.zeros_like(bias)}
-    hidden, (_, cell) = torch.func.functional_call(layer, weights, (x, tuple(each[None] for each in state) or None))
+    initial = tuple(each[None].contiguous() for each in state)  # cuDNN takes no other
+    hidden, (_, cell) = torch.func.functional_call(layer, weights, (x, initial or None))
     return (hidden, cell[0]) if state else hidden
 
 
@@ -83,7 +84,7 @@ def lstm(xp: Namespace, x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor) -> 
 def _torch_gru(torch: Any, x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor, h0: Tensor) -> Tensor:
     layer = torch.nn.GRU(w_ih.shape[1], w_hh.shape[1], device="meta")
     weights = {"weight_ih_l0": w_ih, "weight_hh_l0": w_hh, "bias_ih_l0": b_ih, "bias_hh_l0": b_hh}
-    return torch.func.functional_call(layer, weights, (x, h0[None]))[0]
+    return torch.func.functional_call(layer, weights, (x, h0[None].contiguous()))[0]
 
 
 def _jax_gru(jax: Any, jnp: Any, x: Tensor, *weights: Tensor) -> Tensor:
@@ -136,7 +137,7 @@ def _torch_rnn(
 ) -> Tensor:
     layer = torch.nn.RNN(w_ih.shape[1], w_hh.shape[1], nonlinearity=nonlinearity, device="meta")
     weights = {"weight_ih_l0": w_ih, "weight_hh_l0": w_hh, "bias_ih_l0": bias, "bias_hh_l0": torch.zeros_like(bias)}
-    return torch.func.functional_call(layer, weights, (x, h0[None]))[0]
+    return torch.func.functional_call(layer, weights, (x, h0[None].contiguous()))[0]
 
 
 def _jax_rnn(jax: Any, jnp: Any, x: Tensor, *weights: Tensor, nonlinearity: str) -> Tensor:

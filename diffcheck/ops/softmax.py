@@ -75,7 +75,7 @@ def logsumexp(xp: Namespace, x: Tensor, axis: int, keepdims: bool) -> Rule:
 def _torch_weighted_logsumexp(torch: Any, x: Tensor, b: Tensor, axis: int) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     top = wide.detach().masked_fill(b == 0, -torch.inf).amax(axis, keepdim=True).nan_to_num(neginf=0)
-    powers = (wide - top).clamp(max=torch.tensor(torch.finfo(wide.dtype).max / 2, dtype=wide.dtype).log()).exp()
+    powers = (wide - top).clamp(max=wide.new_tensor(torch.finfo(wide.dtype).max / 2).log()).exp()
     return ((b * powers).sum(axis).log() + top.squeeze(axis)).to(x.dtype)
 
 

@@ -90,6 +90,10 @@ class Arrays(ABC):
         """For a repro: statements that return `result` as a list, with its backward if it brings its own."""
         return ["return flat(result)"]
 
+    def staying_with(self, arrays: Collection[Any]) -> AbstractContextManager[Any]:
+        """Where these are on the CPU, a function that was written for a GPU runs there too."""
+        return nullcontext()
+
     def checking_shapes(self) -> AbstractContextManager[Any]:
         """The framework picks kernels that refuse shapes that don't fit, where others would read out of bounds."""
         return nullcontext()

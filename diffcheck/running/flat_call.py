@@ -1,7 +1,7 @@
 """Any call, seen as one that takes a flat list of arrays and some options, and returns a flat tuple of arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -34,6 +34,7 @@ class FlatCall:
     updated: frozenset[str] = frozenset()  # the inputs that need a gradient, and that the call writes to
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy
     construction: Sequence[str] = ()  # for a repro: the lines that make `function`, if it can't be imported
+    is_reference: bool = False
     places: list[str] = field(default_factory=list)  # where each output of the last call stood in its result
 
     def arguments(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -74,7 +75,8 @@ class FlatCall:
             saved = (
                 self.arguments({**{name: x.copy() for name, x in given.items()}, **options}) if self.backward else None
             )
-            result, vjp = split_rule(function(*args, **kwargs))
+            with self.arrays.staying_with(arrays) if self.is_reference else nullcontext():
+                result, vjp = split_rule(function(*args, **kwargs))
         if (backward := self.backward) is not None and saved is not None:
             return result, lambda *upstream: backward(*upstream, *saved[0], **saved[1])
         return result, vjp

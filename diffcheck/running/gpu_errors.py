@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from diffcheck.core.case import Case
 
 # In the words of torch, of XLA and the driver, and of CuPy and the runtime.
-_FULL = re.compile("OutOfMemoryError|out of memory|RESOURCE_EXHAUSTED|STATUS_ALLOC_FAILED|ERROR_OUT_OF_MEMORY")
+_FULL = re.compile(
+    "OutOfMemoryError|out of memory|RESOURCE_EXHAUSTED|STATUS_ALLOC_FAILED|ALLOCATION_FAILED|ERROR_OUT_OF_MEMORY"
+)
 _STICKY = re.compile(
     "device-side assert|illegal memory access|misaligned address|illegal instruction|unspecified launch failure"
     "|CUDA_ERROR_(ASSERT|ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|LAUNCH_FAILED)"

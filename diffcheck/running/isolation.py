@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+
 from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.errors import UsageError
 
@@ -30,8 +32,9 @@ class Hang(Exception):
     pass
 
 
-def _serve(subject: Subject, pipe: Any, parents_end: Any) -> None:
+def _serve(sent: Subject | bytes, pipe: Any, parents_end: Any) -> None:
     parents_end.close()  # or this process would never learn that its parent is gone
+    subject = sent if isinstance(sent, Subject) else pickle.loads(sent)
     faulthandler.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for backend in backends().values():
@@ -84,15 +87,16 @@ class Isolated(Subject):
         )
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._pipe, childs_end = context.Pipe()
-        child = context.Process(target=_serve, args=(self.inner, childs_end, self._pipe), daemon=True)
         try:
+            sent = self.inner if can_fork else cloudpickle.dumps(self.inner)  # which takes lambdas and closures too
+            child = context.Process(target=_serve, args=(sent, childs_end, self._pipe), daemon=True)
             child.start()
             self._child = child
             childs_end.close()
             if not self._pipe.poll(_STARTUP_SECONDS):
                 raise EOFError("it didn't start")
             self._pipe.recv()
-        except (pickle.PicklingError, AttributeError, EOFError) as error:
+        except (pickle.PicklingError, AttributeError, TypeError, EOFError) as error:
             self.close()
             raise UsageError(
                 f"Can't isolate {self.callee.origin} in a fresh process ({error}). Define it at the top level of a "

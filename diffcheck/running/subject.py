@@ -107,11 +107,14 @@ class Subject(ABC):
 
     backend: ClassVar[str]
     refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
-    survives_a_fork: ClassVar[bool] = True
 
     @property
     def is_users(self) -> bool:
         return self.callee.origin is not None
+
+    @property
+    def survives_a_fork(self) -> bool:
+        return True
 
     @property
     def compiles(self) -> bool:

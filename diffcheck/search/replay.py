@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from diffcheck.core.case import Case
@@ -87,6 +87,8 @@ def own_search(
                 StepOracle(optimizer, stepped, strict=strict, deviations=known, ranks=optimizer.ranks, require=require),
             )
     elif (subject := own_subject(op := find_op(name), backend, device, path)) is not None:
+        if sizes := dict(subject.route.sizes):
+            op = replace(op, domain=replace(op.domain, sizes={**op.domain.sizes, **sizes}))
         oracle = CallOracle(
             op, subject, strict=strict, deviations=deviations_for(Deviation, name, backend), require=require
         )

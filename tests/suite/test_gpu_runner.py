@@ -6,11 +6,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import ROOT, SUPPORT, only_finding
+from helpers import SUPPORT, only_finding
 
 from diffcheck import Limits, check
 from diffcheck.findings import fixture
-from diffcheck.running.registry import why_unavailable
 from diffcheck.suite.gpus import capacities, least_loaded
 
 CARDS = "0, GPU-aaa, 6500\n1, GPU-bbb, 3100\n2, GPU-ccc, 900\n3, GPU-ddd, [N/A]\n"
@@ -138,7 +137,7 @@ def state():
     return [*new, *map(read, old), matmul.allow_bf16_reduced_precision_reduction]
 
 for users in ("", "torch.set_float32_matmul_precision('medium')", "matmul.allow_tf32 = cudnn.allow_tf32 = False",
-              "matmul.fp32_precision = cudnn.conv.fp32_precision = 'tf32'"):
+              "matmul.fp32_precision = cudnn.conv.fp32_precision = 'tf32'", "torch.backends.fp32_precision = 'tf32'"):
     exec(users)
     before = state()
     for tf32 in (False, True):
@@ -164,11 +163,3 @@ def test_tf32_is_recorded_in_the_fixture_and_set_by_the_repro(framework, tmp_pat
     assert {"torch": "allow_tf32 = True", "jax": "'tensorfloat32'"}[framework] in finding.repro()
     finding.subject.tf32 = False
     assert {"torch": "allow_tf32 = False", "jax": "'highest'"}[framework] in finding.repro()
-
-
-@pytest.mark.parametrize(("example", "backend"), [("triton_softmax", "torch"), ("cupy_rms_norm", "cupy")])
-def test_the_example_kernels_on_a_real_gpu(example, backend, python):
-    if reason := why_unavailable(backend, "cuda"):
-        pytest.skip(reason)
-    result = python(ROOT / "examples" / f"{example}.py")
-    assert result.returncode == 0, result.stdout + result.stderr

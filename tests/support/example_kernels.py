@@ -36,7 +36,7 @@ def add_norm_with_eps_outside(x, residual, weight, eps):
 
 
 def autocast_linear(x, w):
-    with torch.autocast("cpu", BF16):
+    with torch.autocast(x.device.type, BF16):
         return F.linear(x, w)
 
 
@@ -153,7 +153,7 @@ def segment_sums(x, cu_seqlens):
 
 
 def segment_sums_by_mask(x, cu_seqlens, right=True):
-    segments = torch.bucketize(torch.arange(len(x)), cu_seqlens, right=right)
+    segments = torch.bucketize(torch.arange(len(x), device=x.device), cu_seqlens, right=right)
     return (segments[:, None] == segments).tril().to(x.dtype) @ x
 
 
@@ -167,7 +167,7 @@ def paged(q, cache, table, lengths):
 
 def paged_at_once(q, cache, table, lengths, extra=0):
     keys = cache[table.long()].flatten(1, 2)
-    is_beyond = torch.arange(keys.shape[1]) >= lengths[:, None] + extra
+    is_beyond = torch.arange(keys.shape[1], device=q.device) >= lengths[:, None] + extra
     return ((keys @ q[..., None]).masked_fill(is_beyond[..., None], -torch.inf).softmax(1) * keys).sum(1)
 
 

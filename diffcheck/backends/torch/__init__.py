@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 _FORCED = "attention on the {} back end"
+_FUSED_ON_CUDA: dict[str, Any] = {"devices": ("cuda",), "sizes": (("D", range(8, 129, 8)),)}
 
 
 class TorchBackend(Backend):
@@ -35,8 +36,8 @@ class TorchBackend(Backend):
         Route("second", "the backward of the backward", derivative="second"),
         Route("sdpa-math", _FORCED.format("math"), kernel="MATH"),
         Route("sdpa-flash", _FORCED.format("flash"), kernel="FLASH_ATTENTION"),
-        Route("sdpa-efficient", _FORCED.format("memory-efficient"), kernel="EFFICIENT_ATTENTION", devices=("cuda",)),
-        Route("sdpa-cudnn", "attention on cuDNN", kernel="CUDNN_ATTENTION", devices=("cuda",)),
+        Route("sdpa-efficient", _FORCED.format("memory-efficient"), kernel="EFFICIENT_ATTENTION", **_FUSED_ON_CUDA),
+        Route("sdpa-cudnn", "attention on cuDNN", kernel="CUDNN_ATTENTION", **_FUSED_ON_CUDA),
     )
 
     def subject(self, callee: "Callee", device: str, route: Route) -> "Subject":

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from diffcheck.strategies.formats import STORED, format_name
 from diffcheck.strategies.layouts import CONTIGUOUS, layout_of
 
 from .dispatch import Dispatch, tensors_in
+from .host import OnTheHost
 from .modules import ModuleOwner
 from .subject import to_numpy
 
@@ -67,6 +68,10 @@ class TorchArrays(Arrays):
         with torch.no_grad():
             for name, copy in copies.items():
                 arrays[name].copy_(copy)
+
+    def staying_with(self, arrays: Collection[Any]) -> AbstractContextManager[Any]:
+        may_leave = torch.cuda.is_initialized() and all(each.is_cpu for each in arrays)  # type: ignore[no-untyped-call]
+        return OnTheHost() if may_leave else nullcontext()
 
     def checking_shapes(self) -> AbstractContextManager[Any]:
         # The CPU's flash attention takes keys and values of different lengths, and corrupts the heap.

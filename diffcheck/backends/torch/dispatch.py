@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 class Dispatch(TorchDispatchMode):
@@ -39,6 +39,10 @@ class ExactTransforms(Dispatch):  # type: ignore[no-untyped-call]
 def without_function_modes() -> AbstractContextManager[Any]:
     """A backward pass leaves them on inside a dispatch mode, where they would see every step of ours."""
     return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:

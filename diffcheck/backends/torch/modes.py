@@ -48,6 +48,13 @@ def gpu_precision(device: str, *, tf32: bool) -> Iterator[None]:
             _switch(undo, matmul, "allow_tf32", tf32)
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
             _switch(undo, cudnn, "allow_tf32", tf32)
+            for owner in () if tf32 else (matmul, cudnn.conv, cudnn.rnn):  # "none" would follow torch.backends
+                owner.fp32_precision = "ieee"
             for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
                 _switch(undo, matmul, name, False)
         yield
+
+
+def survives_a_fork() -> bool:
+    """Where it sees an accelerator, autograd starts threads, and then refuses to run in a forked child."""
+    return not torch.accelerator.is_available()

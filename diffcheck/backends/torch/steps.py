@@ -16,7 +16,7 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, GUARD, Placed, place
 from diffcheck.strategies.trajectories import GROUPS
 
-from .modes import gpu_precision, plain_modes
+from .modes import gpu_precision, plain_modes, survives_a_fork
 from .subject import to_numpy, to_torch
 
 _OF_A_GROUP = ("lr", "weight_decay")
@@ -133,8 +133,12 @@ class _TorchStepper(Stepper):
 class TorchSteps(StepSubject):
     backend, stepper = "torch", _TorchStepper
     events = (*StepSubject.events, GROUPS)
-    refusals = ("not implemented for",)
+    refusals = ("not implemented for", "Tensors of supported devices", "same dtype, device, and layout")
     has_kernels = True
+
+    @property
+    def survives_a_fork(self) -> bool:
+        return survives_a_fork()
 
     def keywords(self, run: Trajectory) -> dict[str, Any]:
         return super().keywords(run) | _KERNELS[run.path]

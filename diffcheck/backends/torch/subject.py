@@ -20,7 +20,7 @@ from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
 from .dispatch import ExactTransforms
-from .modes import gpu_precision, plain_modes, without_mkldnn
+from .modes import gpu_precision, plain_modes, survives_a_fork, without_mkldnn
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 forward_ad: Any = torch.autograd.forward_ad
@@ -86,13 +86,13 @@ class TorchSubject(Subject):
     backend = "torch"
     refusals = (
         *("not implemented", "does not support it", "Double backward is unsupported", "Expected more than 1 "),
-        *(
-            "Low precision dtypes not supported",
-            "No available kernel",
-            "No viable backend",
-            "Attempted to wrap RNN, GRU",
-        ),
+        *("Low precision dtypes not supported", "Attempted to wrap RNN, GRU"),
+        *("No available kernel", "No viable backend", "No kernel found", "Double backwards is not supported for CuDNN"),
     )
+
+    @property
+    def survives_a_fork(self) -> bool:
+        return survives_a_fork()
 
     @plain_modes()
     def _run(self, case: Case, interleaved: bool) -> Outcome:

@@ -148,6 +148,7 @@ class Sides:
             dict((self.paired.ours, self.paired.theirs)[index]),
             self.main,
             self.updated,
+            is_reference=bool(index),
             **more,
         )
         return Side(backend, flat, self._built.origin if self._built and not index else origin_of(function))

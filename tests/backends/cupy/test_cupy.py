@@ -13,7 +13,7 @@ from diffcheck.native.rounding import Rounder
 from diffcheck.ops import CATALOGUE
 from diffcheck.optim import OPTIMIZERS
 from diffcheck.oracle.allowance import simulate
-from diffcheck.running.registry import own_subject, why_unavailable
+from diffcheck.running.registry import own_subject
 from diffcheck.search.calls.generate import build_case, recipes
 from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search
@@ -62,12 +62,3 @@ def test_the_stand_in_refuses_what_cupy_refuses(numpy_only, stand_in):
         (AttributeError, TypeError), match="has no attribute|unexpected keyword|Unsupported type|Implicit"
     ):
         own_subject(op, "cupy", "cuda").run(make_case("exp", x=[1, 2]))
-
-
-@pytest.mark.parametrize("backend", ["cupy", "torch", "jax"])
-def test_softmax_on_a_real_gpu(backend):
-    if reason := why_unavailable(backend, "cuda"):
-        pytest.skip(reason)
-    check = explore(own_search("softmax", backend, "cuda"), "float32", Budget(40, signatures=3))
-    assert check.cases == 40
-    assert not check.findings

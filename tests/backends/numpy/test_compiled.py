@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -92,10 +93,13 @@ def test_torch_can_be_isolated_and_exceptions_keep_their_names(torch):
     assert diffcheck.check(lambda x: x.tanh(), "tanh", framework="torch", isolate=True).ok
 
 
-def test_a_jax_function_that_a_fresh_process_cannot_import_is_a_usage_error(jax):
+def test_a_jax_function_that_cannot_be_sent_to_a_fresh_process_is_a_usage_error(jax):
+    lock = threading.Lock()
     with pytest.raises(diffcheck.UsageError, match="top level of a module"):
-        diffcheck.check(lambda x: x, "relu", framework="jax", isolate=True)
-    assert diffcheck.check(jax.lax.tanh, "tanh", framework="jax", isolate=True, dtypes="float32", examples=2).ok
+        diffcheck.check(lambda x: lock and x, "relu", framework="jax", isolate=True)
+    assert diffcheck.check(
+        lambda x: jax.lax.tanh(x), "tanh", framework="jax", isolate=True, dtypes="float32", examples=2
+    ).ok
 
 
 @pytest.mark.parametrize(("end", "title"), [("n", None), ("n + 1", "output was written out of bounds")])

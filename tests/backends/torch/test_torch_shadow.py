@@ -165,3 +165,11 @@ def test_a_float32_lstm_runs_in_shadow():
     lstm = torch.nn.LSTM(4, 3).requires_grad_(False)
     truth = evaluate(*results(lambda x: lstm(x)[0], "float32"))[OUTPUT]
     assert truth == pytest.approx(lstm.double()(torch.tensor(X))[0].numpy(), rel=1e-12)
+
+
+def test_a_reference_that_names_another_device_is_kept_on_the_host(torch):
+    from diffcheck.backends.torch.host import OnTheHost
+
+    with OnTheHost("meta"):
+        made = torch.arange(3, device="meta") + torch.ones(3).to(torch.device("meta")) + torch.ones(3).cuda()
+    assert made.tolist() == [2, 3, 4]
