@@ -69,6 +69,7 @@ def main():
         for seed in range(count)
         for index, entry in enumerate(ENTRIES)
         if framework in entry.frameworks and re.search(settings.only, f"{entry.kernel.__module__}.{entry.name}")
+        if tool == "diffcheck" or entry.like is not None
         for bug in ((True, False) if entry.kind else (False,))
     ]
     groups, mistakes, sizes = defaultdict(list), 0, []

@@ -143,3 +143,37 @@ def entry(like, kind=None, *, jax=False, autodiff=False, widens=True, needs=0, w
         return kernel
 
     return register
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A torch kernel as its author would write it, with the call that checks it. The peers don't take these."""
+
+    kernel: Callable  # takes `bug`, and returns the subject and the keywords of its check
+    kind: str
+    lacks: str | None  # the property whose warning the fault must get, and its twin must not; None for an error
+    is_optimizer: bool
+
+    frameworks, needs, settings, warns, like = ("torch",), 9, None, None, None
+
+    @property
+    def name(self):
+        return self.kernel.__name__
+
+    def check(self, framework, bug, seed):
+        subject, settings = self.kernel(bug)
+        check = diffcheck.check_optimizer if self.is_optimizer else diffcheck.check
+        return check(subject, framework=framework, seed=seed, **settings)
+
+    def is_judged_rightly(self, report, bug):
+        if self.lacks is None:
+            return bool(report.findings) if bug else report.ok
+        return report.ok and bug == any(each.excuse == self.lacks for each in report.warnings)
+
+
+def whole(kind, *, lacks=None, optimizer=False):
+    def register(kernel):
+        ENTRIES.append(Whole(kernel, kind, lacks, optimizer))
+        return kernel
+
+    return register
