@@ -10,7 +10,7 @@ class UsageError(ValueError):
 
 
 class Refused(UsageError):
-    """A reference doesn't take a case whose domain was only inferred. The search leaves that case out."""
+    """A reference doesn't take a case. Where its domain was only inferred, or the case is rare, it is left out."""
 
 
 class Exited(Exception):

@@ -1,6 +1,7 @@
 """Loaded by pytest wherever diffcheck is installed: a failing test's findings become its fixtures."""
 
 import hashlib
+import os
 import re
 from collections.abc import Generator
 from typing import Any
@@ -18,6 +19,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         _FOLDER, "where diffcheck keeps failing cases, relative to each test file", default="diffcheck-fixtures"
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if scope.stderr is None:  # pytest captures nothing at this point
+        scope.stderr = os.dup(2)
 
 
 def _folder_name(item: pytest.Item) -> str:

@@ -8,12 +8,17 @@ from numpy.random import Generator
 from .formats import Array, Format, Shape
 
 ID_PATTERNS = ("uniform", "skewed", "same", "distinct", "ends")
+HIGH_IDS = "high"
 MASK_PATTERNS = ("scattered", "prefix", "suffix", "whole rows")
 _MOST_SHUFFLED = 2**20
 
 
 def expand_ids(pattern: str, rng: Generator, shape: Shape, bound: int) -> Array:
     """int64 ids below `bound`."""
+    if pattern == HIGH_IDS:  # the highest first, and then in turn from the upper half and from anywhere
+        lowest = np.resize([bound // 2, 0], math.prod(shape))
+        lowest[:1] = bound - 1
+        return np.array(rng.integers(lowest, bound).reshape(shape), np.int64)
     order = rng.permutation(bound) if bound <= _MOST_SHUFFLED else rng.integers(bound, size=_MOST_SHUFFLED)
     match pattern:
         case "uniform":

@@ -42,6 +42,13 @@ class ByDtype:
     value: Callable[[Format], Any]
 
 
+@dataclass(frozen=True)
+class Rare:
+    """Last in an option's list: values that the op takes, but that a sound kernel may refuse."""
+
+    values: tuple[Any, ...]
+
+
 def option_value(listed: Any, fmt: Format) -> Any:
     return listed.value(fmt) if isinstance(listed, ByDtype) else listed
 
@@ -70,6 +77,8 @@ class Domain:
     requires: Callable[..., bool] = lambda: True  # of the dimensions and options that it names
     quick_sizes: Mapping[str, float] = field(default_factory=dict)  # beyond these, the reference is slow
     floors: tuple[tuple[str | int, Dim], ...] = ()  # each of these sizes is at least that product
+    rare: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # further values of options
+    other_ids: bool = True  # whether ids may come in the other of int32 and int64 too
 
     @cached_property
     def dims(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Memory layouts. An array is placed in a padded buffer, so that stray reads and writes show."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -10,8 +11,10 @@ from .formats import Array, Shape, is_float
 CONTIGUOUS = "contiguous"
 BROADCAST = "broadcast"
 LAYOUTS = (CONTIGUOUS, "transposed", "step 2", "offset", BROADCAST, "channels last", "padded rows", "reversed axes")
+FAR_APART = "far apart"  # the last slice starts beyond what an int32 can address
 # An example may have any other: its axes from the slowest to the fastest, or its strides where they leave gaps.
 _STATED = re.compile(r"(axes|strides) (\d{1,9}(?:, \d{1,9}){0,15})")
+_INT32_SPAN = 2**31
 GUARD = 64  # elements on either side of the buffer; a whole number of cache lines in every dtype
 
 
@@ -35,7 +38,9 @@ class Placed:
 
 def is_layout(name: str, rank: int) -> bool:
     kind, numbers = _stated(name)
-    return name in LAYOUTS or (len(numbers) == rank > 0 and (kind == "strides" or set(numbers) == set(range(rank))))
+    return name in (*LAYOUTS, FAR_APART) or (
+        len(numbers) == rank > 0 and (kind == "strides" or set(numbers) == set(range(rank)))
+    )
 
 
 def _stated(layout: str) -> tuple[str, list[int]]:
@@ -71,6 +76,10 @@ def _strides(array: Array, layout: str) -> tuple[list[int], int]:
         if not may_share or not _repeats_along(array, axis):
             strides[axis] = extent = max(extent, stated[axis]) if kind == "strides" else extent
             extent *= max(array.shape[axis], 1) + (3 if layout == "padded rows" and position == 0 else 0)
+    if layout == FAR_APART and (axes := [axis for axis, size in enumerate(array.shape) if size > 1]):
+        steps = array.shape[axes[0]] - 1
+        strides[axes[0]] = max(GUARD * math.ceil((_INT32_SPAN / GUARD + 1) / steps), strides[axes[0]])
+        extent += steps * strides[axes[0]]
     return strides, extent
 
 
@@ -96,7 +105,10 @@ def place(array: Array, layout: str = CONTIGUOUS) -> Placed:
     """A copy of `array` in `layout`. "broadcast" gives stride 0 to each axis along which the array repeats."""
     strides, extent = _strides(array, layout)
     offset = 1 if layout == "offset" else 0
-    buffer = np.full(GUARD + offset + extent + GUARD, np.nan if is_float(array) else 0, array.dtype)
+    if layout == FAR_APART:  # pages that nobody touches take no memory; an offset that wraps must land in them too
+        buffer = np.zeros(_INT32_SPAN + extent + 2 * GUARD, f"u{array.itemsize}")[_INT32_SPAN:].view(array.dtype)
+    else:
+        buffer = np.full(GUARD + offset + extent + GUARD, np.nan if is_float(array) else 0, array.dtype)
     placed = Placed(buffer, array.shape, tuple(strides), offset)
     placed.view[...] = array
     return placed

@@ -192,15 +192,17 @@ def draw_recipe(
         targets = pick(draw, [floats] * len(floats) + alone[:1] * (len(floats) - 2) + alone)
     opposed = len(targets) > 1 and not is_plain and pick(draw, (False, True, False))
     patterns = {
-        each.name: pick(draw, MASK_PATTERNS) if each.kind == "mask" else trigger.ids or pick(draw, _ID_PATTERNS)
+        each.name: pick(draw, MASK_PATTERNS[:1] if trigger.is_plain else MASK_PATTERNS)
+        if each.kind == "mask"
+        else trigger.ids or pick(draw, _ID_PATTERNS)
         for each in domain.inputs
         if not each.is_float
     }
     ignores = any(each.ignored or each.padding is not None for each in domain.inputs)
-    ignored_share = pick(draw, (0.0, 0.3, 0.0, 0.3, 0.5, 0.3, 0.5, 1.0)) if ignores else 0.0
+    ignored_share = pick(draw, (0.0, 0.3, 0.0, 0.3, 0.5, 0.3, 0.5, 1.0)) if ignores and not trigger.is_plain else 0.0
 
     def layout(usual: str = CONTIGUOUS) -> str:
-        return usual if domain.contiguous else pick(draw, (usual,) * 5 + _LAYOUTS[5:])
+        return usual if domain.contiguous or trigger.is_plain else pick(draw, (usual,) * 5 + _LAYOUTS[5:])
 
     layouts = {each.name: each.layout if each.is_parameter else layout(each.layout) for each in domain.inputs}
     layouts |= {domain.inputs[0].name: trigger.layout} if trigger.layout else {}

@@ -30,6 +30,8 @@ def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> 
         wanted = pick(draw, (1, 2, 1, 3))
     elif extent.name == "square":
         wanted = 3
+    elif extent.name == "wide":
+        wanted = pick(draw, (4, 5, 7, 8, 3) if len(domain.dims) < 5 else (2, 3, 4))
     elif extent.largest > 10_000:
         wanted = 1
     elif extent.largest > 1000 and len(domain.dims) > 5:  # twos and threes on so many axes would multiply into millions
@@ -44,8 +46,8 @@ def _small_size(draw: st.DrawFn, domain: Domain, label: str, extent: Extent) -> 
 
 
 def _batch_rank(draw: st.DrawFn, domain: Domain, extent: Extent) -> int:
-    if BATCH not in domain.dims:
-        return 0
+    if BATCH not in domain.dims or extent.rank is not None:
+        return extent.rank or 0
     named = domain.inputs[0].fixed_rank
     if extent.name in ("rank 0", "image"):
         wanted = [0 if extent.name == "rank 0" else 4 - named]
@@ -61,7 +63,12 @@ def _batch_rank(draw: st.DrawFn, domain: Domain, extent: Extent) -> int:
 def _broadcast(draw: st.DrawFn, domain: Domain, rank: int, extent: Extent) -> dict[str, tuple[int, set[str]]]:
     """For each input that broadcasts: how many batch axes it keeps, and which of those have size 1."""
     names = [each.name for each in domain.inputs if each.batch == BROADCAST_BATCH]
-    if not names or not rank or (extent.name != "broadcast" and pick(draw, (True, False, False))):
+    if (
+        not names
+        or not rank
+        or extent.rank is not None
+        or (extent.name != "broadcast" and pick(draw, (True, False, False)))
+    ):
         return {}
     labels = [batch_label(position) for position in range(rank)]
     thinned: dict[str, tuple[int, set[str]]] = {name: (rank, set()) for name in names}
@@ -120,11 +127,13 @@ def draw_signature(draw: st.DrawFn, domain: Domain, extent: Extent) -> Signature
     for name, option in domain.options.items():
         if isinstance(option, Axis):
             count = rank + domain.inputs[0].fixed_rank
-            options[name] = pick(draw, [-1, *range(count), *range(-count, 0)]) if option.fixed is None else option.fixed
+            places = [-1, *range(count), *range(-count, 0)] if extent.rank is None else [-1]
+            options[name] = pick(draw, places) if option.fixed is None else option.fixed
         elif isinstance(option, SizeOf):
             options[name] = sizes[option.dim]
         elif not isinstance(option, FromShape):
             options[name] = option[-1] if extent.name == "last options" else pick(draw, option)
+    options |= extent.options
 
     for floored, dim in domain.floors:
         if isinstance(floored, str):

@@ -21,6 +21,8 @@ DRAWN, DEFAULTS, UNUSUAL, UNDECAYED = "drawn", "defaults", "last options", "last
 SWITCHED = "defaults, with every switch on"
 LONG_RUN = 20  # steps
 _COSTLY_AFTER = 116  # cases: a user's check gets that far in float32, the whole catalogue's default run doesn't
+EMPTY_AT = {"empty first": 0, "empty in the middle": 1, "empty last": 2}  # of three tensors
+_CHUNKS = (2048, 512, 4096, 768, 6144, 16_384, 65_536, 65_536 + 2048, 2049)  # of fused and multi-tensor kernels
 _MANY_TENSORS = 40  # multi-tensor kernels take a few dozen in one launch
 _LAYOUTS = (CONTIGUOUS,) * 8 + ("transposed", *LAYOUTS[1:])
 
@@ -104,6 +106,20 @@ def essential_step_triggers(space: Space, fmt: Format) -> list[StepTrigger]:
     return [*triggers, StepTrigger(undecayed, STEADY, 200 if fmt.name == "float32" else 24, 0.0)]
 
 
+def rarer_step_triggers(space: Space) -> list[StepTrigger]:
+    """The likeliest to matter first."""
+    plain, matrix = (CONTIGUOUS, CONTIGUOUS), 2 in space.ranks
+    setups = [Setup(name, (0,), settings) for settings in (DEFAULTS, UNUSUAL) for name in EMPTY_AT]
+    for size in _CHUNKS:
+        sizes = (size // 32, 32) if matrix and size % 32 == 0 and (size % 3 == 0 or 1 not in space.ranks) else (size,)
+        setups.append(Setup("whole chunks", sizes, UNDECAYED if size % 4096 else DRAWN))
+    ordered = sorted(
+        setups,
+        key=lambda setup: (setup.name != "whole chunks" and setup.hyperparameters == UNUSUAL, setup.sizes > (2048,)),
+    )
+    return [StepTrigger(setup, steps=2, scale=0.0, layouts=plain) for setup in ordered]
+
+
 def realistic_step_triggers(space: Space) -> list[StepTrigger]:
     """For the accuracy test. Next to 0 an update shows whole, and further away the rounding of the parameter does."""
     sizes = (12, 40) if 2 in space.ranks else (480,)
@@ -170,6 +186,14 @@ def _draw_hyperparameters(draw: st.DrawFn, space: Space, mode: str) -> dict[str,
 
 def draw_step_signature(draw: st.DrawFn, space: Space, setup: Setup, least: int, most: int) -> StepSignature:
     """With `least` to `most` tensors, unless the setup says."""
+    if setup.name in EMPTY_AT:
+        shapes = [_draw_shape(draw, space, setup.sizes if place == EMPTY_AT[setup.name] else ()) for place in range(3)]
+        return StepSignature(tuple(shapes), _draw_hyperparameters(draw, space, setup.hyperparameters))
+    if setup.name == "whole chunks":  # with a second tensor, whose chunks start where the first one's end
+        first = setup.sizes if len(setup.sizes) in space.ranks else (*setup.sizes, 1)
+        return StepSignature(
+            (first, _draw_shape(draw, space, ())), _draw_hyperparameters(draw, space, setup.hyperparameters)
+        )
     count = {"many tensors": _MANY_TENSORS, "empty": 2}.get(setup.name) or pick(draw, (1, 2, 1, 1, 3))
     count = count if setup.name in ("many tensors", "empty") else min(max(count, least), most)
     shapes = [_draw_shape(draw, space, setup.sizes if position == 0 else ()) for position in range(count)]

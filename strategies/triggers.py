@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .discrete import MASK_PATTERNS, mask_fills
 from .domain import Domain, product
@@ -25,6 +26,8 @@ class Extent:
 
     name: str = "small"  # signatures.py knows what each name changes about the rest
     sizes: tuple[tuple[str, int], ...] = ()
+    rank: int | None = None  # of the batch. With one, `sizes` names each axis, and nothing is broadcast.
+    options: tuple[tuple[str, Any], ...] = ()
 
     @property
     def largest(self) -> int:
@@ -42,6 +45,7 @@ class Trigger:
     upstream: str | None = None
     layout: str | None = None  # of the first input
     target: str | None = None  # the one input that gets the values
+    is_plain: bool = False  # each array has its usual layout, no id is ignored, and no mask is long
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -13,6 +13,9 @@ from . import (
     half_faults,
     half_sound,
     imprecise,
+    reach_calls,
+    reach_properties,
+    reach_sizes,
     sound,
 )
 from .kit import ENTRIES, Entry
@@ -32,5 +35,8 @@ __all__ = [
     "half_faults",
     "half_sound",
     "imprecise",
+    "reach_calls",
+    "reach_properties",
+    "reach_sizes",
     "sound",
 ]

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -146,7 +146,8 @@ def affordable(op: Op, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
     constant = sum(elements(replace(domain, inputs=(each,)), {}) for each in domain.inputs if each.is_parameter)
     if pricing.per_element and (size := elements(domain, {}) + constant) > _TOO_LARGE_TO_MEASURE:
         jumps = frozenset(Jump) if size > _TOO_LARGE_TO_WATCH else _cost(op, dtype, {}).jumps
-        return replace(op, work=partial(_work_by_size, domain), most_work=0, jumps=jumps), []
+        work: Callable[[Mapping[str, int]], float] = partial(_work_by_size, domain)
+        return replace(op, work=work, plain_work=work, most_work=0, jumps=jumps), []
     least, steps, counts = _cost(op, dtype, {}), {}, {}
     for dim in (dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks)):
         start, allowed = least.sizes.get(dim, 1), domain.allowed(dim)
@@ -169,9 +170,10 @@ def affordable(op: Op, dtype: str, pricing: Pricing) -> tuple[Op, list[str]]:
                 left_out.append(
                     f"sizes of {dim} above {sizes[dim][-1]:,}, for which the reference needs too much memory"
                 )
-    work = _Work(least, constant, pricing.per_element, steps, counts)
-    most = min(max(pricing.costly_from, _CHEAP_TIMES * work({})), _ALWAYS_COSTLY)
+    measured = _Work(least, constant, pricing.per_element, steps, counts)
+    most = min(max(pricing.costly_from, _CHEAP_TIMES * measured({})), _ALWAYS_COSTLY)
     for dim in quick if pricing.per_element else ():
-        quick[dim] = min(quick[dim], work.longest(dim, _LONG_TIMES * most))
+        quick[dim] = min(quick[dim], measured.longest(dim, _LONG_TIMES * most))
     domain = replace(domain, sizes=sizes, quick_sizes=quick)
-    return replace(op, domain=domain, work=work, most_work=most, jumps=least.jumps), left_out
+    plain = replace(measured, per_element=OF_AN_EXAMPLE.per_element)
+    return replace(op, domain=domain, work=measured, plain_work=plain, most_work=most, jumps=least.jumps), left_out

@@ -44,6 +44,7 @@ class Limits:
     ranks: int | Collection[int] | None = None  # of the first input
     broadcast: bool = True
     contiguous: bool = False
+    other_ids: bool = True  # whether int64 ids are tried as int32 too, and the other way round
     options: Mapping[str, Any] = field(default_factory=dict)  # a fixed value, or a list of those to draw from
     values: tuple[float, float] | Mapping[str, tuple[float, float]] | None = None  # for all inputs, or by name
     forward_only: bool = False
@@ -166,10 +167,11 @@ def restricted(domain: Domain, limits: Limits, named: Collection[str], dtypes: S
                 options[name] = _default_only(option)
             else:
                 options[name] = Axis(-1) if isinstance(option, Axis) else option[:1]
+    rare = {name: values for name, values in domain.rare.items() if name in named and name not in limits.options}
     least_batch = max(sizes.get(BATCH, (1,))[0], 1)
     ranks, passed = _batch_ranks(domain, limits, options, least_batch), frozenset({*named, *limits.options})
     domain = replace(domain, inputs=_inputs(domain, limits), options=options, sizes=sizes, batch_ranks=ranks)
-    domain = replace(domain, passed=passed, contiguous=limits.contiguous)
+    domain = replace(domain, passed=passed, contiguous=limits.contiguous, other_ids=limits.other_ids, rare=rare)
     for each, fmt in ((each, FORMATS[dtype]) for each in domain.inputs if each.is_float for dtype in dtypes):
         low, high = bounds(each, fmt)
         if not max(low, -fmt.max) < min(high, fmt.max):
@@ -231,6 +233,7 @@ def untested(op: Op, limits: Limits) -> list[str]:
             f"ranks other than {_described(limits.ranks)}": limits.ranks is not None,
             "broadcasting": not limits.broadcast,
             "non-contiguous layouts": limits.contiguous,
+            "ids of another integer type": not limits.other_ids,
             f"values outside {limits.values}": limits.values is not None,
             "gradients": limits.forward_only,
         }

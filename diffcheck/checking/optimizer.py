@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from diffcheck.core.protocols import Budget
-from diffcheck.core.verdict import required
+from diffcheck.core.verdict import required_of_any
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Harm, StepDeviation, deviations_for
 from diffcheck.findings.excuses import SHARED
@@ -23,11 +23,12 @@ from diffcheck.search.trajectories.oracle import StepOracle
 from diffcheck.search.trajectories.source import TrajectorySource, space_of
 from diffcheck.strategies.trajectories import DRAWN_STATE, Space
 
-from .api import run_check, running_user_code, valid_budget
+from .api import running_user_code, valid_budget
 from .factory import fit_factory, frameworks_of
 from .limits import Limits, as_list, those_that_hold
 from .prepare import Prepared, beyond, chosen_dtypes, equipped, probe
 from .report import Report
+from .run import run_check
 
 _HONOURED_LIMITS = ("options", "contiguous", "in_place", "ranks")
 
@@ -137,7 +138,7 @@ def prepare_optimizer(
         strict,
         deviations=known,
         ranks=source.space.ranks,
-        require=required(as_list(require, str)),
+        require=required_of_any(as_list(require, str)),
     )
     if not named and not strict and subject.pending is None:
         source, oracle = _with_frameworks_convention(source, oracle, chosen[0])
@@ -158,6 +159,7 @@ def check_optimizer(
     dtypes: Any = None,
     examples: int = 200,
     seed: int = 0,
+    time: float | None = None,
     strict: bool = False,
     require: str | Iterable[str] = (),
     device: str | None = None,
@@ -176,8 +178,8 @@ def check_optimizer(
     conventions: where it differs on purpose, in the words of a diagnosis, such as "eps inside the root".
     The other keywords are those of `check`.
     """
-    budget = valid_budget(examples, seed, timeout)
-    with running_user_code():
+    budget = valid_budget(examples, seed, timeout, time)
+    with running_user_code(out):
         prepared = prepare_optimizer(
             factory,
             like,

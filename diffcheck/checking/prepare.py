@@ -10,7 +10,7 @@ from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.protocols import Budget
 from diffcheck.core.route import EAGER, TANGENT_DTYPES, Route
-from diffcheck.core.verdict import required
+from diffcheck.core.verdict import BACKWARD_TWICE, required
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Deviation, deviations_for
 from diffcheck.native.precision import Precision
@@ -20,7 +20,7 @@ from diffcheck.ops.declaration import Op
 from diffcheck.optim import is_optimizer
 from diffcheck.oracle.judge import Trial
 from diffcheck.running.gpu_errors import ContextLost, context, is_out_of_memory
-from diffcheck.running.isolation import Hang, Isolated
+from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated
 from diffcheck.running.registry import (
     backends,
     find_backend,
@@ -42,7 +42,6 @@ from .signature import expected_call, fit
 from .spec import Spec, with_reference, without_reference
 
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
-_UNASKED_TIMEOUT = 600.0
 _PROBES = 20
 _NO_REFERENCE = "With no reference, gradients were checked by finite differences of the function's own forward."
 FORWARD_REFERENCE = "The reference has no backward, so gradients were checked by its finite differences in float64."
@@ -115,7 +114,7 @@ def equipped(subject: Subject, precision: Precision, timeout: float | None) -> S
     """The subject with its precision set, and in a process of its own if that is asked for or the only way left."""
     subject.tf32 = precision.tf32
     if timeout is None and subject.device != "cpu" and context.is_lost:
-        timeout = _UNASKED_TIMEOUT
+        timeout = UNASKED_TIMEOUT
     return subject if timeout is None else Isolated.around(subject, timeout)
 
 
@@ -204,6 +203,10 @@ def require_judgeable(op: Op, route: Route, limits: Limits, require: Sequence[st
         raise UsageError(f"The path {route.name} needs an op with gradients: of the catalogue, or with a reference.")
     if require and (op.knows == "shapes" or route.has_tangents):
         raise UsageError(f"require={list(require)} needs a reference, and a path that takes plain gradients.")
+    if BACKWARD_TWICE in require and (limits.forward_only or limits.in_place):
+        raise UsageError(
+            f"{BACKWARD_TWICE} can't be judged without a backward, or with in_place. Require it only without."
+        )
 
 
 def left_unknown(op: Op, route: Route, limits: Limits, dtypes: Sequence[str], precision: Precision) -> list[str]:

@@ -21,6 +21,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)  # not public: one for each dtype, for the report page
     accuracy: list[Accuracy] = field(default_factory=list)  # a row for each dtype and result
+    reached: list[str] = field(default_factory=list)  # the kinds of trigger that a judged case had
 
     @property
     def ok(self) -> bool:
@@ -55,4 +56,7 @@ class Report:
         lines += [f"  ok: {evidence(self.accuracy)}"] if self.ok and self.accuracy else []
         lines += self.warning_lines
         lines += [f"  {note}" for note in self.notes]
+        if self.reached and not self.findings:
+            further = sum(each.further for each in self.checks)
+            lines.append(f"  reached{f', with {further} rarer cases' if further else ''}: {'; '.join(self.reached)}")
         return "\n".join(lines + ([f"  not tested: {'; '.join(self.not_tested)}"] if self.not_tested else []))

@@ -15,3 +15,4 @@ class Scope:
 
 
 active: list[Scope] = []
+stderr: int | None = None  # the descriptor that the user still sees while pytest captures 2

@@ -10,7 +10,7 @@ import numpy as np
 from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Role, Slot
-from diffcheck.errors import UsageError, exit_as_error, require_known
+from diffcheck.errors import Refused, UsageError, exit_as_error, require_known
 from diffcheck.native.namespace import Tensor
 from diffcheck.ops.declaration import Op, Rule, make_domain
 from diffcheck.oracle.allowance import widen
@@ -112,7 +112,7 @@ def shadowed(
 def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
     def refusal(case: Case, error: Exception) -> UsageError:
         shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
-        return UsageError(
+        return Refused(
             f"The reference {callee.origin} fails in {backend.name} on shapes {shapes}: {error!r}. "
             "It must take all that the spec allows; narrow the spec, or state Limits."
         )

@@ -9,7 +9,7 @@ from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
 from diffcheck.running.registry import backends, path_names
-from diffcheck.suite.selection import import_user_module, imported
+from diffcheck.suite.selection import import_user_module, imported, seconds
 
 from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, require_option, strict_option
 from .outputs import Outputs, output_options
@@ -63,6 +63,7 @@ def _subject(function: str | None, like: str | None) -> Any:
 @_precision
 @_examples
 @_seed
+@click.option("--time", help="Search for this long, such as 30s or 5m: on with fresh seeds, or only so far.")
 @strict_option
 @require_option
 @_isolate
@@ -100,6 +101,7 @@ def check_function(
         "inputs": settings["inputs"],
     }
     settings |= {name: imported(settings[name]) for name in ("backward", "limits", "inputs")}
+    settings["time"] = settings["time"] and seconds(settings["time"])
     if conventions and not is_optimizer(like):
         raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
     if is_optimizer(like) and settings.pop("path") is not None:

@@ -10,6 +10,7 @@ import numpy as np
 from diffcheck.strategies.formats import FORMATS, Array, Format, coarsest, format_of
 from diffcheck.strategies.layouts import CONTIGUOUS
 
+from .pattern import USUAL, Calling, Pattern
 from .slot import Role, Slot
 
 # Part of the fixture format, which stores no tangents. Uneven, of prime length, and exact in every dtype.
@@ -48,6 +49,7 @@ class Case:
     tight: bool = False  # cases like it keep landing outside the allowance, so here that is a failure
     focus: Focus | None = None  # with one, the case is judged by that statistic, and not element by element
     choices: tuple[Array, ...] = ()  # indices that a subject returned: among ties, its reference chooses as they do
+    pattern: Pattern = USUAL
 
     @classmethod
     def of(
@@ -68,6 +70,27 @@ class Case:
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
         return tuple(str(slot) for slot, value in self.values.items() if value.needs_gradient)
+
+    @cached_property
+    def twins(self) -> tuple[str, ...]:
+        """The inputs that are one tensor. Once a change has parted their values, they no longer are."""
+        names = self.pattern.inputs if self.pattern.calling is Calling.ONE_TENSOR else ()
+        return names if len({(self.inputs[x].shape, self.inputs[x].tobytes()) for x in names}) == 1 else ()
+
+    @cached_property
+    def asked(self) -> tuple[str, ...]:
+        """The inputs whose gradients are results."""
+        if not self.upstream or self.pattern.calling in (Calling.NO_GRAD, Calling.INFERENCE):
+            return ()
+        spared = self.pattern.inputs if self.pattern.calling is Calling.FROZEN else self.twins[1:]
+        return tuple(name for name in self.differentiable if name not in spared)
+
+    def of_asked(self, gradients: Mapping[str, Any]) -> dict[Slot, Any]:
+        """From the gradient of each input. One tensor gets the sum of those of all its places."""
+        results = {Slot.gradient(name): gradients[name] for name in self.asked}
+        for name in self.twins[1:] if results else ():
+            results[Slot.gradient(self.twins[0])] = results[Slot.gradient(self.twins[0])] + gradients[name]
+        return results
 
     @cached_property
     def arithmetic(self) -> Format:
@@ -94,7 +117,7 @@ class Case:
     @property
     def signature(self) -> str:
         """All that a compiler specialises on."""
-        return repr(([(each.array.shape, each.format.name) for each in self.values.values()], self.options))
+        return repr(([(each.array.shape, each.format.name) for each in self.values.values()], self.options, self.asked))
 
     @property
     def tangents(self) -> dict[str, Array]:
@@ -148,6 +171,7 @@ class Outcome:
     results: Mapping[Slot, Array | None]  # None is a gradient that doesn't exist
     side_effects: Mapping[Slot, str] = field(default_factory=dict)  # what was done to which array
     has_backward: bool = True  # False for a function that brings none, on a backend that can't derive one
+    shared: Mapping[Slot, str] = field(default_factory=dict)  # with what an output shares its memory
 
 
 class Unsupported(Exception):

@@ -1,8 +1,9 @@
 """The two halves of a search. A source makes cases, and an oracle judges what a backend's subject makes of them."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from diffcheck.strategies.realistic import BASELINES
 
@@ -25,6 +26,10 @@ class Budget:
     start: int = 0  # triggers of the plan to pass over
     measures: bool = True  # whether the accuracy test follows the search
     other_sizes: int | None = None  # that it tries beside the usual ones; None means all
+    reach: float = 0.0  # how much is spent on the rarer cases; 1 is the usual amount for a user's function
+    steers: bool = False  # whether cases that come close to failing are varied
+    deadline: float = math.inf  # by `time.monotonic`
+    shrinking_ends: float = math.inf  # likewise
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ class Draw:
     reseeded: Callable[[int], Case] | None = None  # for ordinary values: the same recipe with another seed
     shrink_recipe: Callable[["Probe"], None] | None = None  # a first, coarse way to a smaller failure
     listener: Callable[[Assessment], None] | None = None  # for a source that steers by verdicts
+
+
+class Reach(NamedTuple):
+    """The rarer cases, which follow the examples: special sizes, options and ways of calling."""
+
+    draws: Iterator[Draw] = iter(())
+    aims: Collection[str] = ()  # the triggers that it is to reach
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class Source(Protocol):
 
     def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
         """Without end, unless the user has given all cases."""
+
+    def reach(self, dtype: str, budget: Budget) -> Reach: ...
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]: ...
 
@@ -114,6 +128,9 @@ class Oracle(Protocol):
 
     def assess(self, case: Case, *, quick: bool = False, reported: Collection[Key] = ()) -> Assessment:
         """A failure rests on every sample, unless it is of a kind `reported` already, or `quick` is enough."""
+
+    def screen(self, case: Case) -> Assessment:
+        """As `assess`, but a large case passes if it agrees with a cheaper standard."""
 
     def pool(self) -> Pool: ...
 

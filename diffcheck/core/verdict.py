@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from diffcheck.errors import require_known
+from diffcheck.errors import UsageError, require_known
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .case import Case
+from .pattern import Calling
 from .slot import Slot
 
 
@@ -26,7 +27,9 @@ class Status(StrEnum):
 
 
 IMPRECISE, SAVED_LOGSUMEXP = "imprecise", "saved logsumexp"
-PROPERTIES = (ROUNDED_ONCE,)  # that sound kernels may lack, so that it takes `require=` to make that an error
+KEEPS_NAN, BACKWARD_TWICE, FRESH_OUTPUTS = str(Calling.POISONED), str(Calling.TWICE), "fresh-outputs"
+# Sound kernels may lack these, so it takes `require=` to make that an error.
+PROPERTIES = (ROUNDED_ONCE, KEEPS_NAN, BACKWARD_TWICE, FRESH_OUTPUTS)
 JUDGED = (Status.PASSED, Status.FAILED, Status.KNOWN)
 _CLEARLY = 4.0  # times what is allowed
 _WORST_FIRST = (Status.FAILED, Status.KNOWN, Status.OUT_OF_RANGE, Status.UNDECIDED, Status.PASSED)
@@ -44,6 +47,8 @@ class Kind(StrEnum):
     CRASH = "crash"
     SIDE_EFFECT = "side effect"
     UNREPEATABLE = "unrepeatable"
+    SWALLOWED = "swallowed"  # a NaN or an Inf that came in
+    SHARED = "shared memory"
 
 
 Key: TypeAlias = tuple[Kind, Slot]  # failures with the same one are reported once
@@ -95,7 +100,7 @@ class Verdict:
         """Failures decide the status, and then excuses. A case that is merely imprecise has been judged, and passes."""
         if self.mismatches:
             self.status = Status.FAILED
-        elif any(excuse not in (IMPRECISE, SAVED_LOGSUMEXP, ROUNDED_ONCE) for excuse, _ in self.excused):
+        elif any(excuse not in (IMPRECISE, SAVED_LOGSUMEXP, *PROPERTIES) for excuse, _ in self.excused):
             self.status = Status.KNOWN
 
     def excuse(self, excuse_of: Callable[[Mismatch], str | None]) -> None:
@@ -134,6 +139,13 @@ class Assessment:
 
 def required(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({require_known("property", name, PROPERTIES) for name in names}))
+
+
+def required_of_any(names: Iterable[str]) -> tuple[str, ...]:
+    """For an optimizer, or a framework's own op."""
+    if others := [name for name in required(names) if name != ROUNDED_ONCE]:
+        raise UsageError(f"{others[0]} is a property of your own ops. Here only {ROUNDED_ONCE} can be required.")
+    return required(names)
 
 
 def note_once(notes: list[str], text: str) -> None:

@@ -1,6 +1,6 @@
 """Why a failure is only a warning: a known deviation's name, or one of these."""
 
-from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP
+from diffcheck.core.verdict import BACKWARD_TWICE, FRESH_OUTPUTS, IMPRECISE, KEEPS_NAN, SAVED_LOGSUMEXP
 from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .deviation import all_deviations
@@ -13,12 +13,18 @@ BEYOND_THE_EXAMPLE = "beyond the example"
 _MEANINGS = {
     ROUNDED_ONCE: "less accurate than a kernel that works in float32 and rounds once, to nearest. Many sound kernels "
     'are; require=["rounded-once"] makes it an error.',
+    KEEPS_NAN: "a NaN or an Inf that comes in is lost, or spreads further than in the reference. A lost one hides a "
+    'divergence, and defeats loss scaling; require=["keeps-nan"] makes it an error.',
+    BACKWARD_TWICE: "a second backward pass through the same graph gives other gradients, and doesn't raise. That "
+    'breaks retain_graph=True; require=["backward-twice"] makes it an error.',
+    FRESH_OUTPUTS: "a write to the one would change the other, which the reference doesn't do; "
+    'require=["fresh-outputs"] makes it an error.',
     REFERENCE: "the reference itself does the same in this dtype. If the function should do better, mend both.",
     REFERENCE_NAN: "the reference gives NaN although no input is NaN, so nothing was judged there. Guard against it "
     "in both functions, or narrow the spec.",
     BEYOND_THE_EXAMPLE: "it takes values that the example doesn't show, although the reference accepts them: another "
-    "sign, an empty segment or a repeated id. If the function must take them too, this is a fault: give an example "
-    "that has them, or pass strict=True.",
+    "sign, an option of 0, an empty segment or a repeated id. If the function must take them too, "
+    "this is a fault: give an example that has them, or pass strict=True.",
     IMPRECISE: "imprecise, but within a few roundoffs of the magnitudes that the op mixes, as FFT and Winograd "
     "convolutions and chunked scans are.",
     SAVED_LOGSUMEXP: "imprecise, as it is where probabilities are rebuilt from a saved logsumexp, whose rounding "

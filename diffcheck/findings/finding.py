@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Slot
-from diffcheck.core.verdict import Mismatch
+from diffcheck.core.verdict import PROPERTIES, Kind, Mismatch
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
@@ -103,7 +103,11 @@ class Finding:
     def _fixture(self) -> fixture.Fixture:
         subject, callee = self.subject, self.subject.callee
         how = (subject.device, callee.origin, self.precision.names, tuple(sorted(callee.in_place)), subject.route.name)
-        return fixture.Fixture(self.case, subject.backend, *how, callee.backward is not None, require=self.require)
+        is_of_a_property = (
+            self.case.focus or self.case.pattern.calling in PROPERTIES or self.mismatches[0].kind is Kind.SHARED
+        )
+        require = self.require if is_of_a_property else ()
+        return fixture.Fixture(self.case, subject.backend, *how, callee.backward is not None, require=require)
 
     def fixture_contents(self) -> dict[str, bytes]:
         backend = find_backend(self.subject.backend)

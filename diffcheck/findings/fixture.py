@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from diffcheck.core.case import Case, Focus, Value
+from diffcheck.core.pattern import USUAL, Calling, Pattern
 from diffcheck.core.route import DEVICES
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import required
@@ -21,7 +22,7 @@ from diffcheck.native.precision import MODELS
 from diffcheck.oracle.accuracy import STATISTICS
 from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import FORMATS, STORED, Array, is_float
-from diffcheck.strategies.layouts import LAYOUTS, is_layout, span
+from diffcheck.strategies.layouts import FAR_APART, LAYOUTS, is_layout, span
 from diffcheck.strategies.realistic import BASELINES
 
 from .wording import shortest
@@ -64,7 +65,7 @@ class Fixture:
         is_plain = all(
             each.format.name in usual and not each.is_state and each.layout in LAYOUTS for each in case.values.values()
         )
-        return 1 if is_plain and not case.focus else 2
+        return 1 if is_plain and not case.focus and case.pattern == USUAL and not self.require else 2
 
     @property
     def name(self) -> str:
@@ -73,8 +74,12 @@ class Fixture:
         settings: list[Any] = [self.device, self.subject, self.precision, self.in_place, case.op, case.options]
         settings += [] if self.path in (None, find_backend(self.backend).route().name) else [self.path]
         settings += ["tight"] if case.tight else []
-        settings += [] if self.version == 1 else [case.signature, list(map(str, case.state(case.inputs)))]
-        settings += [list(map(str, case.focus)), self.require] if case.focus else []
+        settings += (
+            []
+            if self.version == 1
+            else [[each.format.name for each in case.values.values()], list(map(str, case.state(case.inputs)))]
+        )
+        settings += [list(map(str, case.focus or ())), case.pattern, self.require] if self.version > 1 else []
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for slot, value in case.values.items():
             digest.update(repr((str(slot), value.array.shape, value.layout)).encode() + value.array.tobytes())
@@ -122,9 +127,10 @@ def encode(fixture: Fixture, about: Mapping[str, str]) -> dict[str, bytes]:
     optional: dict[str, Any] = {
         "tight": case.tight,
         "backward": fixture.has_separate_backward,
+        "accuracy": case.focus and dict(zip(_FOCUS, map(str, case.focus), strict=True)),
+        "pattern": case.pattern != USUAL and case.pattern._asdict(),
+        "require": fixture.require,
     }
-    if case.focus is not None:
-        optional |= {"accuracy": dict(zip(_FOCUS, map(str, case.focus), strict=True)), "require": fixture.require}
     header |= {name: given for name, given in optional.items() if given}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (header | {"about": about}).items()]
     entries = [entry(slot, value) for slot, value in case.values.items()]
@@ -189,7 +195,7 @@ def _decode_value(entry: Any, slot: Slot, sidecar: Path) -> Value:
     layout, array = _field(entry, "layout", str), _decode_array(entry, str(slot), sidecar)
     if not is_layout(layout, array.ndim):
         require_known("layout", layout, LAYOUTS)
-    if layout not in LAYOUTS and span(array, layout) > 4 * MAX_ELEMENTS:
+    if layout not in (*LAYOUTS, FAR_APART) and span(array, layout) > 4 * MAX_ELEMENTS:
         raise ValueError(f"the strides of {slot} span more than {4 * MAX_ELEMENTS:,} elements")
     value = Value.of(array, layout, needs_gradient=slot.role is Role.INPUT)
     return replace(value, is_state=_flag(entry, "state"))
@@ -202,6 +208,11 @@ def _decode_focus(entry: Any) -> Focus:
     return Focus(
         slot, require_known("statistic", statistic, STATISTICS), part, require_known("baseline", baseline, BASELINES)
     )
+
+
+def _decode_pattern(entry: Any, names: list[str]) -> Pattern:
+    calling = Calling(require_known("pattern", _field(entry, "calling", str), map(str, Calling)))
+    return Pattern(calling, tuple(require_known("input", name, names) for name in _field(entry, "inputs", list)))
 
 
 def _decode(document: Any, sidecar: Path) -> Fixture:
@@ -220,6 +231,7 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         },
         tight=_flag(document, "tight"),
         focus=_decode_focus(_field(document, "accuracy", dict)) if "accuracy" in document else None,
+        pattern=_decode_pattern(_field(document, "pattern", dict), names) if "pattern" in document else USUAL,
     )
     backend = find_backend(_field(document, "backend", str))
     route = backend.route(None if document.get("path") is None else _field(document, "path", str))

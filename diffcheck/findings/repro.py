@@ -1,11 +1,13 @@
 """Writes a failure as a script that needs only NumPy, the framework and the user's own module."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Value
+from diffcheck.core.pattern import Calling
 from diffcheck.core.slot import OUTPUT_COUNT, Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.errors import Exited
@@ -14,6 +16,7 @@ from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory
 from diffcheck.oracle.accuracy import BIAS, DIRECTION, EXCESS, Shortfall
 from diffcheck.oracle.steps import StepMismatch
+from diffcheck.running.aliasing import SHARES_WITH, WITH_A_LATER_CALL
 from diffcheck.running.flat_call import FlatCall
 from diffcheck.running.isolation import Hang
 from diffcheck.running.output_buffers import OVERRUN, UNWRITTEN
@@ -40,7 +43,7 @@ def view(values, strides, offset):
     """The values at these strides, inside a padded buffer."""
     places = np.tensordot(strides, np.indices(values.shape), 1).astype(int) + offset + 64
     length, fill = int(places.max(initial=0)) + places.size + 65, np.nan if "float" in str(values.dtype) else 0
-    buffer = {0.full}
+    buffer = {0.full} if length < 2**31 else {0.unfilled}
     buffer[array(places, "int64")] = values
     buffers.append((buffer, places))
     return {0.as_strided}
@@ -48,7 +51,7 @@ def view(values, strides, offset):
 
 def memory(index, outside):
     buffer, places = buffers[index]
-    return (np.delete(wide(buffer), places.ravel()) if outside else wide(buffer)[places]).tobytes()
+    return (np.delete(wide(buffer), places.ravel()) if outside else wide(buffer[array(places, "int64")])).tobytes()
 '''
 _GUARDED_OUTPUTS = '''import diffcheck
 
@@ -125,6 +128,22 @@ def _result_source(slot: Slot) -> str:
     return f"outputs[{slot.number or 0}]"
 
 
+def _expects_fresh(case: Case, mismatch: Mismatch) -> list[str]:
+    """A write to the output must change nothing else."""
+    label, number = mismatch.detail.removeprefix(SHARES_WITH), mismatch.slot.number or 0
+    other = f"inputs[{label!r}]" if label in case.inputs else _result_source(Slot.parse(label) or mismatch.slot)
+    lines = ["outputs, gradients = run()"]
+    if mismatch.detail == WITH_A_LATER_CALL:
+        lines, other = [*lines, "later, gradients = run()"], f"later[{number}]"
+    written = f"outputs[{number}]"
+    return [
+        *lines,
+        f"before, written = wide({other}).tobytes(), {written}.detach() if hasattr({written}, 'detach') else {written}",
+        "written[(0,) * written.ndim] = written[(0,) * written.ndim] == 0",
+        *_expects_text(f"'fresh' if wide({other}).tobytes() == before else 'shared'", "fresh"),
+    ]
+
+
 def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     slot, result = mismatch.slot, _result_source(mismatch.slot)
     run, expected = "outputs, gradients = run()", mismatch.detail.partition(", expected ")[2]
@@ -141,7 +160,10 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
             run,
             *_expects_text(f"'unchanged' if {memory} == before else 'changed'", "unchanged"),
         ]
+    if mismatch.kind is Kind.SHARED:
+        return _expects_fresh(case, mismatch)
     texts = {
+        Kind.SWALLOWED: (f"'finite' if np.isfinite(wide({result})).all() else 'not finite'", "not finite"),
         Kind.SHAPE: ("str(len(outputs))" if slot == OUTPUT_COUNT else f"str(list({result}.shape))", expected),
         Kind.DTYPE: (f"str({result}.dtype).rpartition('.')[2]", expected),
         Kind.MISSING: (f"'none' if {result} is None else 'a gradient'", "a gradient"),
@@ -159,11 +181,24 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     return [run, *_expects_number(f"{values}[{mismatch.index}]", mismatch)]
 
 
+def _earlier_call(subject: Subject, case: Case, dialect: Dialect) -> list[str]:
+    """With other values in the same memory."""
+
+    def refill(arrays: Mapping[str, Array]) -> list[str]:
+        sources = {name: f"array({values_source(x)}, {x.dtype.name!r})" for name, x in arrays.items()}
+        return [dialect.refill.format(f"inputs[{name!r}]", source) for name, source in sources.items()]
+
+    decoy = subject.callee.decoy(case)
+    changed = {name: x for name, x in decoy.items() if x.tobytes() != case.inputs[name].tobytes()}
+    return ["", *refill(changed), "run()", *refill({name: case.inputs[name] for name in changed})]
+
+
 def _call(subject: Subject, case: Case, mismatch: Mismatch, dialect: Dialect) -> list[str]:
     kind, route = mismatch.kind, subject.route
     sources = (_array_source(subject, *each, guarded=kind is Kind.SIDE_EFFECT) for each in case.values.items())
     inputs, upstream = split(case, sources)
     goes_back = kind in (Kind.CRASH, Kind.SIDE_EFFECT, Kind.UNREPEATABLE, Kind.INVARIANT) or mismatch.slot.is_gradient
+    goes_back = goes_back and bool(case.asked)
     options = (f"{key!r}: {literal(value)}" for key, value in subject.callee.taken(case.options).items())
     lines = [
         dialect.passes(subject, case, kind is Kind.UNREPEATABLE),
@@ -171,7 +206,10 @@ def _call(subject: Subject, case: Case, mismatch: Mismatch, dialect: Dialect) ->
         "inputs = {\n" + "".join(f"    {name!r}: {source},\n" for name, source in inputs.items()) + "}",
         f"options = {{{', '.join(options)}}}",
         f"upstream = [{', '.join(upstream) if goes_back or route.has_tangents else ''}]",
+        *(f"inputs[{name!r}] = inputs[{case.twins[0]!r}]" for name in case.twins[1:]),
     ]
+    if case.pattern.calling is Calling.SAME_MEMORY:
+        lines += _earlier_call(subject, case, dialect)
     if route.has_tangents:
         tangents = (f"{name!r}: array({values_source(v)}, {v.dtype.name!r})" for name, v in case.tangents.items())
         lines += [

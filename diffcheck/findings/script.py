@@ -137,6 +137,8 @@ class Dialect(ABC):
     # `buffer` with the shape of `values`, at `strides` and from `64 + offset` on.
     full: ClassVar[str] = ""
     as_strided: ClassVar[str] = ""
+    unfilled: ClassVar[str] = ""  # as `full`, but with memory that is not touched
+    refill: ClassVar[str] = "{}[...] = {}"  # a statement that writes the second array into the first
 
     @abstractmethod
     def arrays(self, subject: Subject, case: Case) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.core.pattern import USUAL
 from diffcheck.core.slot import OUTPUT_COUNT
 from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.oracle.steps import StepMismatch
@@ -62,7 +63,8 @@ def describe_case(case: Case, options: Mapping[str, Any]) -> list[str]:
         unusual = [value.format.name] if value.format.roundoff and value.format.name != case.dtype else []
         unusual += [] if value.layout == CONTIGUOUS else [value.layout]
         lines.append(f"{slot} = {describe_array(value.array)}  ({', '.join(unusual)})".removesuffix("  ()"))
-    return lines + ([", ".join(f"{name}={value!r}" for name, value in options.items())] if options else [])
+    lines += [", ".join(f"{name}={value!r}" for name, value in options.items())] if options else []
+    return lines if case.pattern == USUAL else [*lines, str(case.pattern)]
 
 
 def title(mismatch: Mismatch) -> str:
@@ -78,6 +80,8 @@ def title(mismatch: Mismatch) -> str:
         Kind.MISSING: f"no {slot}",
         Kind.CRASH: f"crashes with {slot}",
         Kind.SIDE_EFFECT: f"{slot} {mismatch.detail}",
+        Kind.SWALLOWED: f"a NaN or an Inf doesn't reach the {slot}",
+        Kind.SHARED: f"the {slot} {mismatch.detail}",
         Kind.UNREPEATABLE: f"a second run gives another result ({slot})",
     }[mismatch.kind]
 

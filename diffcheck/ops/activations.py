@@ -3,7 +3,7 @@
 import math
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import Axis
+from diffcheck.strategies.domain import Axis, Rare
 
 from .declaration import NO_RULE, Rule, op, unbroadcast
 from .pointwise import clip
@@ -63,7 +63,7 @@ def relu6(xp: Namespace, x: Tensor) -> Rule:
 
 @op(
     "x[...]",
-    negative_slope=(0.01, 0.2, 2.0),
+    negative_slope=(0.01, 0.2, 2.0, Rare((0.0, -0.5, 1.0))),
     torch=lambda F, x, negative_slope: F.leaky_relu(x, negative_slope),
     jax=lambda jax, x, negative_slope: jax.nn.leaky_relu(x, negative_slope),
 )
@@ -88,7 +88,7 @@ def prelu(xp: Namespace, x: Tensor, weight: Tensor) -> Rule:
 
 @op(
     "x[...]",
-    alpha=(1.0, 0.5, 2.0),
+    alpha=(1.0, 0.5, 2.0, Rare((-2.0, 0.0))),
     torch=lambda F, x, alpha: F.elu(x, alpha),
     jax=lambda jax, x, alpha: jax.nn.elu(x, alpha),
 )

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import Rare
 
 from .declaration import Invariant, Rule, op
 from .softmax import shifted_exponentials, through_maximum
 
 _QKV = "q[B, H, Lq, D], k[B, H, Lk, D], v[B, H, Lk, D]"
 _COMMON: dict[str, Any] = {
-    "scale": (None, None, 1.0, 0.1),
+    "scale": (None, None, 1.0, 0.1, Rare((0.0, -0.5))),
     "reduces": "Lk",
     "rows": "B H",
     "gaps": dict.fromkeys(("torch forward", "torch second"), "only the math back end has such a rule"),

@@ -3,13 +3,14 @@
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import Rare
 
 from .declaration import Invariant, Rule, op
 from .losses import REDUCTIONS, totalled
 from .softmax import shifted_exponentials, through_maximum
 
 _IGNORED = (-100, 0, -100, -1, 1)
-_SMOOTHING = (0.0, 0.1, 0.0, 0.5)
+_SMOOTHING = (0.0, 0.1, 0.0, 0.5, Rare((1.0,)))
 _ROWS_SUM_TO_ZERO = [Invariant("each row of the gradient sums to 0", ("gradient of logits",), -1)]
 
 

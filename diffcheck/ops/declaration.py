@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from diffcheck.errors import UsageError, require_known
 from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.rounding import Jump
-from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, SizeOf
+from diffcheck.strategies.domain import Axis, ByDtype, Domain, FromShape, Option, Rare, SizeOf
 from diffcheck.strategies.formats import Format, Shape
 from diffcheck.strategies.spec import BATCH, SpecError, parse_spec
 
@@ -59,6 +59,7 @@ class Op(Formula):
     shadow: Shadow | None = None  # how a user's reference is run
     # For a user's reference: what a forward pass costs at some sizes, in steps on small arrays.
     work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0
+    plain_work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0  # the same, with each element counted
     most_work: float = math.inf  # a case that takes more is costly
     shapes: Callable[[Case], dict[Slot, Shape] | None] = lambda case: None  # of its outputs, by a quicker way
     jumps: frozenset[Jump] = frozenset()
@@ -89,13 +90,13 @@ class Op(Formula):
             outputs, vjp = self.shadow(case, inputs)
         outputs = as_tuple(outputs)
         results = dict(zip(Slot.numbered(Role.OUTPUT, len(outputs)), outputs, strict=True)) | case.state(inputs)
-        if upstream:
+        if upstream and case.asked:
             # A user's reference may take a branch in which no output depends on an input.
             gradients = (
                 as_tuple(vjp(*upstream)) if vjp else [xp.zeros_like(inputs[name]) for name in case.differentiable]
             )
-            for name, gradient in zip(case.differentiable, gradients, strict=True):
-                results[Slot.gradient(name)] = unbroadcast(xp, gradient, inputs[name].shape)
+            pairs = zip(case.differentiable, gradients, strict=True)
+            results |= case.of_asked({name: unbroadcast(xp, each, inputs[name].shape) for name, each in pairs})
         return results
 
     def totals(self, results: Mapping[Slot, Tensor], options: Mapping[str, Any]) -> dict[Slot, Tensor]:
@@ -161,6 +162,8 @@ def make_domain(
     reduces: str | None = None,
     requires: Callable[..., bool] = lambda: True,
 ) -> Domain:
+    rare = {name: x.values for name, each in options.items() if type(each) is tuple for x in each if type(x) is Rare}
+    options = {name: cast(Sequence[Any], each)[:-1] if name in rare else each for name, each in options.items()}
     try:
         inputs = parse_spec(spec, [option.dim for option in options.values() if isinstance(option, SizeOf)])
     except SpecError as error:
@@ -177,7 +180,7 @@ def make_domain(
         if each.ignored:
             require_known("option", each.ignored, options)
     reduced = tuple(dim for dim in dims if dim != BATCH) if reduces is None else tuple(reduces.split())
-    domain = Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced, requires=requires)
+    domain = Domain(inputs, dict(options), dict(sizes or {}), batch_ranks, reduced, requires=requires, rare=rare)
     for name in domain.constrained:
         require_known("dimension or option", name, [*dims, *options])
         if isinstance(options.get(name), FromShape):

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import Axis, SizeOf
+from diffcheck.strategies.domain import Axis, Rare, SizeOf
 
 from .declaration import NO_RULE, Invariant, Rule, op
 from .ordering import largest
@@ -144,7 +144,7 @@ def scatter_add(xp: Namespace, x: Tensor, ids: Tensor, source: Tensor, axis: int
 
 @op(
     "x[N, ...], ids[K]: ids(N), source[K, ...]",
-    alpha=(1.0, 0.5, -2.0),
+    alpha=(1.0, 0.5, -2.0, Rare((0.0,))),
     batch_ranks=range(3),
     reduces="K",
     torch=lambda torch, x, ids, source, alpha: torch.index_add(x, 0, ids, source, alpha=alpha),

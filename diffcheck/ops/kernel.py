@@ -26,6 +26,8 @@ def native_kernel(op: Op, xp: Namespace) -> Callable[..., Rule]:
             gradients = zip(as_tuple(vjp(*widened(upstream))), floats, strict=True)
             return [unbroadcast(xp, gradient, arg.shape).astype(arg.dtype) for gradient, arg in gradients]
 
-        return [output.astype(dtype) if is_float(output) else output for output in as_tuple(outputs)], narrow_vjp
+        return [
+            output.astype(dtype, copy=False) if is_float(output) else output for output in as_tuple(outputs)
+        ], narrow_vjp
 
     return kernel

@@ -4,13 +4,15 @@ import math
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import SizeOf
+from diffcheck.strategies.domain import Rare, SizeOf
 from diffcheck.strategies.formats import Shape
 
 from .declaration import Rule, op
-from .positions import picked, scattered, sliding, windows
+from .positions import Spacing, by_axis, picked, scattered, sliding, windows
 
 _GEOMETRY: dict[str, Any] = {"stride": (1, 2, 1, 3), "padding": (0, 1, 2), "dilation": (1, 1, 2), "groups": SizeOf("G")}
+_BY_AXIS = {"stride": ((2, 1), (1, 3)), "padding": ((0, 1), (2, 0)), "dilation": ((1, 2), (2, 1))}
+_GEOMETRY_2D: dict[str, Any] = _GEOMETRY | {name: (*_GEOMETRY[name], Rare(values)) for name, values in _BY_AXIS.items()}
 _KERNELS: dict[str, Any] = {"K": range(1, 66), "R": range(1, 10), "S": range(1, 10)}
 
 
@@ -43,9 +45,9 @@ def einsum(xp: Namespace, a: Tensor, b: Tensor, equation: str) -> Rule:
     return xp.einsum(equation, a, b), lambda g: (xp.einsum(by_a, g, b), xp.einsum(by_b, a, g))
 
 
-def _columns(xp: Namespace, shape: Shape, counts: Shape, kernel: Shape, groups: int, *geometry: int) -> Tensor:
+def _columns(xp: Namespace, shape: Shape, counts: Shape, kernel: Shape, groups: int, *geometry: Any) -> Tensor:
     """The positions that each window reads, as [N, groups, channels x taps, windows]."""
-    positions = windows(xp, shape, [sliding(xp, *each, *geometry) for each in zip(counts, kernel, strict=True)])
+    positions = windows(xp, shape, [sliding(xp, *each) for each in by_axis(len(kernel), counts, kernel, *geometry)])
     return xp.moveaxis(positions, -1, 2).reshape(shape[0], groups, -1, math.prod(counts))
 
 
@@ -54,10 +56,17 @@ def _with_bias(xp: Namespace, y: Tensor, bias: Tensor) -> Rule:
 
 
 def convolution(
-    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: int, dilation: int, groups: int
+    xp: Namespace,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Spacing,
+    padding: Spacing,
+    dilation: Spacing,
+    groups: int,
 ) -> Rule:
-    spans = zip(x.shape[2:], weight.shape[2:], strict=True)
-    counts = tuple((size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1 for size, taps in spans)
+    spans = by_axis(x.ndim - 2, x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    counts = tuple((size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in spans)
     columns, unfold_vjp = picked(
         xp, x, _columns(xp, x.shape, counts, weight.shape[2:], groups, stride, padding, dilation)
     )
@@ -72,10 +81,11 @@ def convolution(
 
 
 def _jax_convolution(
-    jax: Any, x: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: int, dilation: int, groups: int
+    jax: Any, x: Tensor, weight: Tensor, bias: Tensor, stride: Spacing, padding: Spacing, dilation: Spacing, groups: int
 ) -> Tensor:
     rank = x.ndim - 2
-    geometry = ([stride] * rank, [(padding, padding)] * rank, None, [dilation] * rank)
+    steps, pads, gaps = (each if isinstance(each, tuple) else [each] * rank for each in (stride, padding, dilation))
+    geometry = (steps, [(pad, pad) for pad in pads], None, gaps)
     return jax.lax.conv_general_dilated(x, weight, *geometry, feature_group_count=groups) + bias.reshape(
         -1, *[1] * rank
     )
@@ -94,10 +104,10 @@ op(
 op(
     "x[N, G*C, H, W], weight[G*O, C, R, S], bias[G*O]",
     name="conv2d",
-    **_GEOMETRY,
+    **_GEOMETRY_2D,
     sizes=_KERNELS,
-    requires=lambda H, W, R, S, padding, dilation: (
-        min(H - dilation * (R - 1), W - dilation * (S - 1)) + 2 * padding > 0
+    requires=lambda H, W, R, S, padding, dilation: all(
+        size + 2 * pad > gap * (taps - 1) for size, taps, pad, gap in by_axis(2, (H, W), (R, S), padding, dilation)
     ),
     reduces="C H",
     torch=lambda F, x, weight, bias, **geometry: F.conv2d(x, weight, bias, **geometry),
@@ -110,14 +120,16 @@ def transposed_convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
-    stride: int,
-    padding: int,
-    dilation: int,
+    stride: Spacing,
+    padding: Spacing,
+    dilation: Spacing,
     groups: int,
     output_padding: int,
 ) -> Rule:
-    spans = zip(x.shape[2:], weight.shape[2:], strict=True)
-    space = ((size - 1) * stride - 2 * padding + dilation * (taps - 1) + output_padding + 1 for size, taps in spans)
+    spans = by_axis(x.ndim - 2, x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    space = (
+        (size - 1) * step - 2 * pad + gap * (taps - 1) + output_padding + 1 for size, taps, step, pad, gap in spans
+    )
     shape = (len(x), len(bias), *space)
     positions = _columns(xp, shape, x.shape[2:], weight.shape[2:], groups, stride, padding, dilation)
     filters = weight.reshape(groups, len(weight) // groups, -1)
@@ -136,16 +148,18 @@ def _jax_transposed_convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
-    stride: int,
-    padding: int,
-    dilation: int,
+    stride: Spacing,
+    padding: Spacing,
+    dilation: Spacing,
     groups: int,
     output_padding: int,
 ) -> Tensor:
     rank, kernel = x.ndim - 2, weight.shape[2:]
     filters = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(len(bias), -1, *kernel)
-    pads = [(dilation * (taps - 1) - padding, dilation * (taps - 1) - padding + output_padding) for taps in kernel]
-    flipped, geometry = jax.lax.rev(filters, range(2, x.ndim)), ([1] * rank, pads, [stride] * rank, [dilation] * rank)
+    steps, pads, gaps = (each if isinstance(each, tuple) else [each] * rank for each in (stride, padding, dilation))
+    edges = [gap * (taps - 1) - pad for taps, pad, gap in zip(kernel, pads, gaps, strict=True)]
+    geometry = ([1] * rank, [(edge, edge + output_padding) for edge in edges], steps, gaps)
+    flipped = jax.lax.rev(filters, range(2, x.ndim))
     return jax.lax.conv_general_dilated(x, flipped, *geometry, feature_group_count=groups) + bias.reshape(
         -1, *[1] * rank
     )
@@ -165,11 +179,12 @@ op(
 op(
     "x[N, G*C, H, W], weight[G*C, O, R, S], bias[G*O]",
     name="conv_transpose2d",
-    **_GEOMETRY,
+    **_GEOMETRY_2D,
     output_padding=(0, 1),
     sizes=_KERNELS,
-    requires=lambda H, W, stride, padding, output_padding: (
-        output_padding < stride and 2 * padding <= (min(H, W) - 1) * stride
+    requires=lambda H, W, stride, padding, output_padding: all(
+        output_padding < step and 2 * pad <= (size - 1) * step
+        for size, step, pad in by_axis(2, (H, W), stride, padding)
     ),
     reduces="C H",
     torch=lambda F, x, weight, bias, **geometry: F.conv_transpose2d(x, weight, bias, **geometry),

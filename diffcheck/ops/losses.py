@@ -3,6 +3,7 @@
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
+from diffcheck.strategies.domain import Rare
 
 from .activations import softplus
 from .declaration import Rule, op
@@ -104,7 +105,7 @@ def _jax_binary_cross_entropy_with_logits(
 
 @op(
     f"x[...], {_BINARY_TARGET}",
-    pos_weight=(1.0, 1.0, 3.0),
+    pos_weight=(1.0, 1.0, 3.0, Rare((0.0, 0.25))),
     reduction=REDUCTIONS,
     reduces="...",
     torch=lambda F, x, target, pos_weight, reduction: F.binary_cross_entropy_with_logits(

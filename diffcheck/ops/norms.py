@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import Axis, ByDtype, SizeOf
+from diffcheck.strategies.domain import Axis, ByDtype, Rare, SizeOf
 
 from .declaration import Reference, Rule, op
 from .reductions import Length, length
@@ -45,7 +45,7 @@ def _jax_layer_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, bias: Tensor,
 @op(
     "x[..., N], weight[N], bias[N]",
     rows="...",
-    eps=_EPS,
+    eps=(*_EPS, Rare((0.0,))),
     torch=lambda F, x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     jax=_jax_layer_norm,
 )
@@ -63,7 +63,7 @@ def _jax_rms_norm(jax: Any, jnp: Any, x: Tensor, weight: Tensor, eps: float) -> 
 @op(
     "x[..., N], weight[N]",
     rows="...",
-    eps=(_MACHINE_EPS, *_EPS),
+    eps=(_MACHINE_EPS, *_EPS, Rare((0.0,))),
     torch=lambda F, x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     jax=_jax_rms_norm,
 )
@@ -148,6 +148,75 @@ def batch_norm(
         return by_x[0].swapaxes(0, 1), *others
 
     return y[0].swapaxes(0, 1), swapped_vjp
+
+
+def _torch_running_batch_norm(
+    F: Any, x: Tensor, weight: Tensor, bias: Tensor, *running: Tensor, **options: Any
+) -> Tensor:
+    mean, var = (each.clone() for each in running)
+    return F.batch_norm(x, mean, var, weight, bias, **options), mean, var
+
+
+def _jax_running_batch_norm(
+    jax: Any,
+    jnp: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *running: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    dtype = jnp.promote_types(x.dtype, "float32")
+    wide, axes, count = jnp.moveaxis(x.astype(dtype), 1, -1), range(x.ndim - 1), x.size // x.shape[1]
+    mean, var = updated = [each.astype(dtype) for each in running]
+    if training:
+        mean, var = wide.mean(axes), wide.var(axes)
+        pairs = zip(updated, (mean, var * (count / (count - 1))), strict=True)
+        updated = [(1 - momentum) * old + momentum * jax.lax.stop_gradient(new) for old, new in pairs]
+    y = jnp.moveaxis((wide - mean) * jax.lax.rsqrt(var + eps) * weight + bias, -1, 1)
+    return tuple(each.astype(x.dtype) for each in (y, *updated))
+
+
+@op(
+    "x[N, C, ...], weight[C], bias[C], running_mean[C]: fixed, running_var[C]: fixed positive",
+    training=(True, False),
+    momentum=(0.1, 0.5, 1.0, 0.01, Rare((0.0,))),
+    eps=_EPS[:4],
+    sizes={"...": range(1, 2**31), "N": range(2, 2**31)},
+    batch_ranks=range(4),
+    reduces="N",
+    alters_gradient=["training"],
+    torch=_torch_running_batch_norm,
+    jax=_jax_running_batch_norm,
+)
+def running_batch_norm(
+    xp: Namespace,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+    norm: Normalizer = normalized,
+) -> Rule:
+    """Also returns the new running mean and variance, through which no gradient flows."""
+    axes, by_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+    if training:
+        y, vjp = batch_norm(xp, x, weight, bias, eps, norm)
+        mean = xp.mean(x, axes)
+        var = xp.sum(xp.square(x - mean.reshape(by_channel)), axes) / (x.size // len(weight) - 1)
+        updated = ((1 - momentum) * old + momentum * new for old, new in ((running_mean, mean), (running_var, var)))
+        return (y, *updated), lambda g, *_: vjp(g)
+    # Kernels fold the statistics into one scale and one shift.
+    inverse = 1 / xp.sqrt(running_var + eps)
+    scale, centred = (weight * inverse).reshape(by_channel), x - running_mean.reshape(by_channel)
+    y = x * scale + (bias.reshape(by_channel) - running_mean.reshape(by_channel) * scale)
+    outputs = (y, running_mean + 0, running_var + 0)
+    return outputs, lambda g, *_: (g * scale, xp.sum(g * centred, axes) * inverse, xp.sum(g, axes))
 
 
 @op(

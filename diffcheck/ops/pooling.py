@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import FromShape
+from diffcheck.strategies.domain import FromShape, Rare
 from diffcheck.strategies.formats import Shape
 
 from .declaration import Invariant, Rule, op
 from .ordering import largest
-from .positions import picked, places, sliding, windows
+from .positions import Spacing, by_axis, picked, places, sliding, windows
 
 _WINDOW: dict[str, Any] = {
     "kernel_size": (2, 3, 4),
@@ -18,6 +18,8 @@ _WINDOW: dict[str, Any] = {
     "padding": (0, 0, 1),
     "ceil_mode": (False, True),
 }
+_BY_AXIS = {"kernel_size": ((2, 3), (3, 2)), "stride": ((2, 1), (1, 3)), "padding": ((0, 1), (1, 0))}
+_WINDOW_2D: dict[str, Any] = _WINDOW | {name: (*_WINDOW[name], Rare(values)) for name, values in _BY_AXIS.items()}
 _LOSES_NO_GRADIENT = Invariant("the gradient sums to the upstream gradient", ("gradient of x",), None)
 
 
@@ -35,6 +37,11 @@ def pooling_taps(
     return sliding(xp, count, kernel_size, stride, padding, dilation)
 
 
+def all_taps(xp: Namespace, x: Tensor, **window: Any) -> list[Tensor]:
+    axes = by_axis(x.ndim - 2, x.shape[2:], *window.values())
+    return [pooling_taps(xp, size, **dict(zip(window, values, strict=True))) for size, *values in axes]
+
+
 def _largest_of(xp: Namespace, x: Tensor, taps: Sequence[Tensor]) -> Rule:
     positions = windows(xp, x.shape, taps)
     (patches, vjp), (exact, _) = (picked(xp, each, positions, -math.inf) for each in (x, xp.exact(x)))
@@ -43,14 +50,14 @@ def _largest_of(xp: Namespace, x: Tensor, taps: Sequence[Tensor]) -> Rule:
 
 
 def max_pool(xp: Namespace, x: Tensor, **window: Any) -> Rule:
-    return _largest_of(xp, x, [pooling_taps(xp, size, **window) for size in x.shape[2:]])
+    return _largest_of(xp, x, all_taps(xp, x, **window))
 
 
-def _jax_max_pool(
-    jax: Any, jnp: Any, x: Tensor, kernel_size: int, stride: int | None, padding: int, ceil_mode: bool, dilation: int
-) -> Tensor:
-    stride, span = stride or kernel_size, dilation * (kernel_size - 1) + 1
+def _jax_max_pool(jax: Any, jnp: Any, x: Tensor, ceil_mode: bool, **spacings: Any) -> Tensor:
     for axis, size in enumerate(x.shape[2:], 2):  # jax can't differentiate a dilated reduce_window
+        own = {name: each[axis - 2] if isinstance(each, tuple) else each for name, each in spacings.items()}
+        stride, padding, dilation = own["stride"] or own["kernel_size"], own["padding"], own["dilation"]
+        span = dilation * (own["kernel_size"] - 1) + 1
         room = size + 2 * padding - span
         count = min(-(-room // stride), (size + padding - 1) // stride) + 1 if ceil_mode else room // stride + 1
         pads = [(padding, padding + stride) if each == axis else (0, 0) for each in range(x.ndim)]
@@ -79,9 +86,11 @@ op(
 op(
     "x[N, C, H, W]",
     name="max_pool2d",
-    **_WINDOW,
-    dilation=(1, 1, 2),
-    requires=lambda H, W, kernel_size, padding, dilation: _fits(min(H, W), kernel_size, padding, dilation),
+    **_WINDOW_2D,
+    dilation=(1, 1, 2, Rare(((1, 2), (2, 1)))),
+    requires=lambda H, W, kernel_size, padding, dilation: all(
+        _fits(*each) for each in by_axis(2, (H, W), kernel_size, padding, dilation)
+    ),
     reduces="",
     torch=lambda F, x, **window: F.max_pool2d(x, **window),
     jax=_jax_max_pool,
@@ -89,32 +98,24 @@ op(
 )(max_pool)
 
 
-def mean_of(xp: Namespace, x: Tensor, taps: Sequence[Tensor], margin: int = 0) -> Rule:
-    """Each window's sum, over the number of its taps that lie within `margin` of x."""
+def mean_of(xp: Namespace, x: Tensor, taps: Sequence[Tensor], margins: Spacing = 0) -> Rule:
+    """Each window's sum, over the number of its taps that lie within `margins` of x."""
     patches, vjp = picked(xp, x, windows(xp, x.shape, taps))
     count = xp.ones((), x.dtype)
-    for each, size in zip(taps, x.shape[2:], strict=True):
+    for each, size, margin in by_axis(len(taps), tuple(taps), x.shape[2:], margins):
         count = count[..., None] * xp.sum((each >= -margin) & (each < size + margin), -1).astype(x.dtype)
     return xp.sum(patches, -1) / count, lambda g: vjp(xp.broadcast_to((g / count)[..., None], patches.shape))
 
 
 def avg_pool(xp: Namespace, x: Tensor, count_include_pad: bool, **window: Any) -> Rule:
-    taps = [pooling_taps(xp, size, **window) for size in x.shape[2:]]
-    return mean_of(xp, x, taps, window["padding"] * count_include_pad)
+    return mean_of(xp, x, all_taps(xp, x, **window), window["padding"] if count_include_pad else 0)
 
 
-def _jax_avg_pool(
-    jax: Any,
-    jnp: Any,
-    x: Tensor,
-    kernel_size: int,
-    stride: int | None,
-    padding: int,
-    ceil_mode: bool,
-    count_include_pad: bool,
-) -> Tensor:
-    stride, y = stride or kernel_size, x.astype(jnp.promote_types(x.dtype, "float32"))
+def _jax_avg_pool(jax: Any, jnp: Any, x: Tensor, ceil_mode: bool, count_include_pad: bool, **spacings: Any) -> Tensor:
+    y = x.astype(jnp.promote_types(x.dtype, "float32"))
     for axis, size in enumerate(x.shape[2:], 2):
+        own = {name: each[axis - 2] if isinstance(each, tuple) else each for name, each in spacings.items()}
+        kernel_size, stride, padding = own["kernel_size"], own["stride"] or own["kernel_size"], own["padding"]
         room, margin = size + 2 * padding - kernel_size, padding * count_include_pad
         count = min(-(-room // stride), (size + padding - 1) // stride) + 1 if ceil_mode else room // stride + 1
         window, strides = ([step if each == axis else 1 for each in range(x.ndim)] for step in (kernel_size, stride))
@@ -140,9 +141,9 @@ op(
 op(
     "x[N, C, H, W]",
     name="avg_pool2d",
-    **_WINDOW,
+    **_WINDOW_2D,
     count_include_pad=(True, False),
-    requires=lambda H, W, kernel_size, padding: _fits(min(H, W), kernel_size, padding),
+    requires=lambda H, W, kernel_size, padding: all(_fits(*each) for each in by_axis(2, (H, W), kernel_size, padding)),
     reduces="",
     torch=lambda F, x, kernel_size, stride, **window: F.avg_pool2d(x, kernel_size, stride or kernel_size, **window),
     jax=_jax_avg_pool,

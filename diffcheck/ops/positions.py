@@ -5,11 +5,14 @@ Positions count from 1, so that 0, which is what padding an array of them gives,
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.strategies.formats import Shape
 
 from .declaration import Rule
+
+Spacing = int | tuple[int, ...]  # one for all axes of space, or one for each
 
 
 def places(xp: Namespace, shape: Shape) -> Tensor:
@@ -38,6 +41,11 @@ def windows(xp: Namespace, shape: Shape, taps: Sequence[Tensor]) -> Tensor:
         positions = xp.take(positions, xp.where((each >= 0) & (each < shape[axis]), each + 1, 0), axis)
     positions = xp.transpose(positions, (0, 1, *range(2, positions.ndim, 2), *range(3, positions.ndim, 2)))
     return positions.reshape(*positions.shape[: len(shape)], -1)
+
+
+def by_axis(rank: int, *options: Any) -> list[tuple[Any, ...]]:
+    """For each axis of space, the value of each option. An option is one number for all, or a tuple."""
+    return [tuple(each[axis] if isinstance(each, tuple) else each for each in options) for axis in range(rank)]
 
 
 def sliding(xp: Namespace, count: int, kernel: int, stride: int, padding: int, dilation: int) -> Tensor:

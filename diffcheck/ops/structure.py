@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from diffcheck.native.namespace import Namespace, Tensor
-from diffcheck.strategies.domain import Axis, FromShape, SizeOf
+from diffcheck.strategies.domain import Axis, FromShape, Rare, SizeOf
 from diffcheck.strategies.formats import Shape
 from diffcheck.strategies.triggers import LONG
 
@@ -181,7 +181,7 @@ def tile(xp: Namespace, x: Tensor, repetitions: Shape) -> Rule:
 
 @op(
     "x[..., N]",
-    repeats=(2, 1, 3, 9),
+    repeats=(2, 1, 3, 9, Rare((0,))),
     axis=Axis(),
     reduces="",
     torch=lambda torch, x, repeats, axis: torch.repeat_interleave(x, repeats, axis),

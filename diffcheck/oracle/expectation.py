@@ -34,6 +34,7 @@ from .judge import Returned
 from .reach import Reach
 
 _PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
+_MOST_WRONG = 8  # results; a module may have hundreds, and seeking an excuse for each takes minutes
 _OF_AN_INTEGER = 2.0**-4
 
 
@@ -185,6 +186,8 @@ class Expectation:
         for slot, values in got.items():
             if only is None or slot in only:
                 self._record(verdict, self._compared(Kind.VALUE, slot, values, ignored[slot]))
+            if len(verdict.mismatches) == _MOST_WRONG:
+                return replace(verdict, status=Status.FAILED, compared={each.slot for each in verdict.mismatches})
         wrong = {mismatch.slot for mismatch in (*verdict.mismatches, *(each for _, each in verdict.excused))}
         sound = {slot: values for slot, values in got.items() if slot not in wrong and not ignored[slot].any()}
         for says, total in self._totals(sound).items():

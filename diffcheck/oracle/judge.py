@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Protocol, TypeAlias
 
 from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.pattern import USUAL
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.errors import UsageError
@@ -53,7 +54,7 @@ class Repeats:
     _asked: int = 0
 
     def is_due(self, case: Case) -> bool:
-        if case.size > _REPEATED_UP_TO:
+        if case.size > _REPEATED_UP_TO or case.pattern != USUAL:
             return False
         self._asked += 1
         return self.is_always or self._asked <= _STEADY_AFTER or self._asked % _THEN_EVERY == 0
@@ -65,6 +66,7 @@ class Trial:
     def __init__(self, subject: Runs, case: Case, repeats: Repeats | None = None) -> None:
         self._subject, self._case, self._repeats = subject, case, repeats or Repeats()
         self.first = self._attempt(interleaved=False)
+        self.last = self.first
 
     def _attempt(self, *, interleaved: bool) -> Outcome | Exception:
         try:
@@ -78,7 +80,8 @@ class Trial:
 
     @cached_property
     def _second(self) -> Outcome | Exception:
-        return self._attempt(interleaved=True) if self._repeats.is_due(self._case) else self.first
+        self.last = self._attempt(interleaved=True) if self._repeats.is_due(self._case) else self.first
+        return self.last
 
     def judge(self, compare: Compare) -> Verdict:
         if isinstance(self.first, Unsupported):

@@ -1,11 +1,13 @@
 """Judges gradients by finite differences: a reference's own, and a subject's that has none to be compared with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.core.pattern import USUAL
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.native.precision import Precision
@@ -44,7 +46,7 @@ def _judge_slopes(
     """Adds what finite differences of `forward`, in the case's dtype, say about each gradient."""
     forward_only = case.with_upstream().contiguous()
     y, agreements = flattened(forward(forward_only)), []
-    for each in (each for each in op.domain.inputs if each.name in case.differentiable):
+    for each in (each for each in op.domain.inputs if each.name in case.asked):
         if not case.inputs[each.name].size or not y.size:
             continue
         slot = Slot.gradient(each.name)
@@ -88,7 +90,7 @@ class AnchoredExpectation(Expectation):
 
     def compare(self, results: Returned, only: object = None) -> Verdict:
         verdict = super().compare(results)
-        if verdict.status is Status.PASSED and self.case.upstream and self.formula.is_derivative(self.case.options):
+        if verdict.status is Status.PASSED and self.case.asked and self.formula.is_derivative(self.case.options):
             noise = _float64_allowance(self.formula, self.case)
             verdict.exercised = {slot for slot in verdict.exercised if not slot.is_gradient}
             defined = {slot: np.where(np.isfinite(self.truth[slot]), bound, np.inf) for slot, bound in noise.items()}
@@ -138,9 +140,9 @@ class _MeasuredGradients:
         forward: Callable[[Case], Sequence[Array]],
         noise: Sequence[Array],
     ) -> Verdict:
-        if verdict.mismatches or not self.case.upstream:
+        if verdict.mismatches or not self.case.asked:
             return verdict
-        shapes = {Slot.gradient(name): self.case.inputs[name] for name in self.case.differentiable}
+        shapes = {Slot.gradient(name): self.case.inputs[name] for name in self.case.asked}
         given = {slot: got for slot in shapes if (got := results.get(slot)) is not None}
         forms = (wrong_form(slot, got, shapes[slot], self.op.format_of(self.case, slot)) for slot, got in given.items())
         if wrong := [each for each in forms if each is not None]:
@@ -196,6 +198,9 @@ class Consistency:
         self._gradients = _MeasuredGradients(op, case, subject, precision)
         self._noise_format = self._gradients.fmt if precision.names else case.arithmetic
         self._first: Returned | None = None
+        if case.pattern != USUAL:  # the usual call is the only standard that there is
+            with suppress(Exception):
+                self._first = subject.run(replace(case, pattern=USUAL)).results
 
     def _forward(self, case: Case) -> list[Array]:
         return _outputs(self._subject.run(case).results)

@@ -13,6 +13,7 @@ _STICKY = re.compile(
     "device-side assert|illegal memory access|misaligned address|illegal instruction|unspecified launch failure"
     "|CUDA_ERROR_(ASSERT|ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|LAUNCH_FAILED)"
 )
+_FAILED_LAUNCH = re.compile(r"CUDA[ _]?error|Triton Error|invalid configuration|launch", re.IGNORECASE)
 
 
 @dataclass
@@ -35,3 +36,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def loses_the_context(message: str) -> bool:
     return _STICKY.search(message) is not None
+
+
+def is_failed_launch(message: str) -> bool:
+    return _FAILED_LAUNCH.search(message) is not None

@@ -5,19 +5,22 @@ import multiprocessing
 import pickle
 import signal
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.pattern import Calling
 from diffcheck.errors import UsageError
 
-from .blame import place_of
+from .blame import is_deliberate, place_of
 from .gpu_errors import ContextLost, loses_the_context
 from .registry import backends
 from .subject import Subject
 
+UNASKED_TIMEOUT = 600.0  # seconds, where a subject is isolated although its user didn't ask for that
 _STARTUP_SECONDS = 120.0
 _LEAST_TIMEOUT = 0.25
 _LONGEST_TIMEOUT = 2e6  # 23 days; the system's wait takes milliseconds in 32 bits
@@ -49,7 +52,9 @@ def _serve(sent: Subject | bytes, pipe: Any, parents_end: Any) -> None:
             pipe.send(subject.run(case, interleaved=interleaved))
         except Exception as error:
             cause = error.error if isinstance(error, ContextLost) else error
-            pipe.send((type(cause).__name__, str(cause), place_of(cause)))
+            pipe.send(
+                (type(cause).__name__, str(cause), {"place": place_of(cause), "is_deliberate": is_deliberate(cause)})
+            )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,7 +82,11 @@ class Isolated(Subject):
         return self.inner.has_layouts
 
     @property
-    def _shares_the_gpu_context(self) -> bool:
+    def callings(self) -> Collection[Calling]:
+        return self.inner.callings
+
+    @property
+    def _runs_here(self) -> bool:
         return False
 
     def _start(self) -> None:
@@ -132,10 +141,10 @@ class Isolated(Subject):
             ) from None
         self._slowest = max(self._slowest, time.monotonic() - started)
         if not isinstance(answer, Outcome):
-            name, message, place = answer  # the exception itself might not survive pickling
+            name, message, blame = answer  # the exception itself might not survive pickling
             if loses_the_context(message):
                 self.close()
-            raise type(name, (_MEANINGFUL.get(name, Exception),), {"place": place})(message)
+            raise type(name, (_MEANINGFUL.get(name, Exception),), blame)(message)
         if answer.side_effects:  # the child's heap may be damaged too
             self.close()
         return answer

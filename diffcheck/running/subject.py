@@ -1,25 +1,30 @@
 """A function under test, and what all backends share in running one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
+import psutil
 
 from diffcheck.core.case import Case, Outcome, Unsupported, Value
+from diffcheck.core.pattern import Calling
 from diffcheck.core.route import EAGER, Route
 from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, exit_as_error
 from diffcheck.strategies.formats import Array
-from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, Placed, place
+from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, FAR_APART, Placed, place, span
 
 from .flat_call import FlatCall
 from .gpu_errors import ContextLost, context, loses_the_context
+from .recorder import recorder
 
 CHANGED = "was changed"
 OUT_OF_BOUNDS = "had memory round it overwritten"
+_HELD_CALLS, _LARGEST_HELD = 2048, 2048  # elements
 
 Passes: TypeAlias = tuple[Sequence[Any], Sequence[Any] | None]  # the outputs, and the gradients if there are any
 
@@ -80,16 +85,23 @@ class Buffers:
 
     def __init__(self, case: Case, callee: Callee) -> None:
         self._case, self._callee = case, callee
+        far = [span(x.array, x.layout) * x.array.itemsize for x in case.values.values() if x.layout == FAR_APART]
+        if far and 2 * sum(far) > psutil.virtual_memory().total:  # a kernel may well touch all of it
+            raise Unsupported("offsets beyond 2^31 need more memory than this machine has")
         self.placed = {slot: callee.placed(slot, value) for slot, value in case.values.items()}
-        self._before = {slot: placed.buffer.tobytes() for slot, placed in self.placed.items()}
+        self._before = {slot: self._watched(slot) for slot in self.placed}
+
+    def _watched(self, slot: Slot) -> bytes:
+        placed = self.placed[slot]
+        return (placed.view if self._case.values[slot].layout == FAR_APART else placed.buffer).tobytes()
 
     def side_effects(self) -> dict[Slot, str]:
         effects = {}
         for slot, placed in self.placed.items():
-            if placed.buffer.tobytes() == self._before[slot]:
+            if self._watched(slot) == self._before[slot]:
                 continue
             placed.view[...] = self._case.values[slot].array
-            if placed.buffer.tobytes() != self._before[slot]:
+            if self._watched(slot) != self._before[slot]:
                 effects[slot] = OUT_OF_BOUNDS
             elif not (self._callee.may_write(slot) or self._case.values[slot].is_state):
                 effects[slot] = CHANGED
@@ -104,6 +116,7 @@ class Subject(ABC):
     notes: list[str] = field(default_factory=list)  # what had to be done differently, for the report
     tf32: bool = False  # whether the framework's float32 matmuls may use it on a GPU
     pending: ContextLost | None = None  # met before the search began, which raises it again
+    _held: deque[Any] = field(default_factory=lambda: deque(maxlen=_HELD_CALLS), init=False)
 
     backend: ClassVar[str]
     refusals: ClassVar[tuple[str, ...]] = ()  # how the framework's own ops say that they don't take an input
@@ -127,8 +140,22 @@ class Subject(ABC):
         return not self.compiles and self.route.derivative != "forward"
 
     @property
+    def callings(self) -> Collection[Calling]:
+        """Those that make a difference in its framework."""
+        return ()
+
+    @property
+    def _runs_here(self) -> bool:
+        return True
+
+    @property
     def _shares_the_gpu_context(self) -> bool:
-        return self.device != "cpu"
+        return self._runs_here and self.device != "cpu"
+
+    def _hold(self, case: Case, inputs: Any) -> None:
+        """So that no later case has these addresses by chance: a failure must not depend on the cases before it."""
+        if self.is_users and case.size <= _LARGEST_HELD:
+            self._held.append(inputs)
 
     def run(self, case: Case, *, interleaved: bool = False) -> Outcome:
         """With `interleaved`, another forward call comes between this one and its backward, as in a deeper model."""
@@ -138,7 +165,7 @@ class Subject(ABC):
         if self._shares_the_gpu_context and context.is_lost:
             raise UsageError("An earlier kernel destroyed this process's GPU context. Run this in another process.")
         try:
-            with exit_as_error():
+            with exit_as_error(), recorder.running(case, self) if self._runs_here else nullcontext():
                 return self._run(case, interleaved)
         except Exception as error:
             if self._shares_the_gpu_context and loses_the_context(str(error)):
@@ -155,8 +182,9 @@ class Subject(ABC):
         """With the framework's own FFT in float64. None if it calls none, or if that can't be arranged."""
         return None
 
-    def close(self) -> None:  # noqa: B027  # most subjects hold nothing
+    def close(self) -> None:
         """Releases what running took. The subject can still be run again."""
+        self._held.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -167,22 +195,28 @@ class Subject(ABC):
 
 def fits_upstream(case: Case, shapes: Iterable[Iterable[int]]) -> bool:
     """Whether the backward pass can run. If not, the outputs' shapes are the finding."""
-    return bool(case.upstream) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
+    return bool(case.asked) and [tuple(shape) for shape in shapes] == [each.shape for each in case.upstream]
 
 
 def split(case: Case, arrays: Iterable[Any]) -> tuple[dict[str, Any], list[Any]]:
     """An array for each of a case's values, as the inputs and the upstream gradients."""
     listed = list(arrays)
-    return dict(zip(case.inputs, listed, strict=False)), listed[len(case.inputs) :]
+    inputs = dict(zip(case.inputs, listed, strict=False))
+    return {name: inputs[case.twins[0] if name in case.twins else name] for name in inputs}, listed[len(inputs) :]
 
 
 def by_slot(case: Case, *passes: Passes) -> dict[Slot, Any]:
-    """`passes` holds the outputs and gradients and, on the routes that take tangents, then theirs."""
+    """`passes` holds the outputs and gradients and, on the routes that take tangents, then theirs.
+
+    There is a gradient for each input that has one, or else for those that are asked for.
+    """
     results: dict[Slot, Any] = {}
     for is_tangent, (outputs, gradients) in enumerate(passes):
         found = dict(zip(Slot.numbered(Role.OUTPUT, len(outputs)), outputs, strict=True))
-        if gradients is not None:
-            found |= zip(map(Slot.gradient, case.differentiable), gradients, strict=True)
+        if gradients is not None and len(gradients) == len(case.asked):
+            found |= zip(map(Slot.gradient, case.asked), gradients, strict=True)
+        elif gradients is not None:
+            found |= case.of_asked(dict(zip(case.differentiable, gradients, strict=True)))
         results |= {slot.tangent if is_tangent else slot: each for slot, each in found.items()}
     return results
 

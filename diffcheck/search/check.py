@@ -27,6 +27,8 @@ class Check:
     counts: Counter[Status] = field(default_factory=Counter)
     triggers: Counter[str] = field(default_factory=Counter)  # judged cases, by what they aimed at
     unjudged: Counter[str] = field(default_factory=Counter)  # likewise those undecided or out of range
+    further: int = 0  # rarer cases that were judged after the examples, and that `counts` leaves out
+    cut_short: list[str] = field(default_factory=list)  # the parts for which the time ran out
     missed: list[str] = field(default_factory=list)  # triggers that apply, but that no judged case had
     conventions: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)  # errors
@@ -46,8 +48,11 @@ class Check:
     def cases(self) -> int:
         return sum(self.counts[status] for status in JUDGED)
 
-    def add(self, case: Case, triggers: Iterable[str], verdict: Verdict) -> None:
-        self.counts[verdict.status] += 1
+    def add(self, case: Case, triggers: Iterable[str], verdict: Verdict, *, is_further: bool = False) -> None:
+        if is_further and verdict.status is not Status.FAILED:
+            self.further += verdict.status in JUDGED
+        else:
+            self.counts[verdict.status] += 1
         self.conventions |= verdict.conventions
         self.closeness = max(self.closeness, 0 if verdict.mismatches else verdict.closeness)
         if verdict.status is Status.UNSUPPORTED:
@@ -60,6 +65,17 @@ class Check:
             decade = math.floor(math.log10(size))
             rivals = (self.errors.get(decade, (error, allowed)), (error, allowed))
             self.errors[decade] = max(rivals, key=lambda pair: pair[0] / pair[1])
+
+    def absorb(self, later: "Check") -> None:
+        """Another round of the same check, with a fresh seed."""
+        for name in ("counts", "triggers", "unjudged", "refusals", "findings", "further"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.excused = later.excused | self.excused
+        self.conventions |= later.conventions
+        self.missed = [name for name in self.missed if name not in later.triggers]
+        if self.cut_short:
+            self.accuracy, self.inconclusive = self.accuracy or later.accuracy, self.inconclusive and later.inconclusive
+            self.cut_short = [part for part in self.cut_short if part in later.cut_short]
 
 
 def _magnitude(case: Case) -> float:

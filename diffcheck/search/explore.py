@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from diffcheck.core.protocols import Budget, Draw, Oracle, Source
-from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status
+from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.picture import picture
 from diffcheck.oracle.judge import crash
@@ -19,6 +20,10 @@ from .check import Check
 from .shrink import diagnose, shrink
 from .triage import quietly
 
+T = TypeVar("T")
+
+EXAMPLES, RARER_CASES, ACCURACY = "the examples", "the rarer cases", "the accuracy test"
+_ENOUGH_IN_A_HURRY = 24  # examples, of which half must pass
 _MAX_FINDINGS = 3
 _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywhere needs no more cases
 _REFUSALS_THAT_SETTLE_IT = 8
@@ -67,16 +72,34 @@ def lost_context_finding(oracle: Oracle, lost: ContextLost) -> Finding:
     return replace(oracle.write_up(Assessment(lost.case, crash(lost.error, Kind.CRASH))), diagnosis=(_CONTEXT_LOST,))
 
 
+class _Listeners(NamedTuple):
+    on_finding: Callable[[Finding], None]
+    on_progress: Callable[[Check, str], None]
+
+
 class _Exploration:
-    def __init__(self, search: Search, check: Check, reported: Reported, on_finding: Callable[[Finding], None]) -> None:
-        self._search, self._check, self._reported, self._on_finding = search, check, reported, on_finding
+    def __init__(self, search: Search, check: Check, budget: Budget, reported: Reported, listeners: _Listeners) -> None:
+        self._search, self._check, self._budget, self._reported = search, check, budget, reported
+        self._listeners = listeners
         self.pool, self.refusal, self.blind_spot = search.oracle.pool(), "", ""
         self.smallest: dict[str, Assessment] = {}  # by excuse
+        self.aims = search.source.essential_triggers(check.dtype)
 
-    def run(self, budget: Budget) -> None:
-        (source, oracle), check, reported = self._search, self._check, self._reported
-        for draw in itertools.islice(source.draws(check.dtype, budget), 4 * budget.examples + 40):
+    def _in_time(self, part: str, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if time.monotonic() > self._budget.deadline:
+                self._check.cut_short.append(part)
+                return
+            self._listeners.on_progress(self._check, part)
+            yield item
+
+    def run(self) -> None:
+        (source, oracle), check, budget, reported = self._search, self._check, self._budget, self._reported
+        for draw in self._in_time(
+            EXAMPLES, itertools.islice(source.draws(check.dtype, budget), 4 * budget.examples + 40)
+        ):
             assessment = self.pool.add(draw, oracle.assess(draw.case, reported=reported.keys), reported.keys)
+            self.refusal = assessment.verdict.reason or self.refusal
             self._count(draw, assessment)
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
                 return
@@ -87,9 +110,24 @@ class _Exploration:
             if reported.is_enough or (check.cases >= budget.examples and (reported.keys or not self.pool.gap(budget))):
                 return
 
-    def _count(self, draw: Draw, assessment: Assessment) -> None:
-        self._check.add(draw.case, draw.triggers, assessment.verdict)
-        self.refusal = assessment.verdict.reason or self.refusal
+    def reach(self) -> None:
+        """The rarer cases, up to the first error."""
+        draws, aims = self._search.source.reach(self._check.dtype, self._budget)
+        self.aims |= set(aims)
+        for draw in self._in_time(RARER_CASES, draws):
+            try:
+                assessment = self._search.oracle.screen(draw.case)
+            except Exception as error:
+                if not is_out_of_memory(error) and not isinstance(error, MemoryError):
+                    raise
+                assessment = Assessment(draw.case, Verdict(Status.UNSUPPORTED, reason="the memory ran out"))
+            self._count(draw, assessment, is_further=True)
+            if assessment.errors:
+                self._write_up(assessment, draw)
+                return
+
+    def _count(self, draw: Draw, assessment: Assessment, *, is_further: bool = False) -> None:
+        self._check.add(draw.case, draw.triggers, assessment.verdict, is_further=is_further)
         if draw.listener is not None:
             draw.listener(assessment)
         for excuse, _ in assessment.excused:
@@ -97,11 +135,12 @@ class _Exploration:
                 self.smallest.get(excuse, assessment), assessment, key=lambda each: each.case.size
             )
 
-    def measure(self, budget: Budget) -> None:
+    def measure(self) -> None:
         """The accuracy test, up to its first error."""
         (source, oracle), check = self._search, self._check
         survey = Survey(oracle, warns=oracle.subject.is_users and not self._reported.has_warned)
-        for found, symptoms in itertools.chain.from_iterable(map(survey.findings, source.series(check.dtype, budget))):
+        series = self._in_time(ACCURACY, source.series(check.dtype, self._budget))
+        for found, symptoms in itertools.chain.from_iterable(map(survey.findings, series)):
             if found.errors:
                 check.add(found.case, (), found.verdict)
                 self._write_up(found, symptoms=symptoms)
@@ -114,8 +153,12 @@ class _Exploration:
         self.blind_spot = survey.blind_spot
 
     def _write_up(self, found: Assessment, draw: Draw | None = None, symptoms: tuple[str, ...] = ()) -> None:
-        shrunk = shrink(*self._search, found, draw)
-        finding, diagnosis = self._search.oracle.write_up(shrunk), diagnose(*self._search, shrunk, found)
+        self._listeners.on_progress(self._check, "shrinking")
+        shrunk = shrink(*self._search, found, draw, self._budget.shrinking_ends)
+        finding, diagnosis = (
+            self._search.oracle.write_up(shrunk),
+            diagnose(*self._search, shrunk, found, self._budget.shrinking_ends),
+        )
         if shrunk.case.tight:
             diagnosis = (_TIGHT, *diagnosis)
         self._reported.add([*found.errors, *shrunk.errors])
@@ -123,7 +166,7 @@ class _Exploration:
 
     def keep(self, finding: Finding) -> None:
         self._check.findings.append(finding)
-        self._on_finding(finding)
+        self._listeners.on_finding(finding)
 
 
 def explore(
@@ -132,16 +175,19 @@ def explore(
     budget: Budget,
     reported: Reported | None = None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
+    on_progress: Callable[[Check, str], None] = lambda check, part: None,
 ) -> Check:
     """Judges cases until `budget.examples` are decided, or further ones would only repeat what was found."""
     oracle, reported = search.oracle, reported or Reported()
     check = Check(oracle.name, oracle.subject.backend, dtype, oracle.subject.device, oracle.subject.route.name)
-    exploration = _Exploration(search, check, reported, on_finding)
+    exploration = _Exploration(search, check, budget, reported, _Listeners(on_finding, on_progress))
     with quietly():
         try:
-            exploration.run(budget)
+            exploration.run()
+            if budget.reach and not reported.keys and check.cases:
+                exploration.reach()
             if budget.measures and not reported.keys and check.cases:
-                exploration.measure(budget)
+                exploration.measure()
         except ContextLost as lost:
             check.counts[Status.FAILED] += 1
             exploration.keep(lost_context_finding(oracle, lost))
@@ -152,9 +198,11 @@ def explore(
             check.is_out_of_memory = True
             check.inconclusive = _OUT_OF_MEMORY.format(str(error).strip().partition("\n")[0][:200])
         check.excused |= {excuse: oracle.write_up(each, excuse) for excuse, each in exploration.smallest.items()}
-    check.missed = sorted(search.source.essential_triggers(dtype) - set(check.triggers))
+    check.missed = sorted(exploration.aims - set(check.triggers))
     if check.findings or check.inconclusive:
         return check
+    if EXAMPLES in check.cut_short:
+        budget = replace(budget, examples=min(budget.examples, _ENOUGH_IN_A_HURRY))
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
     elif not reported.keys:

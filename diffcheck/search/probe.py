@@ -1,5 +1,8 @@
 """Holds a failure, and asks whether variants of its case fail as it does."""
 
+import math
+import time
+
 from diffcheck.core.case import Case
 from diffcheck.core.protocols import Oracle, Source
 from diffcheck.core.verdict import Assessment, Mismatch, Status
@@ -15,15 +18,18 @@ class OutOfBudget(Exception):
 
 
 class Probe:
-    def __init__(self, source: Source, oracle: Oracle, failure: Assessment, budget: float) -> None:
+    def __init__(
+        self, source: Source, oracle: Oracle, failure: Assessment, budget: float, deadline: float = math.inf
+    ) -> None:
         self._source, self._oracle, self._original, self.budget = source, oracle, failure.errors[0], budget
         self.case, self.mismatch = failure.case, failure.errors[0]  # the simplest so far
+        self._deadline = deadline
         self.failures: list[Case] = []
         self._compiled: set[str] = set()
         self._seen: dict[int, Mismatch | None] = {}
 
     def _assess(self, case: Case) -> Assessment:
-        if self.budget <= 0:
+        if self.budget <= 0 or time.monotonic() > self._deadline:
             raise OutOfBudget
         self.budget -= self._source.cost(case) + min(case.size // _ELEMENTS_PER_JUDGEMENT, 3)
         self.budget -= case.size // _ELEMENTS_PER_HUGE_JUDGEMENT
@@ -35,7 +41,9 @@ class Probe:
         return case is not None and self._assess(case).verdict.status in (Status.PASSED, Status.KNOWN)
 
     def fails(self, case: Case) -> Mismatch | None:
-        key = hash((case.signature, *((each.layout, each.array.tobytes()) for each in case.values.values())))
+        key = hash(
+            (case.signature, case.pattern, *((each.layout, each.array.tobytes()) for each in case.values.values()))
+        )
         if key not in self._seen:
             same = (each for each in self._assess(case).errors if each.key == self._original.key)
             self._seen[key] = next((each for each in same if each.is_as_clear_as(self._original)), None)

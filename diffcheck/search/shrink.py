@@ -1,6 +1,8 @@
 """Shrinks a failure, and says what it depends on."""
 
 import itertools
+import math
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -17,9 +19,11 @@ _MOST_CONFIRMED = 11
 _FLOAT32 = FORMATS["float32"]
 
 
-def shrink(source: Source, oracle: Oracle, found: Assessment, draw: Draw | None = None) -> Assessment:
+def shrink(
+    source: Source, oracle: Oracle, found: Assessment, draw: Draw | None = None, deadline: float = math.inf
+) -> Assessment:
     """The simplest case that fails as the first error of `found` does, confirmed with every sample."""
-    probe, key = Probe(source, oracle, found, _RECIPE_BUDGET), found.errors[0].key
+    probe, key = Probe(source, oracle, found, _RECIPE_BUDGET, deadline), found.errors[0].key
     if draw is not None and draw.shrink_recipe is not None:
         draw.shrink_recipe(probe)
     probe.budget = _ARRAY_BUDGET
@@ -48,12 +52,16 @@ def _common_conditions(oracle: Oracle, probe: Probe) -> Iterator[str]:
         yield "the same numbers pass in float32"
 
 
-def diagnose(source: Source, oracle: Oracle, shrunk: Assessment, first_found: Assessment) -> tuple[str, ...]:
+def diagnose(
+    source: Source, oracle: Oracle, shrunk: Assessment, first_found: Assessment, deadline: float = math.inf
+) -> tuple[str, ...]:
     """Varies the minimal case, one thing at a time."""
-    probe, notes = Probe(source, oracle, shrunk, _DIAGNOSIS_BUDGET), list(oracle.explain(shrunk, first_found))
+    probe, notes = Probe(source, oracle, shrunk, _DIAGNOSIS_BUDGET, deadline), list(oracle.explain(shrunk, first_found))
     with suppress(OutOfBudget):
         for note in itertools.chain(_common_conditions(oracle, probe), source.conditions(probe)):
             notes.append(note)  # one by one: the budget may end at any of them
+    if time.monotonic() > deadline:
+        notes.append("the time ran out, so the case may not be the smallest")
     if oracle.subject.is_users and probe.mismatch.kind is Kind.CRASH:
         notes.append("if it isn't meant to take such input, say so with dtypes=, device= or limits=")
     return tuple(notes)

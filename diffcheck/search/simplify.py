@@ -39,7 +39,8 @@ def simpler_numbers(value: float) -> Iterator[float]:
 
 class Simplifier(ABC):
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._accept = probe, probe.accept
+        self._probe = probe
+        self._accept: Callable[[Case | None], bool] = probe.accept
 
     @property
     def case(self) -> Case:

@@ -59,6 +59,9 @@ class Triage(ABC, Generic[Declared]):
             return judged_alone(measured, self.require)
         return self._by_elements(replace(case, focus=None) if case.focus else case, quick=quick, reported=reported)
 
+    def screen(self, case: Case) -> Assessment:
+        return self.assess(case)
+
     @abstractmethod
     def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment: ...
 

@@ -10,8 +10,6 @@ from diffcheck.core.protocols import Budget
 from diffcheck.findings.finding import Finding
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.registry import backends, find_backend
-from diffcheck.search.calls.source import CallSource
-from diffcheck.search.calls.steering import SteeredSource
 from diffcheck.search.check import Check
 from diffcheck.search.explore import Reported, Search, explore, share
 from diffcheck.search.replay import own_search
@@ -20,6 +18,7 @@ from .selection import Selection, Target
 
 SLICE_SECONDS = 15  # a worker sends its results home this often
 _EXAMPLES, _SIGNATURES = 60, 2  # in one round
+_REACH = 0.1
 _PLAN_LENGTH = 400  # by here a plan has long been crossing its triggers
 _USUAL_PATH_SHARE = 4
 
@@ -55,7 +54,7 @@ class Hunt:
             self._by_path[target.backend, target.path].append(_Quarry(target))
 
     def _search(self, target: Target) -> Search:
-        source, oracle = own_search(
+        return own_search(
             target.name,
             target.backend,
             self._chosen.device,
@@ -63,7 +62,6 @@ class Hunt:
             strict=self._chosen.strict,
             require=self._chosen.require,
         )
-        return Search(SteeredSource(source.op, source.subject) if isinstance(source, CallSource) else source, oracle)
 
     def rounds(self, on_finding: Callable[[Finding], None]) -> Iterator[Check]:
         """Those of one slice of time."""
@@ -74,7 +72,9 @@ class Hunt:
             path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
             quarry = min(self._by_path[path], key=lambda each: each.spent)
             seed, start = self._random.getrandbits(32), self._random.choice((0, self._random.randrange(_PLAN_LENGTH)))
-            budget = Budget(_EXAMPLES, seed, _SIGNATURES, start=start, measures=start == 0, other_sizes=1)
+            budget = Budget(
+                _EXAMPLES, seed, _SIGNATURES, start=start, measures=start == 0, other_sizes=1, reach=_REACH, steers=True
+            )
             quarry.reported.repeats = 0
             search = self._search(quarry.target)
             is_worth_more = False  # also after an error of ours, which must not hold up the other checks

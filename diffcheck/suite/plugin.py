@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from diffcheck.findings.deviation import all_deviations
 from diffcheck.report.records import Record
 from diffcheck.report.results import Results
 from diffcheck.running.gpu_errors import context
+from diffcheck.running.recorder import recorder
 from diffcheck.running.registry import backends, path_names
 
 from .collector import Collector
@@ -88,6 +90,11 @@ def pytest_configure(config: pytest.Config) -> None:
     except UsageError as error:
         raise (UsageError if worker else pytest.UsageError)(str(error)) from None
     config.stash[SELECTION] = selection
+    if worker or not getattr(option, "numprocesses", None):
+        stderr, watching = os.dup(2), ExitStack()  # pytest captures nothing at this point
+        watching.callback(os.close, stderr)
+        watching.enter_context(recorder.watching(selection.out, stderr))
+        config.add_cleanup(watching.close)
     if worker is None:
         results = config.stash[RESULTS] = Results(selection.seed, selection.settings, selection.shard)
         config.pluginmanager.register(Collector(selection, results))

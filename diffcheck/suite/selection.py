@@ -37,14 +37,15 @@ class Effort:
     costly_signatures: dict[str, int]  # likewise on the costly paths
     takes: Callable[[Route], bool]  # which paths beside the usual ones
     other_sizes: int | None = None  # of the accuracy test, as in a `Budget`
+    reach: float = 0.0  # likewise
 
 
 _FEW = dict.fromkeys(("float64", "float32", "bfloat16", "float16"), 1)
 _SEVERAL = {"float64": 1, "float32": 3, "bfloat16": 2, "float16": 2}
 EFFORTS = {
     "quick": Effort(48, 48, _FEW, _FEW, lambda path: False, other_sizes=1),
-    "default": Effort(204, 168, _SEVERAL, _FEW | {"float32": 3}, lambda path: not path.is_costly),
-    "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True),
+    "default": Effort(204, 168, _SEVERAL, _FEW | {"float32": 3}, lambda path: not path.is_costly, reach=0.02),
+    "deep": Effort(1200, 1200, {}, dict.fromkeys(_FEW, 3) | {"float32": 12}, lambda path: True, reach=1.0),
 }
 _SIDE_PATH_SHARE = 6  # a path other than the usual one gets this fraction of the examples
 _LEAST_ON_A_SIDE_PATH = 24
@@ -200,7 +201,9 @@ class Selection:
         # Batching, or running without the compiler, changes no kernel's arithmetic.
         measures = route is find_backend(backend).route() or route.is_costly or route.kernel is not None
         examples = examples_by_dtype(examples, self._dtypes_on(route))[dtype]
-        return Budget(examples, self.seed, signatures.get(dtype), measures=measures, other_sizes=effort.other_sizes)
+        # A compiler can afford no sample of the rarer cases, but only all or none.
+        reach = effort.reach if measures and (effort.reach >= 1 or not route.is_compiled) else 0.0
+        return Budget(examples, self.seed, signatures.get(dtype), 0, measures, effort.other_sizes, reach)
 
 
 def select(
@@ -221,7 +224,7 @@ def select(
     require: Iterable[str] = (),
     runs_here: bool = True,
 ) -> Selection:
-    from diffcheck.core.verdict import required
+    from diffcheck.core.verdict import required_of_any
     from diffcheck.ops import CATALOGUE
     from diffcheck.optim import OPTIMIZERS
     from diffcheck.strategies.formats import FORMATS
@@ -252,7 +255,7 @@ def select(
         "time": duration,
         "strict": strict,
     }
-    if properties := required(listed(require)):
+    if properties := required_of_any(listed(require)):
         recorded["require"] = list(properties)
     selection = Selection(
         names,

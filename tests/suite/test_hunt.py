@@ -11,7 +11,6 @@ from diffcheck.ops import CATALOGUE
 from diffcheck.running.subject import Callee
 from diffcheck.search.calls.oracle import CallOracle
 from diffcheck.search.calls.source import CallSource
-from diffcheck.search.calls.steering import SteeredSource
 from diffcheck.search.explore import Search, explore
 from diffcheck.suite.selection import seconds
 
@@ -38,14 +37,20 @@ def tanh_that_drifts(x):
 
 @pytest.mark.slow
 def test_steering_climbs_to_a_fault_that_the_same_number_of_plain_cases_misses():
-    def caught(kind):
+    def caught(steers):
         oracle = CallOracle(CATALOGUE["tanh"], make_subject("numpy", Callee(tanh_that_drifts, "subject"), "cpu"))
         return sum(
-            bool(explore(Search(kind(oracle.declared, oracle.subject), oracle), "float32", Budget(150, seed)).findings)
+            bool(
+                explore(
+                    Search(CallSource(oracle.declared, oracle.subject), oracle),
+                    "float32",
+                    Budget(150, seed, steers=steers),
+                ).findings
+            )
             for seed in range(8)
         )
 
-    assert caught(SteeredSource) >= caught(CallSource) + 3
+    assert caught(steers=True) >= caught(steers=False) + 3
 
 
 @pytest.mark.slow

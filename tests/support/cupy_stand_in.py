@@ -10,7 +10,8 @@ import scipy.special
 FUNCTIONS = """abs all any arange arcsinh arctan arctan2 arctanh argmax argsort broadcast_to clip concatenate copysign
 cos cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor frexp full_like hypot isfinite isinf ldexp log
 log1p logical_not max maximum mean min minimum moveaxis not_equal ones ones_like pad prod repeat rint roll sign sin
-split sqrt square squeeze stack sum take take_along_axis tanh tile transpose tril triu where zeros_like""".split()
+split sqrt square squeeze stack sum take take_along_axis tanh tile transpose tril triu where zeros_like
+may_share_memory shares_memory""".split()
 METHODS = ("any", "argmax", "argmin", "astype", "copy", "ravel", "reshape", "sum", "swapaxes")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)

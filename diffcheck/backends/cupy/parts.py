@@ -29,7 +29,11 @@ class CupySubject(NumpySubject):
     def _download(self, array: Tensor) -> Array:
         return np.asarray(array.get())
 
+    def _overlap(self, a: Tensor, b: Tensor) -> bool:
+        return bool(Gpu().xp.may_share_memory(a, b) and Gpu().xp.shares_memory(a, b))
+
     def close(self) -> None:
+        super().close()
         if not context.is_lost:  # other workers share the card
             Gpu().xp.get_default_memory_pool().free_all_blocks()
 

@@ -1,7 +1,7 @@
 """Runs a case on jax: all passes under one outermost jit, unless the path is eager."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.pattern import Calling
 from diffcheck.core.verdict import note_once
 from diffcheck.ops.declaration import as_tuple
 from diffcheck.running.subject import Passes, Subject, by_slot, fits_upstream, read_all
@@ -102,6 +103,11 @@ class JaxSubject(Subject):
     backend, survives_a_fork, compiles = "jax", False, True  # without jit, it compiles each primitive
     refusals = ("is not supported by dot_general", "Unsupported dtype", "gradients are only implemented if")
 
+    @property
+    def callings(self) -> Collection[Calling]:
+        """Where no gradient is taken, a custom rule's primal function runs in place of its forward pass."""
+        return () if self.route.has_tangents else (Calling.NO_GRAD, Calling.POISONED)
+
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         with configured(self, x64=needs_x64(case)):
             passes = kept(self._programs, case.signature, partial(self._compile, case))(*self._arguments(case))
@@ -135,7 +141,7 @@ class JaxSubject(Subject):
 
             if self.route.derivative == "forward":
                 return [(each, None) for each in jax.jvp(forward, floats, directions)]
-            if not upstream:
+            if not case.asked:
                 return [(forward(*floats), None)]
             if self.route.derivative == "second":
                 gradients, vjp, outputs = jax.vjp(backward, upstream, floats, has_aux=True)

@@ -2,6 +2,7 @@
 
 from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case
+from diffcheck.core.pattern import Calling
 from diffcheck.findings.script import Dialect
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
@@ -14,6 +15,7 @@ class NumpyDialect(Dialect):
     as_strided = (
         "xp.lib.stride_tricks.as_strided(buffer[64 + offset :], values.shape, [s * values.itemsize for s in strides])"
     )
+    unfilled = "xp.empty(length + 2**31, values.dtype)[2**31 :]"
     on_host = "values"
 
     def arrays(self, subject: Subject, case: Case) -> str:
@@ -36,6 +38,9 @@ def wide(values):
         in_place = (
             f"\n    result = [inputs[name] for name in {written}] if result is None else result" if written else ""
         )
+        twice = "vjp(*upstream)\n    " if case.pattern.calling is Calling.TWICE else ""
+        total = " + ".join(f"gradients[{name!r}]" for name in case.twins)
+        summed = f"\n    if upstream:\n        gradients[{case.twins[0]!r}] = {total}" if case.twins else ""
         return f"""
 def listed(values):
     return list(values) if isinstance(values, (tuple, list)) else [values]
@@ -46,8 +51,9 @@ def run({"interleaved=False" if interleaved else ""}):
     result = subject(*inputs.values(), **options){in_place}{other if interleaved else ""}
     outputs, vjp = result if callable(listed(result)[-1]) else (result, {backward})
     floats = {list(case.differentiable)}
-    gradients = listed(vjp(*upstream)) if upstream and vjp else [None] * len(floats)
-    return listed(outputs), dict(zip(inputs if len(gradients) == len(inputs) else floats, gradients))
+    {twice}gradients = listed(vjp(*upstream)) if upstream and vjp else [None] * len(floats)
+    gradients = dict(zip(inputs if len(gradients) == len(inputs) else floats, gradients)){summed}
+    return listed(outputs), gradients
 """
 
     def own_subject(self, declared: Op | Optimizer, backend: Backend) -> list[str]:

@@ -1,6 +1,7 @@
 """torch's part of a repro script."""
 
 from diffcheck.core.case import Case
+from diffcheck.core.pattern import Calling
 from diffcheck.findings.script import Dialect
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.trajectory import Trajectory
@@ -34,6 +35,12 @@ def run(**settings):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{kernel}):
         return passes(**settings)
 """
+_TWICE = """
+    first = torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True, retain_graph=True)
+    try:
+        return outputs, dict(zip(leaves, torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True)))
+    except Exception:  # to refuse is as good as to repeat
+        return outputs, dict(zip(leaves, first))"""
 _GPU_SETTINGS = """
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {}
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -101,6 +108,8 @@ def _strides(array: Array, layout: str) -> tuple[Shape, int]:
 class TorchDialect(Dialect):
     imports = ("import numpy as np", "import torch")
     full = "values.new_full([length], fill)"
+    unfilled = "values.new_empty([length + 2**31])[2**31 :]"
+    refill = "{}.detach().copy_({})"
     as_strided = "torch.from_dlpack(buffer[64:]).as_strided(values.shape, strides, offset)"
 
     def arrays(self, subject: Subject, case: Case) -> str:
@@ -121,6 +130,10 @@ def wide(tensor):
             call = f"""args = {{name: x.clone() if name in {written} else x for name, x in inputs.items()}}
     outputs = subject(*args.values(), {options})
     outputs = [args[name] for name in {written}] if outputs is None else outputs"""
+        calling, leaves = case.pattern.calling, case.asked
+        if calling in (Calling.NO_GRAD, Calling.INFERENCE):
+            call, leaves = f"with torch.{calling}():\n    {call}".replace("\n    ", "\n        "), case.differentiable
+        is_used = " and g.any()" if calling is Calling.UNUSED else ""
         if interleaved:
             call += f"""
     if interleaved:
@@ -130,17 +143,18 @@ def wide(tensor):
         wrapper = _ATTENTION.format(kernel=route.kernel) if route.kernel else wrapper
         compiled = "\nsubject = torch.compile(subject, dynamic=False)\n\n" if route.is_compiled else ""
         keeps_graph = ", create_graph=True" if route.derivative == "second" else ""
+        backward = f"""
+    gradients = torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})
+    return outputs, dict(zip(leaves, gradients))"""
         return f"""{compiled}
 def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""}):
-    leaves = {{name: inputs[name].requires_grad_() for name in {list(case.differentiable if case.upstream else ())}}}
+    leaves = {{name: inputs[name].requires_grad_() for name in {list(leaves)}}}
     {call}
     outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
-    pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad]
+    pairs = [(y, g) for y, g in zip(outputs, upstream) if y.requires_grad{is_used}]
     if not pairs:
         return outputs, dict.fromkeys(leaves)
-    ys, gs = zip(*pairs)
-    gradients = torch.autograd.grad(ys, list(leaves.values()), gs, allow_unused=True{keeps_graph})
-    return outputs, dict(zip(leaves, gradients))
+    ys, gs = zip(*pairs){_TWICE if calling is Calling.TWICE else backward}
 {wrapper}"""
 
     def steps(self, optimizer: Optimizer, subject: StepSubject, run: Trajectory) -> str:

@@ -1,8 +1,8 @@
 """Runs a case on torch."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -12,7 +12,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diffcheck.core.case import Case, Outcome, Unsupported
+from diffcheck.core.pattern import Calling
+from diffcheck.core.slot import Slot
 from diffcheck.ops.declaration import as_tuple
+from diffcheck.running.aliasing import shared_memory
 from diffcheck.running.flat_call import FlatCall
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot, fits_upstream, read_all, split
@@ -26,6 +29,7 @@ _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 forward_ad: Any = torch.autograd.forward_ad
 _NEEDS_BACKWARD = re.compile(r"(in|not )compatible with \.grad\(\)")
 _REENTRANT = "a reentrant checkpoint gives no gradient to torch.autograd.grad. Pass use_reentrant=False to checkpoint."
+_WITHOUT_GRADIENTS: dict[Calling, Any] = {Calling.NO_GRAD: torch.no_grad, Calling.INFERENCE: torch.inference_mode}
 _KEPT_PROGRAMS = 64
 _WORTH_THREADS = 2**20  # elements
 _compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
@@ -64,18 +68,43 @@ def differentiated(function: Callable[..., Any], device: str) -> Callable[..., A
 
 
 def _gradients(
-    outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], create_graph: bool = False
+    outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor | None], **graph: bool
 ) -> Sequence[torch.Tensor | None]:
-    pairs = [(y, g) for y, g in zip(outputs, upstream, strict=True) if y is not None and y.requires_grad]
+    pairs = [
+        (y, g) for y, g in zip(outputs, upstream, strict=True) if y is not None and g is not None and y.requires_grad
+    ]
     if not pairs:
         return [None] * len(leaves)
     ys, gs = zip(*pairs, strict=True)
     try:
-        return torch.autograd.grad(ys, leaves, gs, allow_unused=True, create_graph=create_graph)
+        return torch.autograd.grad(ys, leaves, gs, allow_unused=True, **graph)
     except RuntimeError as error:
         if _NEEDS_BACKWARD.search(str(error)):  # no fault of the function: it trains, with backward()
             raise Unsupported(_REENTRANT) from error
         raise
+
+
+def _backward(
+    case: Case, outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    if case.pattern.calling is Calling.UNUSED:
+        return _gradients(outputs, leaves, [each if each.any() else None for each in upstream])
+    if case.pattern.calling is not Calling.TWICE:
+        return _gradients(outputs, leaves, upstream)
+    first = [None if x is None else x.clone() for x in _gradients(outputs, leaves, upstream, retain_graph=True)]
+    with suppress(Exception):  # to refuse is as good as to repeat
+        return _gradients(outputs, leaves, upstream)
+    return first
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.layout is not torch.strided or b.layout is not torch.strided or not (a.numel() and b.numel()):
+        return False
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.data_ptr():
+        return False
+    (low, a), (high, b) = sorted(((each.data_ptr(), each) for each in (a, b)), key=lambda pair: pair[0])
+    # Two halves of one buffer may interleave without sharing an element.
+    return low == high or (a.is_contiguous() and high < low + a.nbytes)
 
 
 def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -94,6 +123,12 @@ class TorchSubject(Subject):
     def survives_a_fork(self) -> bool:
         return survives_a_fork()
 
+    @property
+    def callings(self) -> Collection[Calling]:
+        if self.route.has_tangents:
+            return ()
+        return (Calling.FROZEN, Calling.NO_GRAD, Calling.POISONED) if self.compiles else tuple(Calling)
+
     @plain_modes()
     def _run(self, case: Case, interleaved: bool) -> Outcome:
         buffers = Buffers(case, self.callee)
@@ -101,13 +136,31 @@ class TorchSubject(Subject):
         flat = {name: to_torch(placed.buffer[GUARD:], self.device) for name, placed in buffers.placed.items()}
         views = (flat[slot].as_strided(p.shape, p.strides, p.offset) for slot, p in buffers.placed.items())
         inputs, upstream = split(case, views)
+        self._hold(case, inputs)
         with gpu_precision(self.device, tf32=self.tf32), self._on_route(), self._with_safe_convolutions(case):
-            passes = self._passes(case, inputs, upstream, interleaved)
+            if case.pattern.calling is Calling.SAME_MEMORY:
+                self._run_decoy_in(flat, case, inputs, upstream)
+            passes, shared = self._passes(case, inputs, upstream, interleaved)
             results = read_all(by_slot(case, *passes) | case.state(inputs), to_numpy)
         if self.device != "cpu":
             for name, placed in buffers.placed.items():
                 placed.buffer[GUARD:] = to_numpy(flat[name])
-        return Outcome(results, buffers.side_effects())
+        return Outcome(results, buffers.side_effects(), shared=shared)
+
+    def _run_decoy_in(
+        self,
+        flat: Mapping[Slot, torch.Tensor],
+        case: Case,
+        inputs: dict[str, torch.Tensor],
+        upstream: list[torch.Tensor],
+    ) -> None:
+        """Each write raises the tensor's version, by which a sound cache can tell."""
+        own, decoy = {slot: each.clone() for slot, each in flat.items()}, case.with_inputs(self.callee.decoy(case))
+        for slot, placed in Buffers(decoy, self.callee).placed.items():
+            flat[slot].copy_(to_torch(placed.buffer[GUARD:]))
+        self._passes(case, inputs, upstream, interleaved=False)
+        for slot, each in own.items():
+            flat[slot].copy_(each)
 
     def run_with_exact_transforms(self, case: Case) -> Outcome | None:
         if self.compiles:
@@ -117,6 +170,7 @@ class TorchSubject(Subject):
         return outcome if mode.met_one else None
 
     def close(self) -> None:
+        super().close()
         if self.device != "cpu" and not context.is_lost:  # other workers share the card
             torch.cuda.empty_cache()
 
@@ -140,33 +194,39 @@ class TorchSubject(Subject):
 
     def _passes(
         self, case: Case, inputs: dict[str, torch.Tensor], upstream: list[torch.Tensor], interleaved: bool
-    ) -> list[Passes]:
-        """The outputs and gradients and, on the paths that take tangents, theirs."""
+    ) -> tuple[list[Passes], dict[Slot, str]]:
+        """The outputs and gradients and, on the paths that take tangents, theirs; and what memory outputs share."""
         if self.route.derivative == "forward":
             duals = {name: forward_ad.make_dual(inputs[name], each) for name, each in self._tangents(case).items()}
             outputs = self._forward(case, inputs | duals)
             unpacked = [forward_ad.unpack_dual(output) for output in outputs]
             values = [each.primal for each in unpacked]
-            return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)]
-        outputs = self._forward(case, inputs)
+            return [(values, None), (_or_zeros([each.tangent for each in unpacked], values), None)], {}
+        returned = outputs = self._forward(case, inputs)
+        later: Sequence[torch.Tensor] = ()
         if interleaved:
-            self._forward(case, {name: to_torch(array, self.device) for name, array in self.callee.decoy(case).items()})
+            returned = tuple(each.detach().clone() for each in outputs)
+            decoy = {name: to_torch(array, self.device) for name, array in self.callee.decoy(case).items()}
+            later = self._forward(case, decoy)
+            self._hold(case, decoy)
+        kept = {name: x for name, x in inputs.items() if name not in self.callee.in_place}
+        shared = shared_memory(outputs, kept, later, _overlap)
         if not fits_upstream(case, (output.shape for output in outputs)):
-            return [(outputs, None)]
-        leaves = [inputs[name] for name in case.differentiable]
+            return [(returned, None)], shared
+        leaves = [inputs[name] for name in case.asked]
         if self.route.derivative == "reverse":
             with self.callee.going_back(case, inputs):
-                return [(outputs, _gradients(outputs, leaves, upstream))]
+                return [(returned, _backward(case, outputs, leaves, upstream))], shared
         # The gradients times the tangents are linear in the upstream gradient, with the outputs' tangents as slope.
         both = [*(each.requires_grad_() for each in upstream), *leaves]
         gradients = _gradients(outputs, leaves, upstream, create_graph=True)
         tangents = _or_zeros(_gradients(gradients, both, list(self._tangents(case).values())), both)
-        return [(outputs, gradients), (tangents[: len(upstream)], tangents[len(upstream) :])]
+        return [(returned, gradients), (tangents[: len(upstream)], tangents[len(upstream) :])], shared
 
     def _function(self, case: Case) -> Callee:
         if not self.route.is_compiled:
             return self.callee
-        signature = repr((case.op, self.callee.origin, case.signature))
+        signature = repr((case.op, self.callee.origin, case.signature, case.pattern))
         if signature not in _compiled and len(_compiled) >= _KEPT_PROGRAMS:
             torch.compiler.reset()
             _compiled.clear()
@@ -181,11 +241,13 @@ class TorchSubject(Subject):
         return replace(self.callee, function=torch.compile(call, dynamic=False, **settings))
 
     def _forward(self, case: Case, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        for name in case.differentiable if case.upstream else ():
+        mode = _WITHOUT_GRADIENTS.get(case.pattern.calling)
+        for name in case.asked if mode is None else case.differentiable:
             inputs[name].requires_grad_()
         # Autograd forbids writing to a leaf.
         args = {name: leaf.clone() if name in self.callee.in_place else leaf for name, leaf in inputs.items()}
-        outputs = as_tuple(self._function(case).on(case, args))
+        with nullcontext() if mode is None else mode():
+            outputs = as_tuple(self._function(case).on(case, args))
         for output in outputs:
             if not isinstance(output, torch.Tensor):
                 raise TypeError(f"the function returned {type(output).__name__}, not a torch.Tensor")

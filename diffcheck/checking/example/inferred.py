@@ -19,6 +19,8 @@ from .example import Example
 from .gradients import Gradients
 from .integers import Integers
 
+_EPS = 1e-3
+
 
 def _probed_domain(example: Example, axes: Axes) -> Domain:
     def shapes_of(case: Case) -> list[Shape] | None:
@@ -36,7 +38,9 @@ def _probed_domain(example: Example, axes: Axes) -> Domain:
 
     if example.request.limits.sizes != "example" and isinstance(probe(example.subject, example.case), Outcome):
         axes.probe(shapes_of, is_taken)
-    return axes.domain(example.options)
+    # A smaller number is an eps, whose sign means nothing.
+    rare = {name: (-x, 0.0) for name, x in example.case.options.items() if type(x) is float and abs(x) > _EPS}
+    return replace(axes.domain(example.options), rare=rare)
 
 
 def inferred_domain(example: Example) -> tuple[Domain, Gradients]:

@@ -102,8 +102,7 @@ def adaptive_avg_pool_storing_its_counts(xp: Namespace, x: Tensor, output_size: 
 
 def avg_pool_dividing_by_the_kernel(xp: Namespace, x: Tensor, count_include_pad: bool, **window: Any) -> Rule:
     y, _ = pooling.avg_pool(xp, x, count_include_pad, **window)
-    taps = [pooling.pooling_taps(xp, size, **window) for size in x.shape[2:]]
-    return y, pooling.mean_of(xp, x, taps, window["kernel_size"])[1]
+    return y, pooling.mean_of(xp, x, pooling.all_taps(xp, x, **window), window["kernel_size"])[1]
 
 
 def slogdet_by_the_2x2_formula(xp: Namespace, a: Tensor) -> Rule:

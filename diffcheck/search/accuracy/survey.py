@@ -50,8 +50,8 @@ class Survey:
         """Why there is no verdict, if there is none. A result that is wrong, but has an excuse, is coarse too."""
         if self.rows and all(row.is_too_coarse for row in self.rows) and self._excuses <= {ROUNDED_ONCE}:
             return "rounding is so coarse that an error of 10% would pass in every result"
-        if self._oracle.require and self.left_out and not self.rows:
-            return f"{' and '.join(self._oracle.require)} is required, but can't be measured with {self.left_out[0]}"
+        if ROUNDED_ONCE in self._oracle.require and self.left_out and not self.rows:
+            return f"{ROUNDED_ONCE} is required, but can't be measured with {self.left_out[0]}"
         return ""
 
     @property

@@ -3,10 +3,12 @@
 import bisect
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from diffcheck.core.case import Case
+from diffcheck.core.pattern import USUAL, Calling
 from diffcheck.core.verdict import Kind
 from diffcheck.findings.wording import number
 from diffcheck.ops.declaration import Op
@@ -17,6 +19,7 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import Input
 
+from .patterns import with_usual_ids
 from .slicing import describe_dimension, dimension_sizes, rebuilt, take
 
 _BISECTIONS = 18
@@ -29,6 +32,14 @@ class Conditions:
     def _with_values(self, each: Input, values: Array) -> Case:
         fmt = self._case.input(each.name).format
         return self._case.with_inputs({each.name: fmt.round(np.clip(values, *bounds(each, fmt)))})
+
+    def calling(self) -> Iterator[str]:
+        case = self._case
+        if case.pattern.calling not in (Calling.USUAL, Calling.POISONED) and self._passes(replace(case, pattern=USUAL)):
+            yield f"only when {case.pattern}"
+        if (usual := with_usual_ids(self._op.domain, case)) is not case and self._passes(usual):
+            other = (f"{name} is {x.dtype}" for name, x in case.inputs.items() if x.dtype != usual.inputs[name].dtype)
+            yield f"only when {' and '.join(other)}; to refuse that, raise an error or pass Limits(other_ids=False)"
 
     def sizes(self) -> Iterator[str]:
         for label, size in dimension_sizes(self._op.domain, self._case).items():

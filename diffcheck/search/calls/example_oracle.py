@@ -18,6 +18,7 @@ from diffcheck.strategies.spec import Input
 from .examples import has_its_shapes
 from .excuses import Excuses
 from .oracle import CallOracle, Referenced
+from .patterns import has_rare_options
 from .slicing import dimension_sizes
 
 
@@ -56,7 +57,8 @@ class ExampleOracle(CallOracle):
             assessment = super()._by_elements(case, quick=quick, reported=reported)
         except Refused as refusal:
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
-        if not all(self._is_as_assumed(each, case) for each in self.declared.domain.inputs if each.looser):
+        domain = self.declared.domain
+        if has_rare_options(domain, case) or not all(self._is_as_assumed(x, case) for x in domain.inputs if x.looser):
             verdict = assessment.verdict
             verdict.excused = [each for each in verdict.excused if each[0] != REFERENCE_NAN]
             verdict.excuse(lambda each: None if self.strict else BEYOND_THE_EXAMPLE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw, Series
+from diffcheck.core.protocols import Budget, Draw, Reach, Series
 from diffcheck.core.verdict import Assessment, Kind, Status
 from diffcheck.errors import Refused
 from diffcheck.search.probe import Probe
@@ -112,7 +112,7 @@ class ExampleSource(CallSource):
                 recipe = replace(recipe, signature=replace(signature, options=options))
             yield replace(each, recipe=replace(recipe, domain=looser) if number % _LOOSER == 1 else recipe)
 
-    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+    def _planned(self, dtype: str, budget: Budget) -> Iterator[Draw]:
         given = self._given(dtype, budget)
         yield from given
         rng, free = np.random.default_rng(abs(budget.seed)), [x for x in self.op.domain.inputs if x.is_free]
@@ -178,6 +178,9 @@ class GivenSource(ExampleSource):
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         return iter(())
+
+    def reach(self, dtype: str, budget: Budget) -> Reach:
+        return self._reach.of_given([each.case for each in self._given(dtype, budget)], budget)
 
     def essential_triggers(self, dtype: str) -> set[str]:
         return set()

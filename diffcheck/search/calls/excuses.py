@@ -18,6 +18,7 @@ from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff, widen
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Trial
+from diffcheck.running.isolation import UNASKED_TIMEOUT, Isolated
 from diffcheck.running.subject import Subject
 from diffcheck.search.excuses import Covered, FaultModel, dies_alike, explained_by, left_in_doubt_by
 from diffcheck.strategies.formats import Array, is_float
@@ -50,9 +51,10 @@ class Excuses:
     @cached_property
     def theirs(self) -> Outcome | Exception | None:
         baseline = self._grounds.baseline
-        if baseline is None or any(each.could_kill(baseline, self._case) for each in self._grounds.deviations):
-            return None
-        return Trial(baseline, self._case).first
+        if baseline is None or not any(each.could_kill(baseline, self._case) for each in self._grounds.deviations):
+            return None if baseline is None else Trial(baseline, self._case).first
+        with Isolated.around(baseline, UNASKED_TIMEOUT) as isolated:
+            return Trial(isolated, self._case).first
 
     @cached_property
     def _with_exact_transforms(self) -> Outcome | None:

@@ -9,7 +9,20 @@ from typing import TypeAlias
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome, Unsupported
-from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict, note_once
+from diffcheck.core.pattern import USUAL, Calling
+from diffcheck.core.verdict import (
+    BACKWARD_TWICE,
+    FRESH_OUTPUTS,
+    KEEPS_NAN,
+    Assessment,
+    Key,
+    Kind,
+    Mismatch,
+    Status,
+    Verdict,
+    note_once,
+)
+from diffcheck.errors import Refused, UsageError
 from diffcheck.findings.deviation import Deviation, deviations_for, is_numeric
 from diffcheck.findings.finding import Finding
 from diffcheck.native.precision import Precision
@@ -26,23 +39,28 @@ from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
-from diffcheck.running.gpu_errors import context
+from diffcheck.running.blame import is_deliberate
+from diffcheck.running.gpu_errors import context, is_failed_launch
+from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated, ProcessDied
 from diffcheck.running.registry import find_backend, installed_backends, native_backend, own_subject, why_unavailable
 from diffcheck.running.subject import Subject
 from diffcheck.search.excuses import Covered
 from diffcheck.search.pool import Evidence
 from diffcheck.search.triage import Triage, wants_more_samples
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import FORMATS, Array
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
+from .patterns import is_foreign, is_rare
+from .properties import nans_gone_astray, needless_sharing, noted
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**21  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
+_SCREENED_FROM = 1000  # elements
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
     "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
@@ -103,13 +121,64 @@ class CallOracle(Triage[Op]):
     def measure(self, case: Case) -> Measurement | None:
         return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
 
+    def screen(self, case: Case) -> Assessment:
+        """Beside the framework's op or the user's reference, in the case's own dtype."""
+        has_standard = self.baseline is not None and (self._has_own_reference or not self.baseline.compiles)
+        is_plain = case.pattern == USUAL and not self.subject.route.has_tangents and not self._fatal(case)
+        if (
+            has_standard
+            and is_plain
+            and not self.strict
+            and case.size > _SCREENED_FROM
+            and not self.declared.is_costly(case)
+        ):
+            excuses = Excuses(self._grounds, case)
+            if isinstance(excuses.theirs, Outcome) and (verdict := self._at_a_glance(case, excuses, quick=False)):
+                return Assessment(case, verdict)
+        return self.assess(case)
+
+    def _fatal(self, case: Case) -> list[str]:
+        return [each.name for each in self.deviations if each.could_kill(self.subject, case)]
+
     def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
-        if not self.strict and (fatal := [each for each in self.deviations if each.could_kill(self.subject, case)]):
-            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0].name} could kill the process"))
+        if (fatal := self._fatal(case)) and not isinstance(self.subject, Isolated):
+            if self.subject.is_users:
+                return self._isolated(case, fatal[0], quick=quick, reported=reported)
+            if not self.strict:
+                return Assessment(case, Verdict(Status.UNSUPPORTED, reason=f"{fatal[0]} could kill the process"))
+        try:
+            return Assessment(case, self._as_called(case, quick=quick, reported=reported))
+        except Refused as refusal:
+            if not is_rare(self.declared.domain, case):
+                raise
+            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
+
+    def _isolated(self, case: Case, fatal: str, *, quick: bool, reported: Collection[Key]) -> Assessment:
+        """A user's function may well call the op that dies."""
+        try:
+            with Isolated.around(self.subject, UNASKED_TIMEOUT) as subject:
+                return replace(self, subject=subject)._by_elements(case, quick=quick, reported=reported)
+        except UsageError:
+            reason = f"{fatal} could kill the process, and the function can't be isolated"
+            return Assessment(case, Verdict(Status.UNSUPPORTED, reason=reason))
+
+    def _as_called(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Verdict:
+        if case.pattern.calling is Calling.POISONED:
+            ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
+            if (astray := nans_gone_astray(self.declared, case, ours, theirs)) is None:
+                return Verdict(Status.UNDECIDED)
+            return noted(Verdict(Status.PASSED, has_evidence=True), astray, KEEPS_NAN, self.require)
+        verdict = self._verdict(case, quick=quick, reported=reported)
+        if case.pattern.calling is Calling.TWICE and verdict.mismatches:
+            once = self._verdict(replace(case, pattern=USUAL), quick=quick, reported=reported)
+            return once if once.mismatches else noted(once, verdict.mismatches, BACKWARD_TWICE, self.require)
+        return verdict
+
+    def _verdict(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Verdict:
         excuses = Excuses(self._grounds, case)
         is_costly = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
         if is_costly and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
-            return Assessment(case, verdict)
+            return verdict
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         if (
             self._has_own_reference
@@ -127,7 +196,15 @@ class CallOracle(Triage[Op]):
         if self._has_own_reference and isinstance(expectation, Expectation) and isinstance(trial.first, Outcome):
             truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
             verdict.excused += unjudged_hazards(self.declared, truth, trial.first, case, lambda: excuses.theirs)
-        return Assessment(case, verdict)
+        if isinstance(trial.last, Outcome) and trial.last.shared and not verdict.mismatches and self.baseline:
+            noted(verdict, needless_sharing(trial.last, self._sharing(case, excuses)), FRESH_OUTPUTS, self.require)
+        return verdict
+
+    def _sharing(self, case: Case, excuses: Excuses) -> object:
+        """The baseline's outcome. Our own ops copy what they widen, so only float64 shows which of them are views."""
+        if self.baseline and find_backend(self.baseline.backend).native_on and not self._has_own_reference:
+            return Trial(self.baseline, case.converted(FORMATS["float64"])).first
+        return excuses.theirs
 
     def _excuser(self, referenced: Referenced, excuses: Excuses) -> Excuser:
         jumps = Jumps(self.declared, referenced.case)
@@ -143,18 +220,19 @@ class CallOracle(Triage[Op]):
     def _at_a_glance(self, case: Case, excuses: Excuses, *, quick: bool) -> Verdict | None:
         """None if it takes the shadow to tell."""
         op = self.declared
-        is_final = op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED
+        is_final = self._has_own_reference and (op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED)
         if not isinstance(theirs := excuses.theirs, Outcome):
             return Verdict(Status.UNSUPPORTED, reason=f"the reference raises {summary(theirs)}") if theirs else None
         if case.upstream and op.knows != "gradients":
             case = case.with_upstream()
-        results = {slot: x for slot, x in theirs.results.items() if case.upstream or not slot.is_gradient}
+        results = {slot: x for slot, x in theirs.results.items() if case.asked or not slot.is_gradient}
         glance = Glance(op, case, self.precision, results, is_final=is_final)
         verdict = self._judged(Trial(self.subject, case, self._repeats), glance, excuses)
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
         is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
         if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
-            note_once(self.subject.notes, _GLANCED)
+            if op.is_costly(case):
+                note_once(self.subject.notes, _GLANCED)
             return verdict
         return None
 
@@ -162,6 +240,11 @@ class CallOracle(Triage[Op]):
         if isinstance(trial.first, Exception):
             if isinstance(excuses.theirs, Unsupported):
                 return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
+            if self._refuses(trial.first, expectation.case):
+                return Verdict(Status.UNSUPPORTED, reason=f"the function raises {summary(trial.first)}")
+            if isinstance(trial.first, ProcessDied) and (fatal := self._fatal(expectation.case)):
+                # Whether torch's own op dies there depends on what lies beside its arrays.
+                return Verdict(Status.UNSUPPORTED, reason=f"the process dies, as it does of {fatal[0]}")
             if _rightly_calls_it_singular(trial.first, expectation):
                 return Verdict(Status.UNDECIDED)
 
@@ -179,6 +262,12 @@ class CallOracle(Triage[Op]):
             verdict.status, verdict.reason = Status.UNSUPPORTED, f"the reference raises {summary(trial.first)}"
         return verdict
 
+    def _refuses(self, error: Exception, case: Case) -> bool:
+        """A user's kernel may refuse a rare case, but not die of it."""
+        if not self.subject.is_users or isinstance(error, ProcessDied | Hang) or is_failed_launch(str(error)):
+            return False
+        return is_foreign(self.declared.domain, case) or (is_deliberate(error) and is_rare(self.declared.domain, case))
+
     def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:
         explanation = Explanation(self, shrunk, first_found)
         return itertools.chain(explanation.results(), explanation.matches())
@@ -188,7 +277,7 @@ class CallOracle(Triage[Op]):
         finding = super().write_up(assessment, excuse)
         case, mismatch = finding.case, finding.mismatches[0]
         is_compared = excuse is None and mismatch.kind in (Kind.VALUE, Kind.INVARIANT)
-        if not is_compared or self._has_own_reference or is_large(self.declared, case):
+        if not is_compared or case.pattern != USUAL or self._has_own_reference or is_large(self.declared, case):
             return finding
         return replace(finding, peers=dict(self._peer_values(case, mismatch)))
 

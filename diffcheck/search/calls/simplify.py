@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from diffcheck.core.case import Case
+from diffcheck.core.pattern import USUAL, Calling
 from diffcheck.core.slot import Role, Slot
 from diffcheck.ops.declaration import Op
 from diffcheck.search.probe import Probe
@@ -14,20 +16,52 @@ from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.recipes import is_within
 
+from .patterns import with_usual_ids
 from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, with_one_batch_axis, without_axis
 
 
 class CallSimplifier(Simplifier):
     def __init__(self, op: Op, probe: Probe) -> None:
         super().__init__(probe)
-        self._op = op
+        self._op, self._accept = op, self._accept_with_twins
+
+    def _accept_with_twins(self, case: Case | None) -> bool:
+        """What is done to the first of some inputs that are one tensor is done to all."""
+        if case is not None and (twins := self.case.twins) and case.pattern != USUAL:
+            first = case.input(twins[0])
+            if any(case.inputs[name].shape != first.array.shape for name in twins):
+                return False
+            for name in twins[1:]:
+                case = case.with_value(Slot.input(name), array=first.array, layout=first.layout)
+        return self._probe.accept(case)
+
+    def _usual_call(self) -> None:
+        if self.case.pattern.calling not in (Calling.USUAL, Calling.POISONED):
+            self._accept(replace(self.case, pattern=USUAL))
+        for name in self.case.pattern.inputs:
+            fewer = self.case.pattern._replace(inputs=tuple(x for x in self.case.pattern.inputs if x != name))
+            if len(fewer.inputs) > bool(self.case.twins):
+                self._probe.accept(replace(self.case, pattern=fewer))
+        self._accept(with_usual_ids(self._op.domain, self.case))
+
+    def _shorten_twins(self) -> None:
+        """Their axes can only shrink together."""
+        for length in (1, 2) if self.case.twins else ():
+            case: Case | None = self.case
+            for label, size in self._sizes().items():
+                if case is not None and size > length and length in self._op.domain.allowed(label):
+                    case = take(self._op, case, label, range(length))
+            if self._accept(case):
+                return
 
     def _round(self) -> None:
+        self._usual_call()
+        self._shorten_twins()
         self._default_options()
         self._plain_layouts()
         for simplify in (self._plainer_array, self._rounder_elements):
             self._fewer_elements()
-            for slot in reversed(self._varied_slots):
+            for slot in (each for each in reversed(self._varied_slots) if each.name not in self.case.twins[1:]):
                 simplify(slot)
 
     def _constants(self, slot: Slot) -> Sequence[float]:

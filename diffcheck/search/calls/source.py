@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from hypothesis import strategies as st
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw, Series
+from diffcheck.core.pattern import Calling
+from diffcheck.core.protocols import Budget, Draw, Reach, Series
 from diffcheck.ops.declaration import Op
 from diffcheck.running.subject import Subject
 from diffcheck.search import dealer
@@ -22,8 +23,10 @@ from diffcheck.strategies.values import ORDINARY
 
 from .conditions import Conditions
 from .generate import Dealt, Sharing, build_case, recipes
+from .reach import CallReach
 from .realistic import realistic_series
 from .simplify import CallSimplifier
+from .steering import Steering
 from .stored import admits, validated
 
 _WORK_PER_EXAMPLE = 200.0  # steps of a user's reference, to be spent on costly cases
@@ -69,8 +72,19 @@ class CallSource:
         reseeded = partial(self._case, dealt.recipe) if is_ordinary else None
         return Draw(self._case(dealt.recipe), trigger.names, reseeded, partial(self._shrink_recipe, dealt))
 
-    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+    def _planned(self, dtype: str, budget: Budget) -> Iterator[Draw]:
         return map(self._draw, self._affordable(self._recipes(dtype, budget), budget))
+
+    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
+        planned = self._planned(dtype, budget)
+        return Steering(self.op.domain, budget.seed).among(planned) if budget.steers else planned
+
+    @cached_property
+    def _reach(self) -> CallReach:
+        return CallReach(self.op, self.subject, self._case)
+
+    def reach(self, dtype: str, budget: Budget) -> Reach:
+        return self._reach(dtype, budget)
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         if self.op.knows != "shapes" and not self.subject.route.has_tangents:
@@ -113,7 +127,9 @@ class CallSource:
         tried = Conditions(self.op, probe)
         if probe.case.focus is not None:  # with other sizes or values, a statistic would pass or fail by chance
             return tried.options()
-        return itertools.chain(tried.options(), tried.sizes(), tried.values())
+        if probe.case.twins or probe.case.pattern.calling is Calling.POISONED:  # any change would undo the pattern
+            return itertools.chain(tried.calling(), tried.options())
+        return itertools.chain(tried.calling(), tried.options(), tried.sizes(), tried.values())
 
     def validated(self, case: Case) -> Case:
         return validated(self.op, case)

@@ -1,19 +1,19 @@
 """Steers a search towards the cases that come close to their allowance, by varying the closest one."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw
+from diffcheck.core.protocols import Draw
 from diffcheck.core.verdict import Assessment, Verdict
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, widen
+from diffcheck.strategies.domain import Domain
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import Input
-
-from .source import CallSource
 
 _WORTH_FOLLOWING = GLANCE_SAMPLES / FULL_SAMPLES
 _PATIENCE = 12  # variations in a row that came no closer
@@ -38,24 +38,25 @@ def varied(case: Case, each: Input, rng: np.random.Generator) -> Case:
     return case.with_inputs({each.name: fmt.round(changed)})
 
 
-@dataclass
-class SteeredSource(CallSource):
-    _lead: Case | None = None
-    _record: float = _WORTH_FOLLOWING
-    _misses: int = 0
+class Steering:
+    def __init__(self, domain: Domain, seed: int) -> None:
+        self._inputs = [each for each in domain.inputs if each.is_free]
+        self._rng = np.random.default_rng(random.Random(seed).getrandbits(64))
+        self._lead: Case | None = None
+        self._record, self._misses = _WORTH_FOLLOWING, 0
 
-    def draws(self, dtype: str, budget: Budget) -> Iterator[Draw]:
-        rng = np.random.default_rng(random.Random(budget.seed).getrandbits(64))
-        inputs = [each for each in self.op.domain.inputs if each.is_free]
-        for draw in super().draws(dtype, budget):
-            yield replace(draw, listener=self._follow)
-            for _ in range(2 if inputs else 0):
+    def among(self, draws: Iterable[Draw]) -> Iterator[Draw]:
+        for draw in draws:
+            yield replace(draw, listener=partial(self._follow, also=draw.listener))
+            for _ in range(2 if self._inputs else 0):
                 if self._lead is not None:
                     self._misses += 1
-                    case = varied(self._lead, inputs[rng.integers(len(inputs))], rng)
+                    case = varied(self._lead, self._inputs[self._rng.integers(len(self._inputs))], self._rng)
                     yield Draw(case, ("steered",), listener=self._follow)
 
-    def _follow(self, assessment: Assessment) -> None:
+    def _follow(self, assessment: Assessment, also: Callable[[Assessment], None] | None = None) -> None:
+        if also is not None:
+            also(assessment)
         case, verdict = assessment.case, assessment.verdict
         if assessment.errors or self._misses > _PATIENCE:
             self._lead, self._record, self._misses = None, _WORTH_FOLLOWING, 0

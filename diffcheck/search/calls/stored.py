@@ -12,6 +12,7 @@ from diffcheck.strategies.domain import Axis, Domain, FromShape, SizeOf, is_batc
 from diffcheck.strategies.recipes import is_within
 
 from .generate import output_shapes
+from .patterns import with_usual_ids
 from .slicing import dimension_sizes
 
 
@@ -25,7 +26,7 @@ def _options(op: Op, case: Case) -> Mapping[str, Any]:
             choices: Any = [-1 if isinstance(option, Axis) else 1]
         else:
             choices = option.choices(case.args[0].shape) if isinstance(option, FromShape) else option
-        values = [option_value(choice, case.format) for choice in choices]
+        values = [option_value(choice, case.format) for choice in (*choices, *op.domain.rare.get(name, ()))]
         value = options.setdefault(name, values[0])
         same_type = {type(each) for each in values} | ({int} if any(type(v) is float for v in values) else set())
         if type(value) not in same_type or (isinstance(value, str) and value not in values):
@@ -44,7 +45,7 @@ def validated(op: Op, case: Case) -> Case:
     if not op.domain.accepts(sizes, case.options):
         raise ValueError(f"its {', '.join(op.domain.constrained)} don't go together")
     for each in op.domain.inputs:
-        array = case.inputs[each.name]
+        array = with_usual_ids(op.domain, case).inputs[each.name]
         if array.dtype.name != (each.dtype or {"mask": "bool", "ids": "int64"}.get(each.kind, case.dtype)):
             raise ValueError(f"{each.name} can't have dtype {array.dtype.name}")
         if each.bound:
@@ -69,11 +70,14 @@ def admits(domain: Domain, case: Case) -> bool:
         elif isinstance(option, FromShape):
             allowed = value in option.choices(case.args[0].shape)
         else:
-            allowed = isinstance(option, SizeOf) or value in [option_value(each, case.format) for each in option]
+            allowed = isinstance(option, SizeOf) or value in [
+                option_value(each, case.format) for each in (*option, *domain.rare.get(name, ()))
+            ]
         if not allowed:
             return False
     if not all(is_within(each, case.format, case.inputs[each.name]) for each in domain.inputs if each.is_float):
         return False
     has_rank = not any(each.batch for each in domain.inputs) or sum(map(is_batch, sizes)) in domain.batch_ranks
     has_sizes = all(size in domain.allowed(label) for label, size in sizes.items())
-    return has_rank and has_sizes and not (domain.contiguous and case.layouts)
+    has_ids = domain.other_ids or with_usual_ids(domain, case) is case
+    return has_rank and has_sizes and has_ids and not (domain.contiguous and case.layouts)

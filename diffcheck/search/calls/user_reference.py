@@ -37,10 +37,10 @@ def is_undefined(truth: Results) -> bool:
     return any(y.size and np.isnan(y).all() for slot, y in truth.items() if slot.role is Role.OUTPUT)
 
 
-def _at_first(slot: Slot, where: Array, got: Array, says: str) -> Mismatch:
+def at_first(kind: Kind, slot: Slot, where: Array, got: Array, says: str) -> Mismatch:
     index = tuple(map(int, np.unravel_index(np.argmax(where), where.shape)))
     place = f" at {list(index)}" if index else ""
-    return Mismatch(Kind.NON_FINITE, slot, f"{slot}{place}: got {float(got[index]):.7g}, {says}", index, failing=where)
+    return Mismatch(kind, slot, f"{slot}{place}: got {float(got[index]):.7g}, {says}", index, failing=where)
 
 
 def unjudged_hazards(
@@ -52,8 +52,8 @@ def unjudged_hazards(
             continue
         got = widen(result)
         if (undefined := np.isnan(expected)).any():
-            yield REFERENCE_NAN, _at_first(slot, undefined, got, "and the reference gives nan")
+            yield REFERENCE_NAN, at_first(Kind.NON_FINITE, slot, undefined, got, "and the reference gives nan")
         lost = ~np.isfinite(got) & (np.abs(expected) < op.format_of(case, slot).max / 2)
         like = outcome.results.get(slot) if lost.any() and isinstance(outcome := theirs(), Outcome) else None
         if like is not None and like.shape == got.shape and (lost := lost & ~np.isfinite(widen(like))).any():
-            yield REFERENCE, _at_first(slot, lost, got, "although the right value is finite")
+            yield REFERENCE, at_first(Kind.NON_FINITE, slot, lost, got, "although the right value is finite")

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -32,7 +32,6 @@ from diffcheck.strategies.trajectories import (
     draw_step_recipe,
     draw_step_signature,
     essential_step_triggers,
-    realistic_step_triggers,
     step_plan,
 )
 
@@ -74,14 +73,14 @@ def step_recipes(space: Space, fmt: Format, seed: str, *, shares: bool, signatur
         yield from deal(dealer, [partial(build, trigger) for trigger in itertools.islice(triggers, _BATCH)])
 
 
-def realistic_recipes(space: Space, seed: str) -> list[StepRecipe]:
-    """For the accuracy test. Each has one tensor."""
+def plain_recipes(space: Space, triggers: Sequence[StepTrigger], seed: str) -> list[StepRecipe]:
+    """Contiguous, and with one tensor unless the trigger asks for more."""
     space = replace(space, contiguous=True)
 
     def build(trigger: StepTrigger, draw: st.DrawFn) -> StepRecipe:
         return draw_step_recipe(draw, space, draw_step_signature(draw, space, trigger.setup, 1, 1), trigger)
 
-    return deal(Dealer(seed), [partial(build, trigger) for trigger in realistic_step_triggers(space)])
+    return deal(Dealer(seed), [partial(build, trigger) for trigger in triggers])
 
 
 def build_trajectory(optimizer: Optimizer, fmt: Format, recipe: StepRecipe, conventions: tuple[str, ...]) -> Trajectory:

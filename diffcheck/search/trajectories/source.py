@@ -1,12 +1,13 @@
 """Draws and shrinks the trajectories of an optimizer."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from diffcheck.core.case import Case
-from diffcheck.core.protocols import Budget, Draw, Series
+from diffcheck.core.protocols import Budget, Draw, Reach, Series
 from diffcheck.errors import require_known
 from diffcheck.optim.declaration import Optimizer
 from diffcheck.optim.hyperparameters import completed, conflict
@@ -17,14 +18,24 @@ from diffcheck.search.probe import Probe
 from diffcheck.strategies.formats import FORMATS, Format
 from diffcheck.strategies.layouts import BROADCAST
 from diffcheck.strategies.streams import ORDINARY_STREAM
-from diffcheck.strategies.trajectories import GROUPS, LONG_RUN, NEW_RATE, Space, StepRecipe, essential_step_triggers
+from diffcheck.strategies.trajectories import (
+    GROUPS,
+    LONG_RUN,
+    NEW_RATE,
+    Space,
+    StepRecipe,
+    essential_step_triggers,
+    rarer_step_triggers,
+    realistic_step_triggers,
+)
 
 from .conditions import Conditions
-from .generate import build_trajectory, realistic_recipes, step_recipes
+from .generate import build_trajectory, plain_recipes, step_recipes
 from .simplify import TrajectorySimplifier
 
 MAX_STEPS = 100_000  # in a stored trajectory
 _STEPS_PER_JUDGEMENT = 16
+_LEAST_RARER = 4
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,17 @@ class TrajectorySource:
             reseeded = partial(self._case, fmt, recipe)
             yield Draw(reseeded(recipe.seed), recipe.trigger.names, reseeded if is_ordinary else None)
 
+    def reach(self, dtype: str, budget: Budget) -> Reach:
+        fmt, seed = FORMATS[dtype], f"{budget.seed} {self.optimizer.name} {dtype} reach"
+        triggers = rarer_step_triggers(self.space) if {1, 2} & set(self.space.ranks) else []
+        count = max(math.ceil(len(triggers) * budget.reach / (3 if self.shares_signatures else 1)), _LEAST_RARER)
+        recipes = plain_recipes(self.space, triggers[:count], seed)
+        draws = (Draw(self._case(fmt, each, each.seed), each.trigger.names[:1]) for each in recipes)
+        return Reach(draws, {each.names[0] for each in triggers})
+
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         fmt, seed = FORMATS[dtype], f"{budget.seed} {self.optimizer.name} {dtype} accuracy"
-        recipes = realistic_recipes(self.space, seed)
+        recipes = plain_recipes(self.space, realistic_step_triggers(self.space), seed)
         for number, recipe in enumerate(recipes[: budget.signatures if self.shares_signatures else None]):
             case = partial(lambda recipe, number: self._case(fmt, recipe, recipe.seed + number), recipe)
             yield Series(recipe.trigger.setup.name, case, shows_resolution=number < 2)

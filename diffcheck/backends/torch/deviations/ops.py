@@ -23,6 +23,7 @@ from diffcheck.findings.deviation import (
     is_wrong_tangent,
 )
 from diffcheck.findings.models import elementwise, exponentials, layers, normalization
+from diffcheck.ops.positions import by_axis
 from diffcheck.running.subject import Subject
 from diffcheck.strategies.layouts import CONTIGUOUS, place
 
@@ -38,13 +39,22 @@ def _is_channels_last(value: Value) -> bool:
 
 def _is_grouped_dilated_and_channels_last(case: Case) -> bool:
     is_channels_last = any(map(_is_channels_last, case.values.values()))
-    return is_channels_last and case.options["groups"] > 1 and case.options["dilation"] > 1
+    return is_channels_last and case.options["groups"] > 1 and np.max(case.options["dilation"]).item() > 1
+
+
+def _along_the_last_axis(case: Case) -> tuple[int, ...]:
+    return by_axis(case.args[0].ndim - 2, *(case.options[name] for name in ("stride", "padding", "dilation")))[-1]
+
+
+def _is_narrower_than_its_stride(case: Case) -> bool:
+    stride, _, dilation = _along_the_last_axis(case)
+    return dilation == 1 and _image_and_windows(case)[0] < stride
 
 
 def _image_and_windows(case: Case) -> tuple[int, int]:
     """Along a convolution's last axis, the size that the windows slide over, and their number."""
     size, taps = (case.inputs[name].shape[-1] for name in ("x", "weight"))
-    stride, padding, dilation = (case.options[name] for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = _along_the_last_axis(case)
     overhang = dilation * (taps - 1) + 1 - 2 * padding
     if "output_padding" in case.options:  # transposed: they slide over the output
         return (size - 1) * stride + overhang + case.options["output_padding"], size
@@ -53,7 +63,7 @@ def _image_and_windows(case: Case) -> tuple[int, int]:
 
 def _meets_only_padding(case: Case) -> bool:
     image, windows = _image_and_windows(case)
-    stride, padding, dilation = (case.options[name] for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = _along_the_last_axis(case)
     taps = range(case.inputs["weight"].shape[-1])
     return not any(0 <= window * stride + tap * dilation - padding < image for window in range(windows) for tap in taps)
 
@@ -123,6 +133,7 @@ OPS = (
         dtypes=("float32", "bfloat16"),
         when=lambda case: _meets_only_padding(case) and (case.dtype == "bfloat16" or "transpose" not in case.op),
         where=_may_pick_the_channels_last_kernel,
+        is_arbitrary=True,
         is_fatal=True,
         harm=Harm.WRONG,
     ),
@@ -133,7 +144,7 @@ OPS = (
         dict.fromkeys(CONVOLUTIONS),
         (Slot.gradient("weight"),),
         dtypes=("bfloat16",),
-        when=lambda case: case.options["dilation"] == 1 and _image_and_windows(case)[0] < case.options["stride"],
+        when=_is_narrower_than_its_stride,
         where=_has_avx512,
         excuses=is_numeric,
         is_arbitrary=True,

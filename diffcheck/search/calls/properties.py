@@ -1,0 +1,59 @@
+"""The properties that sound kernels may lack. Their absence is a warning, unless they are required."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from diffcheck.core.case import Case, Outcome
+from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Kind, Mismatch, Verdict
+from diffcheck.errors import Refused
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.allowance import evaluate, widen
+from diffcheck.strategies.formats import Array, is_float
+
+from .user_reference import at_first
+
+
+def noted(verdict: Verdict, mismatches: list[Mismatch], name: str, require: Collection[str]) -> Verdict:
+    if name in require:
+        verdict.mismatches += mismatches
+    else:
+        verdict.excused += [(name, each) for each in mismatches]
+    verdict.settle()
+    return verdict
+
+
+def _lost_or_spread(slot: Slot, got: Array, truth: Array, theirs: Array) -> Iterator[Mismatch]:
+    """Only where the reference and the framework agree. One NaN among those due is enough to be noticed."""
+    is_finite, due, spared = np.isfinite(got), ~np.isfinite(truth) & ~np.isfinite(theirs), np.isfinite(truth + theirs)
+    if due.any() and is_finite[due].all():
+        yield at_first(Kind.SWALLOWED, slot, due, got, "and the reference gives no finite number")
+    if (spread := spared & ~is_finite).any():
+        yield at_first(Kind.NON_FINITE, slot, spread, got, "although no NaN or Inf reaches it in the reference")
+
+
+def nans_gone_astray(op: Op, case: Case, ours: object, theirs: object) -> list[Mismatch] | None:
+    """None if it can't be told. To raise an error at a NaN is not to lose it."""
+    if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
+        return None
+    truth: Mapping[Slot, Array] = {}
+    with suppress(Refused, np.linalg.LinAlgError):
+        truth = evaluate(op, case if op.knows == "gradients" else case.with_upstream())
+    found: list[Mismatch] = []
+    for slot, got in ours.results.items() if truth else ():
+        if (
+            got is not None
+            and is_float(got)
+            and (like := theirs.results.get(slot)) is not None
+            and got.shape == like.shape
+        ):
+            found += _lost_or_spread(slot, widen(got), truth.get(slot, widen(like)), widen(like))
+    return found if truth else None
+
+
+def needless_sharing(ours: Outcome, theirs: object) -> list[Mismatch]:
+    if not isinstance(theirs, Outcome):
+        return []
+    return [Mismatch(Kind.SHARED, slot, shares) for slot, shares in ours.shared.items() if slot not in theirs.shared]

@@ -1,0 +1,181 @@
+"""The rarer cases: other ways of calling, rare options, and the sizes on which kernels dispatch."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+from hypothesis import strategies as st
+
+from diffcheck.core.case import Case
+from diffcheck.core.protocols import Budget, Draw, Reach
+from diffcheck.errors import Refused
+from diffcheck.ops.declaration import Op
+from diffcheck.oracle.judge import Trial
+from diffcheck.running.constants import constants_of
+from diffcheck.running.gpu_errors import is_out_of_memory
+from diffcheck.running.subject import Subject
+from diffcheck.search.dealer import Dealer, deal
+from diffcheck.strategies.discrete import HIGH_IDS
+from diffcheck.strategies.domain import is_batch
+from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.recipes import Recipe, draw_recipe
+from diffcheck.strategies.signatures import draw_signature
+from diffcheck.strategies.sizes import dispatched_sizes, load
+from diffcheck.strategies.spec import BATCH, SpecError
+from diffcheck.strategies.triggers import Extent, Trigger
+from diffcheck.strategies.values import ORDINARY, Values, round_numbers
+
+from .generate import first_recipe
+from .pace import Pace
+from .patterns import Named, Patterns
+
+# Costs are counted in elements, so that a seed gives the same cases everywhere.
+_BY_TIER = (1_000_000, 700_000, 700_000, 500_000, 500_000, 1)  # in one dtype; what a tier leaves goes to the next
+_OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
+_COSTLIEST = 2**22
+_FOR_PATTERNS = 1_000_000
+_SLOWEST, _ALL_SLOW = 1.0, 2.0  # seconds: of one case, and of all in one dtype
+_BATCH = 40
+
+
+def _plain(extent: Extent, values: Values = ORDINARY, ids: str = HIGH_IDS) -> Trigger:
+    return Trigger(extent, values, ids=ids, upstream="random", is_plain=True)
+
+
+@dataclass
+class CallReach:
+    op: Op
+    subject: Subject
+    build: Callable[[Recipe], Case]
+    _pace: Pace | None = field(default=None, init=False)  # that of the first dtype serves all
+    _far_is_slow: bool = field(default=False, init=False)
+
+    @cached_property
+    def _constants(self) -> list[int]:
+        callee = self.subject.callee
+        return constants_of(callee.function, callee.backward) if self.subject.is_users else []
+
+    def _recipes(self, triggers: Sequence[Trigger], dtype: str, seed: str) -> Iterator[Recipe]:
+        domain, dealer = self.op.domain, Dealer(seed)
+
+        def drawn(trigger: Trigger, draw: st.DrawFn) -> Recipe | None:
+            with suppress(SpecError):  # these sizes and options don't go together
+                return draw_recipe(draw, domain, FORMATS[dtype], draw_signature(draw, domain, trigger.extent), trigger)
+            return None
+
+        for start in range(0, len(triggers), _BATCH):
+            yield from filter(None, deal(dealer, [partial(drawn, each) for each in triggers[start : start + _BATCH]]))
+
+    def _cases(self, recipes: Iterable[Recipe]) -> Iterator[tuple[Recipe, Case]]:
+        for recipe in recipes:
+            with suppress(Refused):
+                yield recipe, self.build(recipe)
+
+    def _cost(self, sizes: Mapping[str, int]) -> float:
+        fixed = _OF_A_COMPILATION if self.subject.compiles else _OF_A_CASE
+        return fixed + max(load(self.op.domain, sizes), self.op.plain_work(sizes) * _OF_A_STEP)
+
+    def _run_at(self, dtype: str, sizes: Mapping[str, int]) -> None:
+        domain = self.op.domain
+        wanted = tuple((BATCH if is_batch(x) else x, domain.nearest(x, size)) for x, size in sizes.items())
+        try:
+            Trial(self.subject, self.build(first_recipe(domain, dtype, _plain(Extent("ones", wanted)))))
+        except Exception as error:
+            if not isinstance(error, Refused | SpecError) and not is_out_of_memory(error):
+                raise
+
+    def _affordable(self, tiers: Sequence[Sequence[Extent]], budget: Budget, rng: random.Random) -> Iterator[Extent]:
+        """From each tier the cheaper ones, more or less. With a small budget, chance decides which."""
+        left, chance = 0.0, 2 if budget.reach >= 1 else 50
+        for tier, funds in zip(tiers, _BY_TIER, strict=True):
+            left = max(left, 0) + funds * budget.reach
+            costs = [(self._cost(dict(each.sizes)), each) for each in tier]
+            for cost, extent in sorted(costs, key=lambda pair: pair[0] * chance ** rng.random()):
+                if cost <= _COSTLIEST and (cost <= left or rng.random() < 2 * left / cost):
+                    left -= cost
+                    yield extent
+
+    def _in_time(self, extents: Iterable[Extent], pace: Pace) -> Iterator[Extent]:
+        spent = 0.0
+        for extent in extents:
+            seconds = 0.0 if self.subject.compiles else pace.seconds(dict(extent.sizes))
+            if seconds <= min(_SLOWEST, max(_ALL_SLOW - spent, _SLOWEST / 50)):
+                spent += seconds
+                yield extent
+
+    def _with_rare_options(self, dtype: str, seed: str, rng: random.Random) -> Named:
+        rare = self.op.domain.rare
+        chosen: list[tuple[tuple[str, object], ...]] = [
+            ((name, value),) for name, values in rare.items() for value in values
+        ]
+        chosen += [tuple((x, rng.choice(values)) for x, values in rare.items()) for _ in range(4 * len(rare) - 4)]
+        kinds = (ORDINARY,) if self.subject.compiles else (ORDINARY, Values("ties", round_numbers, 3), ORDINARY)
+        triggers = [_plain(Extent("wide", options=each), values) for values in kinds for each in chosen]
+        return (("rare options", case) for _, case in self._cases(self._recipes(triggers, dtype, seed)))
+
+    def _far_apart(self, patterns: Patterns, case: Case) -> Named:
+        for each in itertools.takewhile(lambda _: not self._far_is_slow, patterns.far_apart(case)):
+            started = time.perf_counter()
+            yield each
+            self._far_is_slow = time.perf_counter() - started > _SLOWEST  # it fills all that the strides span
+
+    def _called_otherwise(self, dtype: str, seed: str) -> Iterator[Named]:
+        """Groups of cases. Each way of calling meets several sizes and options."""
+        patterns = Patterns(self.op, self.subject, np.random.default_rng(random.Random(seed).getrandbits(64)))
+        names = ("square", "wide", "last options", "wide", "wide")
+        triggers = [_plain(Extent(name), ids="skewed") for name in names[:3]] + [Trigger(Extent(x)) for x in names[3:]]
+        for number, (_, case) in enumerate(self._cases(self._recipes(triggers, dtype, seed))):
+            if number == 0:
+                yield self._far_apart(patterns, case)
+            if number < 2:
+                yield patterns.with_some_gradients(case)
+            if number in (1, 2, 3):
+                yield patterns.poisoned(case)
+            for kind in (patterns.again, patterns.without_gradients, patterns.with_one_tensor, patterns.with_other_ids):
+                yield kind(case)
+        for _, case in self._cases(self._recipes([_plain(Extent("square"))] * 2, dtype, f"{seed} square")):
+            yield patterns.with_one_tensor(case)
+
+    def _within_budget(self, groups: Iterable[Named], budget: Budget) -> Named:
+        """A user's function gets the first case of each trigger, whatever the budget."""
+        left, seen = _FOR_PATTERNS * budget.reach, set[str]()
+        for group in groups:
+            with suppress(Refused):
+                for trigger, case in group:
+                    is_due = trigger not in seen and self.subject.is_users
+                    if is_due or left > 0:
+                        is_compiled = self.subject.compiles and not is_due
+                        left -= _OF_A_COMPILATION / 3 if is_compiled else self._cost_of(case)
+                        seen.add(trigger)
+                        yield trigger, case
+
+    def _cost_of(self, case: Case) -> float:
+        return _OF_A_CASE + case.size + self.op.work_of(case) * _OF_A_STEP * 2
+
+    def of_given(self, cases: Sequence[Case], budget: Budget) -> Reach:
+        """Where only the user's own calls are known to be valid, those are called in other ways."""
+        patterns = Patterns(self.op, self.subject, np.random.default_rng(abs(budget.seed)))
+        kinds = (patterns.again, patterns.without_gradients, patterns.with_some_gradients, patterns.poisoned)
+        cheap = sorted((each for each in cases if not self.op.is_costly(each)), key=lambda each: -each.size)[:2]
+        named = self._within_budget((kind(case) for case in cheap for kind in kinds), budget)
+        return Reach(Draw(case, (str(trigger),)) for trigger, case in named)
+
+    def __call__(self, dtype: str, budget: Budget) -> Reach:
+        seed = f"{budget.seed} {self.op.name} {dtype} reach"
+        rng, tiers = random.Random(seed), dispatched_sizes(self.op.domain, self._constants, random.Random(seed))
+        pace = self._pace = self._pace or Pace(partial(self._run_at, dtype))
+
+        def draws() -> Iterator[Draw]:
+            groups = itertools.chain([self._with_rare_options(dtype, seed, rng)], self._called_otherwise(dtype, seed))
+            yield from (Draw(case, (str(trigger),)) for trigger, case in self._within_budget(groups, budget))
+            extents = sorted(self._in_time(self._affordable(tiers, budget, rng), pace), key=lambda each: each.largest)
+            for recipe, case in self._cases(self._recipes(list(map(_plain, extents)), dtype, seed)):
+                yield Draw(case, (recipe.trigger.names[0], recipe.trigger.extent.name))
+
+        aims = {_plain(each).names[0] for each in tiers[0] if each.name != "largest allowed"}
+        return Reach(draws(), aims | {each.name for tier in tiers[1:4] for each in tier})
