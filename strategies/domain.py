@@ -78,6 +78,7 @@ class Domain:
     quick_sizes: Mapping[str, float] = field(default_factory=dict)  # beyond these, the reference is slow
     floors: tuple[tuple[str | int, Dim], ...] = ()  # each of these sizes is at least that product
     rare: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # further values of options
+    may_be_empty: tuple[str, ...] = ()  # named dimensions that are 0 in a rare case
     other_ids: bool = True  # whether ids may come in the other of int32 and int64 too
 
     @cached_property

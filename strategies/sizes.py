@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from .domain import Domain, batch_label, is_batch, product
 from .spec import BATCH, BROADCAST_BATCH
@@ -19,10 +20,17 @@ _CLASSES = {
     "half a block over": ((192, 320, 1088), (384, 576, 4224)),
     "model width": ((80, 96, 768, 3072), (24, 40, 48, 72, 112, 160, 1280, 1536, 2560, 5120, 11_008, 14_336, 50_257)),
 }
-_MILLION = 2**20 + 2**10 + 8
+_CROSSED = ((4352, 16), (1280, 64), (1025, 32), (2056, 8))  # one axis, and the others
+_MILLION = 2**19 + 2**10 + 8  # beside an axis of 2
 _USUAL, _MOST = 2**17, 2**22  # elements of the inputs: what the other axes may fill up to, and the most of any case
 _FLOPS_PER_ELEMENT = 32
-_MOST_NAMED, _MOST_NAMED_PAIRS = 48, 32
+_NAMED, _MOST_NAMED, _LARGEST_PAIR = "a constant of its code", 40, 2**19
+
+
+class Tier(NamedTuple):
+    funds: int  # elements to spend on it, in one dtype
+    extents: list[Extent]
+    is_essential: bool  # a report names its triggers if they were not reached
 
 
 def _count(domain: Domain, sizes: Mapping[str, int]) -> int:
@@ -40,17 +48,17 @@ def _above(size: int, multiple: int) -> int:
     return (size // multiple + 1) * multiple
 
 
-def _round(constants: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The sizes round a kernel's constants, likely ones and others. Each may be a threshold, a block or a remainder."""
+def _round(constants: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+    """Each may be a threshold, a block or a remainder."""
     thresholds = [each for each in constants if each > 6]
-    likely = [size for each in thresholds for size in (each + 1, each, _above(each, 256 if each > 128 else 16))]
+    likely = [size for each in thresholds for size in (each + 1, _above(each, 256 if each > 128 else 16))]
     others = [size for each in thresholds for size in (each - 1, 2 * each, 3 * each, each + each // 2, _above(each, 8))]
     for block, threshold in itertools.combinations(sorted(constants), 2):
-        likely += [_above(threshold, block)] if threshold > 6 else []
-        others += [block * threshold + 1, block * (threshold + 1), 2 * threshold + block]
+        likely += [_above(threshold, block), block * threshold + 1] if threshold > 6 else []
+        others += [block * (threshold + 1), 2 * threshold + block]
     for remainder, block, threshold in itertools.combinations(sorted(constants)[-6:], 3):
         others.append(_above(threshold, block) + remainder)
-    return likely, others
+    return thresholds, likely, others
 
 
 class _Extents:
@@ -72,7 +80,7 @@ class _Extents:
         others = [label for label in self._labels if label not in wanted and (has_batch or not is_batch(label))]
         sizes = {label: domain.nearest(label, size) for label, size in (*wanted.items(), *((x, 1) for x in others))}
         others.sort(key=lambda label: (label != self._last, rng.random()))
-        for size in dict.fromkeys((2, beside)):
+        for size in dict.fromkeys((2, beside)) if beside > 1 else ():
             for place, label in enumerate(others):
                 wider = sizes | {label: domain.nearest(label, size)}
                 if load(domain, wider) <= (_MOST if (size, place) == (2, 0) else _USUAL):
@@ -91,32 +99,50 @@ class _Extents:
         return [extent for each in self._rng.sample(wanted, min(len(wanted), most)) for extent in self.of(name, each)]
 
 
-def dispatched_sizes(domain: Domain, constants: Sequence[int], rng: random.Random) -> list[list[Extent]]:
-    """In tiers, the likeliest to matter first. `constants` are the whole numbers in the subject's code."""
-    extents, (likely, others) = _Extents(domain, rng), _round(constants)
-    first, second = (
-        [extent for name, sizes in _CLASSES.items() for extent in extents.on_each_axis(name, sizes[tier])]
-        for tier in (0, 1)
+def _named(extents: _Extents, constants: Sequence[int], rng: random.Random) -> tuple[list[Extent], ...]:
+    """Each constant itself, what lies just above, and then the rest."""
+    exact, likely, others = (rng.sample(sorted(x), min(len(x), _MOST_NAMED)) for x in map(set, _round(constants)))
+    blocks = [(_above(a, 16), b) for a, b in itertools.permutations(constants, 2) if 6 < a < _LARGEST_PAIR / b]
+    blocks += [(a, _above(b, 16)) for a, b in blocks]
+    return (
+        extents.on_each_axis(_NAMED, exact),
+        extents.on_each_axis(_NAMED, likely) + extents.on_pairs(_NAMED, blocks, _MOST_NAMED),
+        extents.on_each_axis(_NAMED, others),
     )
-    crossed = [x for size in (8, 16, 64, 128) for x in extents.on_each_axis("all aligned", (size,), size)]
-    crossed += extents.on_each_axis("large by aligned", (4352,), 16) + extents.on_each_axis(
-        "large by aligned", (1280,), 64
+
+
+def dispatched_sizes(domain: Domain, constants: Sequence[int], rng: random.Random) -> list[Tier]:
+    """The likeliest to matter first. `constants` are the whole numbers in the subject's code."""
+    extents = _Extents(domain, rng)
+    exact, above, round_them = _named(extents, constants, rng)
+    common, others = (
+        [extent for name, sizes in _CLASSES.items() for extent in extents.on_each_axis(name, sizes[part])]
+        for part in (0, 1)
     )
-    second += extents.on_each_axis("large by aligned", (1025, 2056), 32) + extents.on_each_axis(
-        "large by aligned", (272,), 256
-    )
-    likely, others = (rng.sample(sorted(set(x)), min(len(set(x)), _MOST_NAMED)) for x in (likely, others))
-    named = extents.on_each_axis("a constant of its code", likely)
-    pairs = [(_above(a, 16), b) for a, b in itertools.permutations(constants, 2) if a > 6 and a * b <= _USUAL * 4]
-    pairs += [(_above(a, 16), _above(b, 16)) for a, b in itertools.combinations(constants, 2) if 6 < a < _USUAL * 4 / b]
-    named += extents.on_pairs("a constant of its code", pairs, _MOST_NAMED_PAIRS)
-    second += extents.on_each_axis("a constant of its code", others)
-    largest = extents.on_each_axis(BEYOND_A_GRID, (2 * _PAST_UINT16,), 8) + extents.on_each_axis(
-        "a million", (_MILLION // 2,)
-    )
+    aligned = [x for size in (8, 16, 64, 128) for x in extents.on_each_axis("all aligned", (size,), size)]
+    crossed = [x for size, beside in _CROSSED for x in extents.on_each_axis("large by aligned", (size,), beside)]
+    # A grid of at most so many blocks, of so many elements each.
+    spans = [a * b for a, b in itertools.combinations([1, *constants], 2) if _PAST_UINT16 < a * b <= _MOST // 2]
+    beyond = extents.on_each_axis(_NAMED, [_above(max(spans), 1024)] if spans else [], beside=1)
+    million = extents.on_each_axis("a million", (_MILLION,))[-1:]
     tiers, seen = [], set[frozenset[tuple[str, int]]]()
-    for tier in (extents.on_each_axis(BEYOND_A_GRID, (_PAST_UINT16,)), first, named, crossed, second, largest):
-        unique = {frozenset(each.sizes): each for each in tier if frozenset(each.sizes) not in seen}
-        tiers.append(list(unique.values()))
+    for funds, listed, is_essential in (
+        (1_000_000, extents.on_each_axis(BEYOND_A_GRID, (_PAST_UINT16,)), True),
+        (400_000, common, True),
+        (400_000, exact, True),
+        (400_000, above, False),
+        (150_000, aligned, True),
+        (250_000, extents.on_pairs("two large axes", [(512, 256)], _MOST_NAMED), False),
+        (250_000, crossed, True),
+        (300_000, others + round_them, False),
+        (2_000_000, beyond, False),
+        (500_000, million, False),
+    ):
+        unique = {frozenset(each.sizes): each for each in listed if frozenset(each.sizes) not in seen}
+        tiers.append(Tier(funds, list(unique.values()), is_essential))
         seen |= unique.keys()
     return tiers
+
+
+def empty_sizes(domain: Domain) -> list[Extent]:
+    return [Extent("empty", ((dim, 0),)) for dim in domain.may_be_empty]

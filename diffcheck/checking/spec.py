@@ -18,8 +18,9 @@ from diffcheck.oracle.judge import Trial
 from diffcheck.running.registry import backends, find_backend
 from diffcheck.running.subject import Callee, Subject
 from diffcheck.search.calls.generate import ordinary_case
-from diffcheck.strategies.domain import Domain, Option
+from diffcheck.strategies.domain import LARGEST_SIZE, Domain, Option, SizeOf
 from diffcheck.strategies.formats import FORMATS, Shape, format_of
+from diffcheck.strategies.spec import BATCH
 
 from .growth import OF_A_SPEC, affordable
 from .signature import fit
@@ -86,6 +87,15 @@ def with_plain_shapes(op: Op, plain: Subject) -> Op:
     return replace(op, shapes=shapes)
 
 
+def _leading(domain: Domain) -> tuple[str, ...]:
+    """The dimensions that count rows: first wherever they stand, free to be 1, and indexed by nothing."""
+    firsts = {each.dims[0][-1] for each in domain.inputs if each.dims}
+    tied = {x for each in domain.inputs for x in (each.bound, *(factor for dim in each.dims[1:] for factor in dim))}
+    tied |= {option.dim for option in domain.options.values() if isinstance(option, SizeOf)}
+    free = (dim for dim in domain.dims if dim != BATCH and domain.allowed(dim) == range(1, LARGEST_SIZE))
+    return tuple(dim for dim in free if dim in firsts - tied)
+
+
 def shadowed(
     name: str, domain: Domain, callee: Callee, backend: Backend, refusal: Callable[[Case, Exception], UsageError]
 ) -> tuple[Op, list[str]]:
@@ -106,7 +116,7 @@ def shadowed(
             outputs, vjp = shadow(case, inputs)
         return outputs, vjp and blamed()(vjp)
 
-    return Op(name, domain, _never_called, shadow=reference), notes
+    return Op(name, replace(domain, may_be_empty=_leading(domain)), _never_called, shadow=reference), notes
 
 
 def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:

@@ -1,22 +1,56 @@
-"""A cheap look at a costly case: the subject beside a user's reference that ran in the same dtype, with no shadow."""
+"""A cheap look at a costly case: the subject beside a standard that ran in the same dtype, with no shadow."""
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 
-from diffcheck.core.case import Case
+from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
-from diffcheck.native.rounding import error_growth
+from diffcheck.native.rounding import JITTER, error_growth
 from diffcheck.ops.declaration import Op
-from diffcheck.strategies.formats import FORMATS, Array, is_float
+from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
-from .allowance import Results, own_roundoff, widen
+from .allowance import CONSTANT, Results, own_roundoff, widen
 from .expectation import Expectation
 from .judge import Returned
 
 _CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
 _OF_A_SUM = 0.0025  # of a gradient's largest element: what a few such terms may add to one that sums them
-_SAMPLED = 2**16
+_SAMPLED, _FEW_SAMPLED = 2**16, 500
+
+
+def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int) -> bool:
+    """Within the roundoff of each element and of a typical one. A few, being ill conditioned, may lose half their
+    digits. It takes a few passes, in no wider type than needed."""
+    if not is_float(theirs) or not theirs.size:
+        return bool(np.array_equal(ours, theirs))
+    ours, theirs = (each.astype(fmt.accumulator.dtype, copy=False).ravel() for each in (ours, theirs))
+    sizes = np.abs(theirs)
+    typical = float(sizes[:: sizes.size // _FEW_SAMPLED | 1].mean()) + fmt.tiny
+    errors = np.abs(ours - theirs) / (sizes + typical)
+    tight = CONSTANT * JITTER * (fmt.roundoff + fmt.accumulator.roundoff * math.sqrt(terms) * 2)
+    loose, worst = max(CONSTANT * math.sqrt(fmt.roundoff), tight), errors.max()
+    return bool(worst <= tight or (worst <= loose and (errors > tight).mean() <= _CROSSING))
+
+
+def agree(case: Case, ours: Outcome, *standards: Callable[[], Returned]) -> bool:
+    """Whether each result is that of some standard, but for rounding. If not, it takes an allowance to tell."""
+    largest, longest = max(x.size for x in case.args), max(max(x.shape, default=1) for x in case.args)
+
+    def is_like(slot: Slot, got: Array, theirs: Returned) -> bool:
+        if (like := theirs.get(slot)) is None or got.shape != like.shape:
+            return False
+        return _is_close(got, like, case.arithmetic, max(largest // max(like.size, 1), longest))
+
+    forms = [
+        {slot: None if x is None else x.dtype for slot, x in each.items()} for each in (ours.results, standards[0]())
+    ]
+    given = {slot: got for slot, got in ours.results.items() if got is not None}
+    is_plain = forms[0] == forms[1] and not ours.side_effects and not ours.shared
+    return is_plain and all(any(is_like(*each, theirs()) for theirs in standards) for each in given.items())
 
 
 class Glance(Expectation):

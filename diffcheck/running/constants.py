@@ -12,7 +12,7 @@ from .blame import is_foreign
 from .flat_call import FlatCall
 
 _LEAST, _LARGEST = 3, 2**21
-_MOST_VISITED, _MOST_CONSTANTS = 2000, 16
+_MOST_VISITED, _MOST_CONSTANTS = 2000, 40
 _LONGEST_LIST = 32  # a longer one is data
 # Where Triton keeps a kernel's function, the value of a constexpr, and the block sizes that it tunes.
 _WRAPPED = ("fn", "value", "configs", "kwargs", "values", "__wrapped__")

@@ -31,6 +31,7 @@ _NEEDS_BACKWARD = re.compile(r"(in|not )compatible with \.grad\(\)")
 _REENTRANT = "a reentrant checkpoint gives no gradient to torch.autograd.grad. Pass use_reentrant=False to checkpoint."
 _WITHOUT_GRADIENTS: dict[Calling, Any] = {Calling.NO_GRAD: torch.no_grad, Calling.INFERENCE: torch.inference_mode}
 _KEPT_PROGRAMS = 64
+_LARGEST_SPOILT = 2**26  # bytes
 _WORTH_THREADS = 2**20  # elements
 _compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
 
@@ -107,6 +108,13 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return low == high or (a.is_contiguous() and high < low + a.nbytes)
 
 
+def _spoil_free_memory(like: Sequence[torch.Tensor]) -> None:
+    """Or a kernel that leaves a part of `empty` unwritten could find there what the reference has just computed."""
+    sizes = {each.nbytes for each in like if each.nbytes <= _LARGEST_SPOILT}
+    spoilt = [torch.full((size,), 255, dtype=torch.uint8, device=like[0].device) for size in (*sizes, *sizes)]
+    spoilt.clear()
+
+
 def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.zeros_like(x) if tangent is None else tangent for tangent, x in zip(tangents, like, strict=True)]
 
@@ -137,6 +145,8 @@ class TorchSubject(Subject):
         views = (flat[slot].as_strided(p.shape, p.strides, p.offset) for slot, p in buffers.placed.items())
         inputs, upstream = split(case, views)
         self._hold(case, inputs)
+        if self.is_users:
+            _spoil_free_memory([*inputs.values(), *upstream])
         with gpu_precision(self.device, tf32=self.tf32), self._on_route(), self._with_safe_convolutions(case):
             if case.pattern.calling is Calling.SAME_MEMORY:
                 self._run_decoy_in(flat, case, inputs, upstream)

@@ -4,6 +4,7 @@ import gc
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -28,12 +29,12 @@ from diffcheck.findings.finding import Finding
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import CATALOGUE, Op
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate, widen
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Excuser, Expectation
-from diffcheck.oracle.glance import Glance
+from diffcheck.oracle.glance import Glance, agree
 from diffcheck.oracle.judge import Returned, Trial, summary
 from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
@@ -60,7 +61,7 @@ Referenced: TypeAlias = Expectation | Blockwise
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**21  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
-_SCREENED_FROM = 1000  # elements
+_SCREENED_FROM = 100  # elements
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
     "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
@@ -125,16 +126,16 @@ class CallOracle(Triage[Op]):
         """Beside the framework's op or the user's reference, in the case's own dtype."""
         has_standard = self.baseline is not None and (self._has_own_reference or not self.baseline.compiles)
         is_plain = case.pattern == USUAL and not self.subject.route.has_tangents and not self._fatal(case)
-        if (
-            has_standard
-            and is_plain
-            and not self.strict
-            and case.size > _SCREENED_FROM
-            and not self.declared.is_costly(case)
-        ):
-            excuses = Excuses(self._grounds, case)
-            if isinstance(excuses.theirs, Outcome) and (verdict := self._at_a_glance(case, excuses, quick=False)):
-                return Assessment(case, verdict)
+        if has_standard and is_plain and not self.strict and case.size > _SCREENED_FROM:
+            ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
+            # The framework's op may be the less accurate one. A user's reference could be too slow in float64.
+            truth = () if self._has_own_reference else (cache(partial(evaluate, self.declared, case)),)
+            if (
+                isinstance(ours, Outcome)
+                and isinstance(theirs, Outcome)
+                and agree(case, ours, lambda: theirs.results, *truth)
+            ):
+                return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
         return self.assess(case)
 
     def _fatal(self, case: Case) -> list[str]:
@@ -220,7 +221,7 @@ class CallOracle(Triage[Op]):
     def _at_a_glance(self, case: Case, excuses: Excuses, *, quick: bool) -> Verdict | None:
         """None if it takes the shadow to tell."""
         op = self.declared
-        is_final = self._has_own_reference and (op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED)
+        is_final = op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED
         if not isinstance(theirs := excuses.theirs, Outcome):
             return Verdict(Status.UNSUPPORTED, reason=f"the reference raises {summary(theirs)}") if theirs else None
         if case.upstream and op.knows != "gradients":
@@ -231,8 +232,7 @@ class CallOracle(Triage[Op]):
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
         is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
         if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
-            if op.is_costly(case):
-                note_once(self.subject.notes, _GLANCED)
+            note_once(self.subject.notes, _GLANCED)
             return verdict
         return None
 

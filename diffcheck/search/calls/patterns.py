@@ -58,7 +58,10 @@ def has_rare_options(domain: Domain, case: Case) -> bool:
 def is_foreign(domain: Domain, case: Case) -> bool:
     """Whether a sound kernel may fail on it in any way that raises, as one does that takes a tuple for a number."""
     is_inference = case.pattern.calling is Calling.INFERENCE
-    return is_inference or has_rare_options(domain, case) or with_usual_ids(domain, case) is not case
+    is_empty = any(
+        x.dims[:1] and x.dims[0][-1] in domain.may_be_empty and not len(case.inputs[x.name]) for x in domain.inputs
+    )
+    return is_inference or is_empty or has_rare_options(domain, case) or with_usual_ids(domain, case) is not case
 
 
 class Patterns:

@@ -25,7 +25,7 @@ from diffcheck.strategies.domain import is_batch
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import draw_signature
-from diffcheck.strategies.sizes import dispatched_sizes, load
+from diffcheck.strategies.sizes import Tier, dispatched_sizes, empty_sizes, load
 from diffcheck.strategies.spec import BATCH, SpecError
 from diffcheck.strategies.triggers import Extent, Trigger
 from diffcheck.strategies.values import ORDINARY, Values, round_numbers
@@ -35,10 +35,10 @@ from .pace import Pace
 from .patterns import Named, Patterns
 
 # Costs are counted in elements, so that a seed gives the same cases everywhere.
-_BY_TIER = (1_000_000, 700_000, 700_000, 500_000, 500_000, 1)  # in one dtype; what a tier leaves goes to the next
 _OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
+_AMPLE = 0.4  # of the usual reach; from there on, the first tier is not cut
 _COSTLIEST = 2**22
-_FOR_PATTERNS = 1_000_000
+_FOR_PATTERNS = 800_000
 _SLOWEST, _ALL_SLOW = 1.0, 2.0  # seconds: of one case, and of all in one dtype
 _BATCH = 40
 
@@ -89,12 +89,12 @@ class CallReach:
             if not isinstance(error, Refused | SpecError) and not is_out_of_memory(error):
                 raise
 
-    def _affordable(self, tiers: Sequence[Sequence[Extent]], budget: Budget, rng: random.Random) -> Iterator[Extent]:
+    def _affordable(self, tiers: Sequence[Tier], budget: Budget, rng: random.Random) -> Iterator[Extent]:
         """From each tier the cheaper ones, more or less. With a small budget, chance decides which."""
-        left, chance = 0.0, 2 if budget.reach >= 1 else 50
-        for tier, funds in zip(tiers, _BY_TIER, strict=True):
-            left = max(left, 0) + funds * budget.reach
-            costs = [(self._cost(dict(each.sizes)), each) for each in tier]
+        chance = 3 if budget.reach > _AMPLE else 50
+        for place, tier in enumerate(tiers):
+            left = tier.funds * (max(budget.reach, 1) if budget.reach > _AMPLE and not place else budget.reach)
+            costs = [(self._cost(dict(each.sizes)), each) for each in tier.extents]
             for cost, extent in sorted(costs, key=lambda pair: pair[0] * chance ** rng.random()):
                 if cost <= _COSTLIEST and (cost <= left or rng.random() < 2 * left / cost):
                     left -= cost
@@ -138,6 +138,8 @@ class CallReach:
                 yield patterns.poisoned(case)
             for kind in (patterns.again, patterns.without_gradients, patterns.with_one_tensor, patterns.with_other_ids):
                 yield kind(case)
+        empty = self._cases(self._recipes(list(map(_plain, empty_sizes(self.op.domain))), dtype, seed))
+        yield ((recipe.trigger.names[0], case) for recipe, case in empty)
         for _, case in self._cases(self._recipes([_plain(Extent("square"))] * 2, dtype, f"{seed} square")):
             yield patterns.with_one_tensor(case)
 
@@ -177,5 +179,8 @@ class CallReach:
             for recipe, case in self._cases(self._recipes(list(map(_plain, extents)), dtype, seed)):
                 yield Draw(case, (recipe.trigger.names[0], recipe.trigger.extent.name))
 
-        aims = {_plain(each).names[0] for each in tiers[0] if each.name != "largest allowed"}
-        return Reach(draws(), aims | {each.name for tier in tiers[1:4] for each in tier})
+        aims = {_plain(each).names[0] for each in tiers[0].extents if each.name != "largest allowed"}
+        return Reach(
+            draws(),
+            aims | {x.name for tier in tiers[1:] if tier.is_essential for x in tier.extents} - {"largest allowed"},
+        )

@@ -78,6 +78,8 @@ def admits(domain: Domain, case: Case) -> bool:
     if not all(is_within(each, case.format, case.inputs[each.name]) for each in domain.inputs if each.is_float):
         return False
     has_rank = not any(each.batch for each in domain.inputs) or sum(map(is_batch, sizes)) in domain.batch_ranks
-    has_sizes = all(size in domain.allowed(label) for label, size in sizes.items())
+    has_sizes = all(
+        size in domain.allowed(label) or (not size and label in domain.may_be_empty) for label, size in sizes.items()
+    )
     has_ids = domain.other_ids or with_usual_ids(domain, case) is case
     return has_rank and has_sizes and has_ids and not (domain.contiguous and case.layouts)
