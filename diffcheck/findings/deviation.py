@@ -68,7 +68,7 @@ class Deviation(Known):
     when: Callable[[Case], bool] = lambda case: True
     where: Callable[[Subject, Case], bool] = lambda subject, case: True  # the processors and kernels that have it
     is_arbitrary: bool = False  # the wrong values differ from run to run
-    is_fatal: bool = False  # it can kill the process, which no excuse could undo
+    is_fatal: bool = False  # it can kill the process. So far only convolutions can.
 
     def applies(self, op: Op, subject: Subject, case: Case, slot: Slot) -> bool:
         """Whether it can affect this result, or this invariant."""

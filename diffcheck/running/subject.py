@@ -182,6 +182,10 @@ class Subject(ABC):
         """With the framework's own FFT in float64. None if it calls none, or if that can't be arranged."""
         return None
 
+    def may_convolve(self, case: Case) -> bool:
+        """Whether it calls its framework's convolution, whose known faults could then be its own."""
+        return True
+
     def close(self) -> None:
         """Releases what running took. The subject can still be run again."""
         self._held.clear()

@@ -10,7 +10,7 @@ from diffcheck.core.verdict import Assessment, Mismatch, Status
 # Budgets count judgements, not seconds, so that a seed gives the same finding everywhere.
 _COMPILE_COST = 8
 _ELEMENTS_PER_JUDGEMENT = 4000
-_ELEMENTS_PER_HUGE_JUDGEMENT = 2**20  # at production sizes a budget lasts for a few only
+_ELEMENTS_PER_HUGE_JUDGEMENT = 2**16  # at production sizes a budget lasts for a few only
 
 
 class OutOfBudget(Exception):

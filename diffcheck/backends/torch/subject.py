@@ -22,7 +22,7 @@ from diffcheck.running.subject import Buffers, Callee, Passes, Subject, by_slot,
 from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
-from .dispatch import ExactTransforms
+from .dispatch import Dispatch, ExactTransforms
 from .modes import gpu_precision, plain_modes, survives_a_fork, without_mkldnn
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -178,6 +178,18 @@ class TorchSubject(Subject):
         with ExactTransforms() as mode:
             outcome = self.run(case)
         return outcome if mode.met_one else None
+
+    def may_convolve(self, case: Case) -> bool:
+        def watched(func: Any, args: Any, kwargs: Any) -> Any:
+            if "convolution" in str(func):
+                raise Unsupported("it could kill the process")
+            return func(*args, **kwargs)
+
+        with suppress(Exception), Dispatch(watched):
+            if not self.compiles:
+                self.run(case.contiguous())
+                return False
+        return True
 
     def close(self) -> None:
         super().close()

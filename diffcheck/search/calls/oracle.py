@@ -59,7 +59,7 @@ from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudge
 
 Referenced: TypeAlias = Expectation | Blockwise
 
-_MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**21  # steps of a user's reference, and elements of the inputs
+_MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**22  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
 _SCREENED_FROM = 100  # elements
 _PLAINLY = 4.0  # times what a glance allows
@@ -155,10 +155,11 @@ class CallOracle(Triage[Op]):
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
 
     def _isolated(self, case: Case, fatal: str, *, quick: bool, reported: Collection[Key]) -> Assessment:
-        """A user's function may well call the op that dies."""
+        """A function that doesn't call the op that dies has none of its excuses."""
+        oracle = self if self.subject.may_convolve(case) else replace(self, deviations=(), baseline=None)
         try:
             with Isolated.around(self.subject, UNASKED_TIMEOUT) as subject:
-                return replace(self, subject=subject)._by_elements(case, quick=quick, reported=reported)
+                return replace(oracle, subject=subject)._by_elements(case, quick=quick, reported=reported)
         except UsageError:
             reason = f"{fatal} could kill the process, and the function can't be isolated"
             return Assessment(case, Verdict(Status.UNSUPPORTED, reason=reason))

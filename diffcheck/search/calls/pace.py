@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _STAGES = (4, 32, 256, 2048)
-_NOTICEABLE, _WORTH_REPEATING = 0.02, 0.2  # seconds
+_NOTICEABLE = 0.02  # seconds
 
 
 class _Growth(NamedTuple):
@@ -25,15 +25,13 @@ class Pace:
     _least: float = 0.0
 
     def _timed(self, sizes: Mapping[str, int]) -> float:
-        """A slow call is repeated: it may have compiled a kernel, or the machine may have been busy."""
-        best = math.inf
-        for attempt in range(3):
+        """The quicker of two calls: the first may compile a kernel, and the machine may be busy."""
+        seconds = []
+        for _ in range(2):
             started = time.perf_counter()
             self.run(sizes)
-            best = min(best, time.perf_counter() - started)
-            if best < _NOTICEABLE / 10 or (attempt and not _NOTICEABLE < best < _WORTH_REPEATING):
-                break
-        return best
+            seconds.append(time.perf_counter() - started)
+        return min(seconds)
 
     def _growth(self, label: str) -> _Growth:
         before = 0.0

@@ -37,7 +37,7 @@ from .patterns import Named, Patterns
 # Costs are counted in elements, so that a seed gives the same cases everywhere.
 _OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
 _AMPLE = 0.4  # of the usual reach; from there on, the first tier is not cut
-_COSTLIEST = 2**22
+_COSTLIEST, _OVERDRAFT = 2**22, 4  # of one case: in all, and in the funds of its tier
 _FOR_PATTERNS = 800_000
 _SLOWEST, _ALL_SLOW = 1.0, 2.0  # seconds: of one case, and of all in one dtype
 _BATCH = 40
@@ -96,7 +96,7 @@ class CallReach:
             left = tier.funds * (max(budget.reach, 1) if budget.reach > _AMPLE and not place else budget.reach)
             costs = [(self._cost(dict(each.sizes)), each) for each in tier.extents]
             for cost, extent in sorted(costs, key=lambda pair: pair[0] * chance ** rng.random()):
-                if cost <= _COSTLIEST and (cost <= left or rng.random() < 2 * left / cost):
+                if cost <= min(_COSTLIEST, _OVERDRAFT * tier.funds) and (cost <= left or rng.random() < 2 * left / cost):
                     left -= cost
                     yield extent
 

@@ -190,7 +190,7 @@ def test_a_strategy_gives_every_case_and_shrinks():
 @pytest.mark.parametrize("like", ["softmax", Spec("x[..., N]", lambda x: x.softmax(-1))], ids=["name", "spec"])
 def test_real_arrays_join_a_declared_op(like):
     def wrong_at_one_width(x):
-        return x.softmax(-1) * (x.shape[-1] != 77)
+        return x.softmax(-1) * (str(x.shape[-1]) != "77")  # a number would be read from the code
 
     assert diffcheck.check(wrong_at_one_width, like, dtypes="float32", examples=40).ok
     assert check(wrong_at_one_width, like, torch.randn(2, 77)).findings[0].case.dtype == "float32"
