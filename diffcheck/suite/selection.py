@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from diffcheck.core.backend import Backend
-from diffcheck.core.route import DEVICES, TANGENT_DTYPES, Route
+from diffcheck.core.route import DEVICES, EAGER, TANGENT_DTYPES, Route
 from diffcheck.errors import Exited, UsageError, exit_as_error, require_known
 from diffcheck.running.registry import (
     backends,
@@ -201,8 +201,9 @@ class Selection:
         # Batching, or running without the compiler, changes no kernel's arithmetic.
         measures = route is find_backend(backend).route() or route.is_costly or route.kernel is not None
         examples = examples_by_dtype(examples, self._dtypes_on(route))[dtype]
-        # A compiler can afford no sample of the rarer cases, but only all or none.
-        reach = effort.reach if measures and (effort.reach >= 1 or not route.is_compiled) else 0.0
+        # A sample of the rarer cases is for a framework that compiles nothing, and that takes them on its usual path.
+        is_sampled = route is EAGER and dtype != "float64"
+        reach = effort.reach if is_sampled or (measures and effort.reach >= 1) else 0.0
         return Budget(examples, self.seed, signatures.get(dtype), 0, measures, effort.other_sizes, reach)
 
 

@@ -103,6 +103,16 @@ def _uncentred_layer(layer: Reference, xp: Namespace, *args: Tensor, **options: 
     return y if layer is norms.layer_norm else _with_the_weight_folded(layer, xp, *args, **options), late_vjp
 
 
+def _uncentred_with_statistics(
+    xp: Namespace, x: Tensor, weight: Tensor, bias: Tensor, *running: Tensor, **options: Any
+) -> Rule:
+    (y, *updated), vjp = norms.running_batch_norm(xp, x, weight, bias, *running, **options)
+    if not options["training"]:
+        return (y, *updated), vjp
+    y, late_vjp = _uncentred_layer(norms.batch_norm, xp, x, weight, bias, eps=options["eps"])
+    return (y, *updated), lambda g, *_: late_vjp(g)
+
+
 def _one_pass_in_steps(xp: Namespace, x: Tensor, eps: float, centre: bool) -> Rule:
     middle = xp.mean(x, -1, keepdims=True)
     variance = xp.mean(x * x, -1, keepdims=True) - middle * middle
@@ -169,6 +179,7 @@ def _norms_with(norm: norms.Normalizer) -> dict[str, Reference]:
         norms.group_norm,
         norms.instance_norm,
         norms.batch_norm,
+        norms.running_batch_norm,
         norms.standardize,
     )
     return {each.__name__: partial(each, norm=norm) for each in family}
@@ -188,7 +199,7 @@ WELFORD_NORMS = _norms_with(partial(_textbook, squares_mean=True))
 UNCENTRED_NORMS: dict[str, Reference] = {
     each.__name__: partial(_uncentred_layer, each)
     for each in (norms.layer_norm, norms.group_norm, norms.instance_norm, norms.batch_norm)
-} | {"standardize": partial(norms.standardize, norm=_uncentred)}
+} | {"standardize": partial(norms.standardize, norm=_uncentred), "running_batch_norm": _uncentred_with_statistics}
 UNSCALED_LENGTHS = _with_unit(partial(norms.normalize, length=_unscaled_length)) | {
     each.__name__: partial(each, length=_unscaled_length) for each in (reductions.vector_norm, reductions.std)
 }

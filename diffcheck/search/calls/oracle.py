@@ -53,7 +53,7 @@ from diffcheck.strategies.formats import FORMATS, Array
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
-from .patterns import is_foreign, is_rare
+from .patterns import is_foreign, is_rare, with_usual_ids
 from .properties import nans_gone_astray, needless_sharing, noted
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
@@ -264,9 +264,11 @@ class CallOracle(Triage[Op]):
         return verdict
 
     def _refuses(self, error: Exception, case: Case) -> bool:
-        """A user's kernel may refuse a rare case, but not die of it."""
-        if not self.subject.is_users or isinstance(error, ProcessDied | Hang) or is_failed_launch(str(error)):
+        """A user's kernel may refuse a rare case, but not die of it. A framework's may refuse an integer type."""
+        if isinstance(error, ProcessDied | Hang) or is_failed_launch(str(error)):
             return False
+        if not self.subject.is_users:
+            return with_usual_ids(self.declared.domain, case) is not case
         return is_foreign(self.declared.domain, case) or (is_deliberate(error) and is_rare(self.declared.domain, case))
 
     def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:

@@ -27,7 +27,7 @@ from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import draw_signature
 from diffcheck.strategies.sizes import Tier, dispatched_sizes, empty_sizes, load
 from diffcheck.strategies.spec import BATCH, SpecError
-from diffcheck.strategies.triggers import Extent, Trigger
+from diffcheck.strategies.triggers import LONG, Extent, Trigger
 from diffcheck.strategies.values import ORDINARY, Values, round_numbers
 
 from .generate import first_recipe
@@ -96,14 +96,17 @@ class CallReach:
             left = tier.funds * (max(budget.reach, 1) if budget.reach > _AMPLE and not place else budget.reach)
             costs = [(self._cost(dict(each.sizes)), each) for each in tier.extents]
             for cost, extent in sorted(costs, key=lambda pair: pair[0] * chance ** rng.random()):
-                if cost <= min(_COSTLIEST, _OVERDRAFT * tier.funds) and (cost <= left or rng.random() < 2 * left / cost):
+                if cost <= min(_COSTLIEST, _OVERDRAFT * tier.funds) and (
+                    cost <= left or rng.random() < 2 * left / cost
+                ):
                     left -= cost
                     yield extent
 
     def _in_time(self, extents: Iterable[Extent], pace: Pace) -> Iterator[Extent]:
         spent = 0.0
         for extent in extents:
-            seconds = 0.0 if self.subject.compiles else pace.seconds(dict(extent.sizes))
+            is_timed = not self.subject.compiles and (self.subject.is_users or extent.largest > LONG)
+            seconds = pace.seconds(dict(extent.sizes)) if is_timed else 0.0
             if seconds <= min(_SLOWEST, max(_ALL_SLOW - spent, _SLOWEST / 50)):
                 spent += seconds
                 yield extent
@@ -173,7 +176,11 @@ class CallReach:
         pace = self._pace = self._pace or Pace(partial(self._run_at, dtype))
 
         def draws() -> Iterator[Draw]:
-            groups = itertools.chain([self._with_rare_options(dtype, seed, rng)], self._called_otherwise(dtype, seed))
+            groups = list(
+                itertools.chain([self._with_rare_options(dtype, seed, rng)], self._called_otherwise(dtype, seed))
+            )
+            if not self.subject.is_users:  # its small budget should not always go to the same ones
+                rng.shuffle(groups)
             yield from (Draw(case, (str(trigger),)) for trigger, case in self._within_budget(groups, budget))
             extents = sorted(self._in_time(self._affordable(tiers, budget, rng), pace), key=lambda each: each.largest)
             for recipe, case in self._cases(self._recipes(list(map(_plain, extents)), dtype, seed)):

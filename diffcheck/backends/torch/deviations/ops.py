@@ -96,7 +96,7 @@ OPS = (
     Deviation(
         "torch-batch-norm-ignores-weight-strides",
         "The backward pass reads the weight as if it were contiguous, and so reads the memory between its elements.",
-        {"batch_norm": None},
+        dict.fromkeys(("batch_norm", "running_batch_norm")),
         (Slot.gradient("x"),),
         when=lambda case: case.inputs["weight"].size > 1 and _strides(case.input("weight")) != (1,),
         excuses=is_numeric,
@@ -157,6 +157,16 @@ OPS = (
         dict.fromkeys(CONVOLUTIONS),
         when=lambda case: len(case.inputs["weight"]) == 1 and case.input("weight").layout == "reversed axes",
         excuses=_refuses_its_own_weight_gradient,
+        harm=Harm.WRONG,
+    ),
+    Deviation(
+        "torch-causal-attention-scales-its-mask",
+        "The flash kernel for the CPU masks the scores with -inf before it scales them, so a scale of 0 or below gives "
+        "NaN.",
+        dict.fromkeys(("attention", "grouped_attention")),
+        when=lambda case: case.options["causal"] and case.options["scale"] is not None and case.options["scale"] <= 0,
+        where=lambda subject, case: subject.device == "cpu",
+        excuses=is_nan,
         harm=Harm.WRONG,
     ),
     Deviation(
@@ -331,7 +341,7 @@ OPS = (
         "torch-float16-norm-saves-its-inverse",
         "The inverse deviation is saved in float16, where a tiny eps makes it infinite.",
         normalization.NORMS_THAT_SAVE_THE_INVERSE,
-        (GRADIENTS, ("batch_norm", OUTPUTS), ("instance_norm", OUTPUTS)),
+        (GRADIENTS, ("batch_norm", OUTPUTS), ("running_batch_norm", OUTPUTS), ("instance_norm", OUTPUTS)),
         dtypes=FLOAT16,
         arithmetic=NARROW_RANGE,
         when=lambda case: case.options["eps"] < case.format.max**-2,
