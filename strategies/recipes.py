@@ -16,12 +16,13 @@ from .layouts import BROADCAST, CONTIGUOUS, LAYOUTS, repeat_along_some_axes
 from .signatures import Signature
 from .spec import Input
 from .triggers import Trigger
-from .values import COPIED, ORDINARY
+from .values import COPIED, ORDINARY, stocked_normal
 
 # Mostly random and asymmetric: all ones hides swapped indices, and gives softmax a zero gradient.
 _UPSTREAMS = ("random",) * 7 + ("positive", "ones", "sparse")
 _LAYOUTS = (CONTIGUOUS,) * 6 + ("transposed", *LAYOUTS[1:])
 _ID_PATTERNS = ("uniform", "skewed", *ID_PATTERNS)
+_FROM_STOCK = 2000  # elements
 _DRAWN_AT_ONCE = 2**22  # elements; drawing takes several float64 arrays of that size
 
 
@@ -113,8 +114,14 @@ class Recipe:
                 arrays[each.name] = array
         return arrays
 
+    def _takes_stock(self, shape: Shape) -> bool:
+        return self.trigger.is_plain and math.prod(shape) > _FROM_STOCK
+
     def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
         fmt = each.stored_in(self.fmt)
+        is_unbounded = each.kind in ("real", "logits") and each.is_free and each.high == -each.low == math.inf
+        if self._takes_stock(shape) and is_unbounded and each.usual == (0, 1) and self.trigger.values is ORDINARY:
+            return stocked_normal(rng, shape, fmt)
         if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite" and not each.traits:
             rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
             for part in np.split(rows, range(step, len(rows), step)):
@@ -155,7 +162,12 @@ class Recipe:
     def upstream(self, outputs: Sequence[tuple[Shape, Format]]) -> tuple[Array, ...]:
         """A gradient for each output. The op's reference knows their shapes and formats; a recipe doesn't."""
         rng = np.random.default_rng([self.seed, 1])
-        gradients = [fmt.round(self._upstream(shape, fmt, rng)) for shape, fmt in outputs]
+        gradients = [
+            stocked_normal(rng, shape, fmt)
+            if self._takes_stock(shape) and fmt.is_computed
+            else fmt.round(self._upstream(shape, fmt, rng))
+            for shape, fmt in outputs
+        ]
         if self.upstream_layout == BROADCAST:
             gradients = [repeat_along_some_axes(gradient, rng) for gradient in gradients]
         return tuple(gradients)

@@ -45,7 +45,7 @@ class Trigger:
     upstream: str | None = None
     layout: str | None = None  # of the first input
     target: str | None = None  # the one input that gets the values
-    is_plain: bool = False  # each array has its usual layout, no id is ignored, and no mask is long
+    is_plain: bool = False  # usual layouts, a random upstream gradient, no ignored id and no long mask
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from numpy.random import Generator
 
 from .formats import Array, Format, Shape
 
+_STOCKED = 300_007  # a prime, so that no offset that wraps at a power of two finds the same number
+
 
 @dataclass(frozen=True)
 class Values:
@@ -37,6 +39,19 @@ def _signs(rng: Generator, shape: Shape) -> Array:
 
 def normal(rng: Generator, shape: Shape, scale: float) -> Array:
     return rng.standard_normal(shape) * scale
+
+
+@cache
+def _stock(fmt: Format) -> Array:
+    return fmt.round(np.random.default_rng(0).standard_normal(_STOCKED))
+
+
+def stocked_normal(rng: Generator, shape: Shape, fmt: Format) -> Array:
+    """Rounded already. A run of numbers that were drawn once costs a tenth of new ones."""
+    start, stock = int(rng.integers(_STOCKED)), _stock(fmt)
+    first = stock[start : start + math.prod(shape)]
+    whole, rest = divmod(math.prod(shape) - first.size, _STOCKED)
+    return np.concatenate([first, *[stock] * whole, stock[:rest]]).reshape(shape)
 
 
 def around(rng: Generator, shape: Shape, magnitude: float) -> Array:

@@ -70,7 +70,7 @@ def _turns(planned: Sequence[Prepared], budget: Budget, report: Report) -> list[
             report.notes.append(f"For the cost of this reference, the examples were cut to {examples}.")
         reach = budget.examples / USUAL_EXAMPLES * prepared.share**0.5
         for dtype, count in examples_by_dtype(examples, prepared.dtypes).items():
-            own = reach if dtype == prepared.dtypes[0] else reach / 2
+            own = reach if dtype == prepared.dtypes[0] else reach / 3
             turns.append((prepared, dtype, replace(budget, examples=prepared.examples or count, reach=own)))
     return turns
 

@@ -111,7 +111,7 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _spoil_free_memory(like: Sequence[torch.Tensor]) -> None:
     """Or a kernel that leaves a part of `empty` unwritten could find there what the reference has just computed."""
     sizes = {each.nbytes for each in like if each.nbytes <= _LARGEST_SPOILT}
-    spoilt = [torch.full((size,), 255, dtype=torch.uint8, device=like[0].device) for size in (*sizes, *sizes)]
+    spoilt = [torch.full((size,), 255, dtype=torch.uint8, device=like[0].device) for size in sizes]
     spoilt.clear()
 
 

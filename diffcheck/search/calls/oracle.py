@@ -49,6 +49,7 @@ from diffcheck.search.excuses import Covered
 from diffcheck.search.pool import Evidence
 from diffcheck.search.triage import Triage, wants_more_samples
 from diffcheck.strategies.formats import FORMATS, Array
+from diffcheck.strategies.triggers import LONG
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
@@ -136,6 +137,8 @@ class CallOracle(Triage[Op]):
                 and agree(case, ours, lambda: theirs.results, *truth)
             ):
                 return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
+        if case.size > LONG and not (assessment := self.assess(case, quick=True)).errors:
+            return assessment
         return self.assess(case)
 
     def _fatal(self, case: Case) -> list[str]:

@@ -150,7 +150,7 @@ class Patterns:
         if op.knows == "shapes" or Calling.POISONED not in self._subject.callings:
             return
         truth = evaluate(op, case) if op.knows == "gradients" and case.upstream else {}
-        unbounded = (x for x in op.domain.inputs if x.kind in _TAKES_NAN and x.is_free and x.high - x.low == np.inf)
+        unbounded = (x for x in op.domain.inputs if x.kind in _TAKES_NAN and x.is_free and x.high == -x.low == np.inf)
         for each in self._some([x for x in unbounded if case.input(x.name).format.is_computed]):
             slot = Slot.input(each.name)
             yield from self._planted(case, slot, np.nan)

@@ -36,7 +36,7 @@ from .patterns import Named, Patterns
 
 # Costs are counted in elements, so that a seed gives the same cases everywhere.
 _OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
-_AMPLE = 0.4  # of the usual reach; from there on, the first tier is not cut
+_AMPLE = 0.3  # of the usual reach; from there on, the first tier is not cut
 _COSTLIEST, _OVERDRAFT = 2**22, 4  # of one case: in all, and in the funds of its tier
 _FOR_PATTERNS = 800_000
 _SLOWEST, _ALL_SLOW = 1.0, 2.0  # seconds: of one case, and of all in one dtype
