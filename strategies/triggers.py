@@ -10,7 +10,7 @@ from typing import Any
 from .discrete import MASK_PATTERNS, mask_fills
 from .domain import Domain, product
 from .formats import Format
-from .spec import BATCH, BROADCAST_BATCH
+from .spec import BATCH, BROADCAST_BATCH, dimension_names
 from .values import CONSTANT, ONE_SIGNED, ORDINARY, ZEROS, Values, hard_values, near_one
 
 BLOCKS = (8, 16, 32, 64, 128, 256)
@@ -75,6 +75,12 @@ def _sized(domain: Domain, name: str, wanted: dict[str, int]) -> list[Extent]:
 
 def sizable(domain: Domain) -> list[str]:
     return [dim for dim in domain.dims if dim != BATCH or max(domain.batch_ranks) > 0]
+
+
+def block_edges(domain: Domain) -> list[Extent]:
+    """One past a few blocks, on each dimension of the first input in turn."""
+    dims = (dim for dim in sizable(domain) if dim in dimension_names(domain.inputs[:1]))
+    return [extent for dim in dims for extent in _sized(domain, "block edge", {dim: 129})]
 
 
 def _masks(domain: Domain, fmt: Format) -> list[tuple[str, float]]:

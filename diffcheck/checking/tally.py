@@ -66,6 +66,10 @@ def tally(prepared: Prepared, checks: Sequence[Check], report: Report) -> None:
     (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
     report.not_tested += _refused(reasons)
     _cut_short(prepared, checks, report)
+    oracle = prepared.search.oracle
+    for name in (each for each in oracle.subject.callings if each in oracle.require and not report.findings):
+        if checks and not any(name in each.triggers for each in checks):
+            report.problems.append(f"{name} is required, but no case could judge it")
     missed = {name for each in checks for name in each.missed if not any(name in x.triggers for x in checks)}
     if missed and not report.findings:
         report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")

@@ -1,7 +1,7 @@
 """A cheap look at a costly case: the subject beside a standard that ran in the same dtype, with no shadow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,8 +36,8 @@ def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int) -> bool:
     return bool(worst <= tight or (worst <= loose and (errors > tight).mean() <= _CROSSING))
 
 
-def agree(case: Case, ours: Outcome, *standards: Callable[[], Returned]) -> bool:
-    """Whether each result is that of some standard, but for rounding. If not, it takes an allowance to tell."""
+def agree(case: Case, ours: Outcome, baseline: Outcome, standards: Sequence[Callable[[], Returned]]) -> bool:
+    """Whether each result is that of some standard, but for rounding, and has the baseline's dtype."""
     largest, longest = max(x.size for x in case.args), max(max(x.shape, default=1) for x in case.args)
 
     def is_like(slot: Slot, got: Array, theirs: Returned) -> bool:
@@ -46,7 +46,7 @@ def agree(case: Case, ours: Outcome, *standards: Callable[[], Returned]) -> bool
         return _is_close(got, like, case.arithmetic, max(largest // max(like.size, 1), longest))
 
     forms = [
-        {slot: None if x is None else x.dtype for slot, x in each.items()} for each in (ours.results, standards[0]())
+        {slot: None if x is None else x.dtype for slot, x in each.items()} for each in (ours.results, baseline.results)
     ]
     given = {slot: got for slot, got in ours.results.items() if got is not None}
     is_plain = forms[0] == forms[1] and not ours.side_effects and not ours.shared

@@ -60,27 +60,30 @@ class Repeats:
         return self.is_always or self._asked <= _STEADY_AFTER or self._asked % _THEN_EVERY == 0
 
 
+def attempt(subject: Runs, case: Case, *, interleaved: bool = False) -> Outcome | Exception:
+    try:
+        return subject.run(case, interleaved=interleaved)
+    except (UsageError, ContextLost):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):  # that says nothing about the case
+            raise
+        return error
+
+
 class Trial:
     """A subject's runs on one case. Each is made once, however often it is judged: a race may not recur."""
 
     def __init__(self, subject: Runs, case: Case, repeats: Repeats | None = None) -> None:
         self._subject, self._case, self._repeats = subject, case, repeats or Repeats()
-        self.first = self._attempt(interleaved=False)
+        self.first = attempt(subject, case)
         self.last = self.first
-
-    def _attempt(self, *, interleaved: bool) -> Outcome | Exception:
-        try:
-            return self._subject.run(self._case, interleaved=interleaved)
-        except (UsageError, ContextLost):
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):  # that says nothing about the case
-                raise
-            return error
 
     @cached_property
     def _second(self) -> Outcome | Exception:
-        self.last = self._attempt(interleaved=True) if self._repeats.is_due(self._case) else self.first
+        self.last = (
+            attempt(self._subject, self._case, interleaved=True) if self._repeats.is_due(self._case) else self.first
+        )
         return self.last
 
     def judge(self, compare: Compare) -> Verdict:

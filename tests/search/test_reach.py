@@ -150,6 +150,11 @@ def test_a_nan_may_spread_where_torchs_does():
     assert report.ok and "keeps-nan" in report.reached, str(report)
 
 
+def test_a_required_property_that_no_case_can_judge_is_no_pass():
+    report = checked(torch.tanh, "tanh", require="keeps-nan", limits=Limits(values=(-1, 1), forward_only=True))
+    assert report.problems == ["keeps-nan is required, but no case could judge it"]
+
+
 def test_an_unused_output():
     class Both(torch.autograd.Function):
         @staticmethod

@@ -135,7 +135,7 @@ class TorchSubject(Subject):
     def callings(self) -> Collection[Calling]:
         if self.route.has_tangents:
             return ()
-        return (Calling.FROZEN, Calling.NO_GRAD, Calling.POISONED) if self.compiles else tuple(Calling)
+        return (Calling.FROZEN, Calling.NO_GRAD, Calling.TWICE, Calling.POISONED) if self.compiles else tuple(Calling)
 
     @plain_modes()
     def _run(self, case: Case, interleaved: bool) -> Outcome:

@@ -19,7 +19,7 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.recipes import bounds
 from diffcheck.strategies.spec import Input
 
-from .patterns import with_usual_ids
+from .rare import with_usual_ids
 from .slicing import describe_dimension, dimension_sizes, rebuilt, take
 
 _BISECTIONS = 18

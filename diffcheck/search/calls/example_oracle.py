@@ -18,7 +18,7 @@ from diffcheck.strategies.spec import Input
 from .examples import has_its_shapes
 from .excuses import Excuses
 from .oracle import CallOracle, Referenced
-from .patterns import has_rare_options
+from .rare import has_rare_options
 from .slicing import dimension_sizes
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeAlias
@@ -18,18 +18,17 @@ from diffcheck.core.verdict import (
     Assessment,
     Key,
     Kind,
-    Mismatch,
     Status,
     Verdict,
     note_once,
 )
 from diffcheck.errors import Refused, UsageError
-from diffcheck.findings.deviation import Deviation, deviations_for, is_numeric
+from diffcheck.findings.deviation import Deviation, is_numeric
 from diffcheck.findings.finding import Finding
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import CATALOGUE, Op
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate, widen
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
@@ -40,22 +39,22 @@ from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
-from diffcheck.running.blame import is_deliberate
-from diffcheck.running.gpu_errors import context, is_failed_launch
+from diffcheck.running.gpu_errors import context
 from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated, ProcessDied
-from diffcheck.running.registry import find_backend, installed_backends, native_backend, own_subject, why_unavailable
+from diffcheck.running.registry import find_backend, native_backend, why_unavailable
 from diffcheck.running.subject import Subject
 from diffcheck.search.excuses import Covered
 from diffcheck.search.pool import Evidence
 from diffcheck.search.triage import Triage, wants_more_samples
-from diffcheck.strategies.formats import FORMATS, Array
+from diffcheck.strategies.formats import Array
 from diffcheck.strategies.triggers import LONG
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
-from .patterns import is_foreign, is_rare, with_usual_ids
+from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
+from .rare import is_rare, is_refusal
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
@@ -124,22 +123,24 @@ class CallOracle(Triage[Op]):
         return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
 
     def screen(self, case: Case) -> Assessment:
-        """Beside the framework's op or the user's reference, in the case's own dtype."""
-        has_standard = self.baseline is not None and (self._has_own_reference or not self.baseline.compiles)
         is_plain = case.pattern == USUAL and not self.subject.route.has_tangents and not self._fatal(case)
-        if has_standard and is_plain and not self.strict and case.size > _SCREENED_FROM:
-            ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
-            # The framework's op may be the less accurate one. A user's reference could be too slow in float64.
-            truth = () if self._has_own_reference else (cache(partial(evaluate, self.declared, case)),)
-            if (
-                isinstance(ours, Outcome)
-                and isinstance(theirs, Outcome)
-                and agree(case, ours, lambda: theirs.results, *truth)
-            ):
-                return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
+        if is_plain and case.size > _SCREENED_FROM and self._agrees_with_a_standard(case):
+            return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
         if case.size > LONG and not (assessment := self.assess(case, quick=True)).errors:
             return assessment
         return self.assess(case)
+
+    def _agrees_with_a_standard(self, case: Case) -> bool:
+        """With the baseline or with the truth. A user's reference could be too slow in float64."""
+        if self.baseline is None or (self.baseline.compiles and not self._has_own_reference):
+            return False
+        ours, theirs = Trial(self.subject, case).first, Trial(self.baseline, case).first
+        if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
+            return False
+        standards: list[Callable[[], Returned]] = [lambda: theirs.results]
+        if not self._has_own_reference:
+            standards = [*([] if self.strict else standards), cache(partial(evaluate, self.declared, case))]
+        return agree(case, ours, theirs, standards)
 
     def _fatal(self, case: Case) -> list[str]:
         return [each.name for each in self.deviations if each.could_kill(self.subject, case)]
@@ -170,6 +171,8 @@ class CallOracle(Triage[Op]):
     def _as_called(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Verdict:
         if case.pattern.calling is Calling.POISONED:
             ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
+            if isinstance(ours, Exception) and not isinstance(ours, ProcessDied | Hang):
+                return Verdict(Status.PASSED)  # to raise an error at a NaN is not to lose it
             if (astray := nans_gone_astray(self.declared, case, ours, theirs)) is None:
                 return Verdict(Status.UNDECIDED)
             return noted(Verdict(Status.PASSED, has_evidence=True), astray, KEEPS_NAN, self.require)
@@ -201,15 +204,9 @@ class CallOracle(Triage[Op]):
         if self._has_own_reference and isinstance(expectation, Expectation) and isinstance(trial.first, Outcome):
             truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
             verdict.excused += unjudged_hazards(self.declared, truth, trial.first, case, lambda: excuses.theirs)
-        if isinstance(trial.last, Outcome) and trial.last.shared and not verdict.mismatches and self.baseline:
-            noted(verdict, needless_sharing(trial.last, self._sharing(case, excuses)), FRESH_OUTPUTS, self.require)
+        if isinstance(trial.last, Outcome) and trial.last.shared and not verdict.mismatches and not self._fatal(case):
+            noted(verdict, needless_sharing(self._grounds, case, trial.last), FRESH_OUTPUTS, self.require)
         return verdict
-
-    def _sharing(self, case: Case, excuses: Excuses) -> object:
-        """The baseline's outcome. Our own ops copy what they widen, so only float64 shows which of them are views."""
-        if self.baseline and find_backend(self.baseline.backend).native_on and not self._has_own_reference:
-            return Trial(self.baseline, case.converted(FORMATS["float64"])).first
-        return excuses.theirs
 
     def _excuser(self, referenced: Referenced, excuses: Excuses) -> Excuser:
         jumps = Jumps(self.declared, referenced.case)
@@ -244,7 +241,7 @@ class CallOracle(Triage[Op]):
         if isinstance(trial.first, Exception):
             if isinstance(excuses.theirs, Unsupported):
                 return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
-            if self._refuses(trial.first, expectation.case):
+            if is_refusal(self.declared.domain, expectation.case, trial.first, is_users=self.subject.is_users):
                 return Verdict(Status.UNSUPPORTED, reason=f"the function raises {summary(trial.first)}")
             if isinstance(trial.first, ProcessDied) and (fatal := self._fatal(expectation.case)):
                 # Whether torch's own op dies there depends on what lies beside its arrays.
@@ -266,14 +263,6 @@ class CallOracle(Triage[Op]):
             verdict.status, verdict.reason = Status.UNSUPPORTED, f"the reference raises {summary(trial.first)}"
         return verdict
 
-    def _refuses(self, error: Exception, case: Case) -> bool:
-        """A user's kernel may refuse a rare case, but not die of it. A framework's may refuse an integer type."""
-        if isinstance(error, ProcessDied | Hang) or is_failed_launch(str(error)):
-            return False
-        if not self.subject.is_users:
-            return with_usual_ids(self.declared.domain, case) is not case
-        return is_foreign(self.declared.domain, case) or (is_deliberate(error) and is_rare(self.declared.domain, case))
-
     def explain(self, shrunk: Assessment, first_found: Assessment) -> Iterator[str]:
         explanation = Explanation(self, shrunk, first_found)
         return itertools.chain(explanation.results(), explanation.matches())
@@ -285,24 +274,7 @@ class CallOracle(Triage[Op]):
         is_compared = excuse is None and mismatch.kind in (Kind.VALUE, Kind.INVARIANT)
         if not is_compared or case.pattern != USUAL or self._has_own_reference or is_large(self.declared, case):
             return finding
-        return replace(finding, peers=dict(self._peer_values(case, mismatch)))
-
-    def _peers(self) -> Iterator[Subject | None]:
-        subject = self.subject
-        # Importing a second framework would cost a user more than the whole check.
-        names = [subject.backend, native_backend("cpu")] if subject.is_users else installed_backends(subject.device)
-        for backend in map(find_backend, dict.fromkeys(names)):
-            route = next((each for each in backend.routes if each.derivative == subject.route.derivative), None)
-            if route is not None and (subject.is_users or (backend.name, route) != (subject.backend, subject.route)):
-                yield own_subject(self.declared, backend.name, backend.native_on or subject.device, route.name)
-
-    def _peer_values(self, case: Case, mismatch: Mismatch) -> Iterator[tuple[str, float]]:
-        for peer in filter(None, self._peers()):
-            is_fatal = any(each.could_kill(peer, case) for each in deviations_for(Deviation, self.name, peer.backend))
-            if not is_fatal and isinstance(outcome := Trial(peer, case).first, Outcome):
-                results = {slot: widen(each) for slot, each in outcome.results.items() if each is not None}
-                if (values := (results | self.declared.totals(results, case.options)).get(mismatch.slot)) is not None:
-                    yield peer.backend, float(values[mismatch.index])
+        return replace(finding, peers=dict(peer_values(self.declared, self.subject, case, mismatch)))
 
 
 def _rightly_calls_it_singular(error: Exception, expectation: Referenced | Consistency) -> bool:

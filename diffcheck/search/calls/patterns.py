@@ -7,21 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from diffcheck.core.case import Case, Value
-from diffcheck.core.pattern import USUAL, Calling, Pattern
+from diffcheck.core.pattern import Calling, Pattern
 from diffcheck.core.slot import Role, Slot
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate
 from diffcheck.running.subject import Subject
-from diffcheck.strategies.domain import Domain
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import FAR_APART
 from diffcheck.strategies.recipes import is_within
 from diffcheck.strategies.spec import Input
-from diffcheck.strategies.triggers import LONG
+
+from .rare import OTHER_IDS
 
 Named = Iterator[tuple[str, Case]]  # each with its trigger
 
-OTHER_IDS = {"int64": "int32", "int32": "int64"}
 _MOST_SUBSETS, _MOST_INPUTS = 16, 4
 # A bounded input is often asserted to be so, and on a GPU such an assert destroys the context.
 _TAKES_NAN = ("real", "logits", "weight", "positive", "nonnegative", "negative", "base")
@@ -32,36 +31,6 @@ def _subsets(names: tuple[str, ...]) -> list[tuple[str, ...]]:
     counts = dict.fromkeys((len(names), 1, len(names) - 1, *range(2, len(names) - 1)))
     subsets = (each for count in counts if count > 0 for each in itertools.combinations(names, count))
     return list(itertools.islice(subsets, _MOST_SUBSETS))
-
-
-def with_usual_ids(domain: Domain, case: Case) -> Case:
-    """The case itself, if its integers have the types that the domain gives them."""
-    usual = {each.name: each.dtype or "int64" for each in domain.inputs if each.kind in ("ids", "whole")}
-    changed = {
-        Slot.input(name): Value.of(case.inputs[name].astype(dtype), case.input(name).layout)
-        for name, dtype in usual.items()
-        if case.inputs[name].dtype.name == OTHER_IDS.get(dtype)
-    }
-    return replace(case, values={**case.values, **changed}) if changed else case
-
-
-def is_rare(domain: Domain, case: Case) -> bool:
-    """Whether a sound kernel may well refuse it, although the domain has it."""
-    is_long = any(size > LONG for array in case.args for size in array.shape)
-    return is_long or case.pattern != USUAL or FAR_APART in case.layouts.values() or is_foreign(domain, case)
-
-
-def has_rare_options(domain: Domain, case: Case) -> bool:
-    return any(case.options[name] in values for name, values in domain.rare.items())
-
-
-def is_foreign(domain: Domain, case: Case) -> bool:
-    """Whether a sound kernel may fail on it in any way that raises, as one does that takes a tuple for a number."""
-    is_inference = case.pattern.calling is Calling.INFERENCE
-    is_empty = any(
-        x.dims[:1] and x.dims[0][-1] in domain.may_be_empty and not len(case.inputs[x.name]) for x in domain.inputs
-    )
-    return is_inference or is_empty or has_rare_options(domain, case) or with_usual_ids(domain, case) is not case
 
 
 class Patterns:

@@ -11,8 +11,11 @@ from diffcheck.core.verdict import Kind, Mismatch, Verdict
 from diffcheck.errors import Refused
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate, widen
-from diffcheck.strategies.formats import Array, is_float
+from diffcheck.oracle.judge import attempt
+from diffcheck.running.registry import find_backend
+from diffcheck.strategies.formats import FORMATS, Array, is_float
 
+from .excuses import Grounds
 from .user_reference import at_first
 
 
@@ -35,7 +38,7 @@ def _lost_or_spread(slot: Slot, got: Array, truth: Array, theirs: Array) -> Iter
 
 
 def nans_gone_astray(op: Op, case: Case, ours: object, theirs: object) -> list[Mismatch] | None:
-    """None if it can't be told. To raise an error at a NaN is not to lose it."""
+    """None if it can't be told."""
     if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
         return None
     truth: Mapping[Slot, Array] = {}
@@ -53,7 +56,12 @@ def nans_gone_astray(op: Op, case: Case, ours: object, theirs: object) -> list[M
     return found if truth else None
 
 
-def needless_sharing(ours: Outcome, theirs: object) -> list[Mismatch]:
-    if not isinstance(theirs, Outcome):
+def needless_sharing(grounds: Grounds, case: Case, ours: Outcome) -> list[Mismatch]:
+    """The outputs that share memory although the baseline's don't."""
+    if (baseline := grounds.baseline) is None:
+        return []
+    if find_backend(baseline.backend).native_on and not grounds.is_reference:
+        case = case.converted(FORMATS["float64"])  # our own ops copy what they widen
+    if not isinstance(theirs := attempt(baseline, case, interleaved=True), Outcome):
         return []
     return [Mismatch(Kind.SHARED, slot, shares) for slot, shares in ours.shared.items() if slot not in theirs.shared]

@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import draw_signature
 from diffcheck.strategies.sizes import Tier, dispatched_sizes, empty_sizes, load
 from diffcheck.strategies.spec import BATCH, SpecError
-from diffcheck.strategies.triggers import LONG, Extent, Trigger
+from diffcheck.strategies.triggers import LONG, Extent, Trigger, block_edges
 from diffcheck.strategies.values import ORDINARY, Values, round_numbers
 
 from .generate import first_recipe
@@ -36,6 +37,7 @@ from .patterns import Named, Patterns
 
 # Costs are counted in elements, so that a seed gives the same cases everywhere.
 _OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
+_BY_DIFFERENCES = 8  # times as much, where finite differences must judge a case
 _AMPLE = 0.3  # of the usual reach; from there on, the first tier is not cut
 _COSTLIEST, _OVERDRAFT = 2**22, 4  # of one case: in all, and in the funds of its tier
 _FOR_PATTERNS = 800_000
@@ -78,7 +80,9 @@ class CallReach:
 
     def _cost(self, sizes: Mapping[str, int]) -> float:
         fixed = _OF_A_COMPILATION if self.subject.compiles else _OF_A_CASE
-        return fixed + max(load(self.op.domain, sizes), self.op.plain_work(sizes) * _OF_A_STEP)
+        by_differences = self.subject.route.has_tangents or self.op.knows == "shapes"
+        cost = fixed + max(load(self.op.domain, sizes), self.op.plain_work(sizes) * _OF_A_STEP)
+        return cost * _BY_DIFFERENCES if by_differences else cost
 
     def _run_at(self, dtype: str, sizes: Mapping[str, int]) -> None:
         domain = self.op.domain
@@ -127,15 +131,14 @@ class CallReach:
             yield each
             self._far_is_slow = time.perf_counter() - started > _SLOWEST  # it fills all that the strides span
 
-    def _called_otherwise(self, dtype: str, seed: str) -> Iterator[Named]:
+    def _called_otherwise(self, patterns: Patterns, dtype: str, seed: str) -> Iterator[Named]:
         """Groups of cases. Each way of calling meets several sizes and options."""
-        patterns = Patterns(self.op, self.subject, np.random.default_rng(random.Random(seed).getrandbits(64)))
-        names = ("square", "wide", "last options", "wide", "wide")
-        triggers = [_plain(Extent(name), ids="skewed") for name in names[:3]] + [Trigger(Extent(x)) for x in names[3:]]
+        triggers = [_plain(Extent(name), ids="skewed") for name in ("square", "wide", "last options")]
+        triggers += [Trigger(Extent("wide")), *(_plain(each) for each in block_edges(self.op.domain)[-1:])]
         for number, (_, case) in enumerate(self._cases(self._recipes(triggers, dtype, seed))):
             if number == 0:
                 yield self._far_apart(patterns, case)
-            if number < 2:
+            if number in (0, 4) or (number == 1 and self.op.domain.options):
                 yield patterns.with_some_gradients(case)
             if number in (1, 2, 3):
                 yield patterns.poisoned(case)
@@ -147,17 +150,19 @@ class CallReach:
             yield patterns.with_one_tensor(case)
 
     def _within_budget(self, groups: Iterable[Named], budget: Budget) -> Named:
-        """A user's function gets the first case of each trigger, whatever the budget."""
-        left, seen = _FOR_PATTERNS * budget.reach, set[str]()
-        for group in groups:
-            with suppress(Refused):
-                for trigger, case in group:
-                    is_due = trigger not in seen and self.subject.is_users
-                    if is_due or left > 0:
-                        is_compiled = self.subject.compiles and not is_due
-                        left -= _OF_A_COMPILATION / 3 if is_compiled else self._cost_of(case)
-                        seen.add(trigger)
-                        yield trigger, case
+        """From each group in turn. A user's function gets the first case of each trigger, whatever the budget."""
+        left = _FOR_PATTERNS * (max(budget.reach, _AMPLE) if self.subject.is_users else budget.reach)
+        waiting, seen = deque(groups), set[str]()
+        while waiting and (left > 0 or self.subject.is_users):
+            group = waiting.popleft()
+            with suppress(Refused, StopIteration):
+                trigger, case = next(group)
+                is_due = trigger not in seen and self.subject.is_users
+                if is_due or left > 0:
+                    left -= _OF_A_COMPILATION / 3 if self.subject.compiles and not is_due else self._cost_of(case)
+                    seen.add(trigger)
+                    waiting.append(group)
+                    yield trigger, case
 
     def _cost_of(self, case: Case) -> float:
         return _OF_A_CASE + case.size + self.op.work_of(case) * _OF_A_STEP * 2
@@ -173,11 +178,14 @@ class CallReach:
     def __call__(self, dtype: str, budget: Budget) -> Reach:
         seed = f"{budget.seed} {self.op.name} {dtype} reach"
         rng, tiers = random.Random(seed), dispatched_sizes(self.op.domain, self._constants, random.Random(seed))
+        patterns = Patterns(self.op, self.subject, np.random.default_rng(rng.getrandbits(64)))
         pace = self._pace = self._pace or Pace(partial(self._run_at, dtype))
 
         def draws() -> Iterator[Draw]:
             groups = list(
-                itertools.chain([self._with_rare_options(dtype, seed, rng)], self._called_otherwise(dtype, seed))
+                itertools.chain(
+                    [self._with_rare_options(dtype, seed, rng)], self._called_otherwise(patterns, dtype, seed)
+                )
             )
             if not self.subject.is_users:  # its small budget should not always go to the same ones
                 rng.shuffle(groups)
@@ -185,6 +193,10 @@ class CallReach:
             extents = sorted(self._in_time(self._affordable(tiers, budget, rng), pace), key=lambda each: each.largest)
             for recipe, case in self._cases(self._recipes(list(map(_plain, extents)), dtype, seed)):
                 yield Draw(case, (recipe.trigger.names[0], recipe.trigger.extent.name))
+                if any(recipe.signature.sizes.get(each.bound, 0) > 2**16 for each in self.op.domain.inputs):
+                    yield from (
+                        Draw(other, (trigger,)) for trigger, other in itertools.islice(patterns.with_other_ids(case), 1)
+                    )
 
         aims = {_plain(each).names[0] for each in tiers[0].extents if each.name != "largest allowed"}
         return Reach(

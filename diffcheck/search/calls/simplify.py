@@ -16,7 +16,7 @@ from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 from diffcheck.strategies.formats import Array, is_float
 from diffcheck.strategies.recipes import is_within
 
-from .patterns import with_usual_ids
+from .rare import with_usual_ids
 from .slicing import batch_labels, dimension_sizes, rebuilt, take, with_last_axis, with_one_batch_axis, without_axis
 
 

@@ -12,7 +12,7 @@ from diffcheck.strategies.domain import Axis, Domain, FromShape, SizeOf, is_batc
 from diffcheck.strategies.recipes import is_within
 
 from .generate import output_shapes
-from .patterns import with_usual_ids
+from .rare import with_usual_ids
 from .slicing import dimension_sizes
 
 
