@@ -16,35 +16,38 @@ from planted_optimizers import FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.corpus]
 
-ONE_IN = {"torch": 2, "jax": 4}  # a check in jax takes ten times as long
+# A check in jax takes several times as long, and so does one that passes.
+ONE_IN = {("torch", True): 2, ("torch", False): 8, ("jax", True): 4, ("jax", False): 8}
 
 
-def is_drawn(name, framework):
+def is_drawn(name, framework, bug):
     """By the name, so that a new kernel moves no other in or out."""
-    return zlib.crc32(name.encode()) % ONE_IN[framework] == 0
+    return zlib.crc32(name.encode()) % ONE_IN[framework, bug] == 0
 
 
 # No kind of fault and no expected warning may be left out by chance.
-ALWAYS = {each.name for each in {(each.kind, each.warns): each for each in ENTRIES}.values()}
-ALWAYS |= {each.name for each in ENTRIES if each.settings and ".half_" not in each.kernel.__module__}
+ALWAYS = {(each.name, bool(each.kind)) for each in {(each.kind, each.warns): each for each in ENTRIES}.values()}
+ALWAYS |= {(each.name, True) for each in ENTRIES if each.settings and ".half_" not in each.kernel.__module__}
 KERNELS = [
     pytest.param(entry, framework, bug, id=f"{entry.name}-{framework}-{'faulty' if bug else 'sound'}")
     for entry in ENTRIES
     for framework in entry.frameworks
-    if is_drawn(entry.name, framework) or (framework == "torch" and entry.name in ALWAYS)
     for bug in ((True, False) if entry.kind else (False,))
+    if is_drawn(entry.name, framework, bug) or (framework == "torch" and (entry.name, bug) in ALWAYS)
 ]
 OPTIMIZERS = [
     pytest.param(family, fault, id=f"{name}-{fault or 'sound'}")
     for name, family in FAMILIES.items()
     for fault in (None, *family.faults)
-    if fault is None or is_drawn(fault, family.framework)
+    if fault is None or is_drawn(fault, family.framework, True)
 ]
 
 
 @pytest.mark.parametrize(("entry", "framework", "bug"), KERNELS)
-def test_a_kernel_gets_its_verdict(entry, framework, bug):
+def test_a_kernel_gets_its_verdict(entry, framework, bug, monkeypatch):
     pytest.importorskip(framework)
+    monkeypatch.setattr("diffcheck.search.shrink._ARRAY_BUDGET", 30)  # only the verdict is asked for
+    monkeypatch.setattr("diffcheck.search.shrink._DIAGNOSIS_BUDGET", 10)
     report = entry.check(framework, bug, seed=0)
     assert entry.is_judged_rightly(report, bug), report
 

@@ -75,14 +75,14 @@ class Trial:
     """A subject's runs on one case. Each is made once, however often it is judged: a race may not recur."""
 
     def __init__(self, subject: Runs, case: Case, repeats: Repeats | None = None) -> None:
-        self._subject, self._case, self._repeats = subject, case, repeats or Repeats()
+        self._subject, self.case, self._repeats = subject, case, repeats or Repeats()
         self.first = attempt(subject, case)
         self.last = self.first
 
     @cached_property
     def _second(self) -> Outcome | Exception:
         self.last = (
-            attempt(self._subject, self._case, interleaved=True) if self._repeats.is_due(self._case) else self.first
+            attempt(self._subject, self.case, interleaved=True) if self._repeats.is_due(self.case) else self.first
         )
         return self.last
 

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .blame import is_foreign
@@ -57,6 +57,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, BuiltinMethodType):  # as an autograd.Function's apply may be
+        yield value.__self__
     elif isinstance(value, FunctionType) and _is_theirs(value.__globals__.get("__name__")):
         yield from (*_in_function(value), *_in_closure(value), vars(value).get("__wrapped__"))
     elif isinstance(value, FunctionType):  # a framework's decorator, round a function of theirs

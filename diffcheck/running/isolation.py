@@ -90,6 +90,8 @@ class Isolated(Subject):
         return False
 
     def _start(self) -> None:
+        if multiprocessing.current_process().daemon:
+            raise UsageError("A worker of multiprocessing.Pool can't isolate a function. Use a ProcessPoolExecutor.")
         # A fork takes any function along and is quick, but neither CUDA nor every framework's threads survive one.
         can_fork = (
             self.device == "cpu" and self.inner.survives_a_fork and "fork" in multiprocessing.get_all_start_methods()

@@ -2,6 +2,7 @@ import os
 import runpy
 import textwrap
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -148,6 +149,23 @@ def test_a_kernel_that_works_in_place_is_spared():
 def test_a_nan_may_spread_where_torchs_does():
     report = checked(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), "attention", require="keeps-nan")
     assert report.ok and "keeps-nan" in report.reached, str(report)
+
+
+def test_a_nan_in_an_ignored_row_need_not_reach_its_gradient():
+    def skipping(logits, target):
+        return F.cross_entropy(logits.masked_fill((target == -100)[:, None], 0), target, reduction="sum")
+
+    inputs = (torch.linspace(-2, 2, 20).view(4, 5), torch.tensor([2, -100, 4, -100]))
+    like = partial(F.cross_entropy, reduction="sum")
+    assert (report := checked(skipping, like, inputs=inputs, require="keeps-nan", examples=200)).ok, str(report)
+
+
+def test_int32_targets_are_judged_although_the_reference_refuses_them():
+    def loss(logits, target):
+        return F.cross_entropy(logits, target.long() * (target.dtype == torch.int64))
+
+    inputs = (torch.linspace(-2, 2, 20).view(4, 5), torch.tensor([2, 1, 4, 1]))
+    assert "is int32" in str(checked(loss, lambda x, target: F.cross_entropy(x, target), inputs=inputs).findings[0])
 
 
 def test_a_required_property_that_no_case_can_judge_is_no_pass():

@@ -24,6 +24,7 @@ from diffcheck.search.excuses import Covered, FaultModel, dies_alike, explained_
 from diffcheck.strategies.formats import Array, is_float
 
 from .mixing import mixed_magnitudes
+from .rare import with_usual_ids
 
 _MODERATE = 1e4  # beyond, a gradient that vanishes is more likely to have overflowed
 
@@ -44,7 +45,8 @@ class Excuses:
     """Those of one case. Each is worked out once, and only when needed."""
 
     def __init__(self, grounds: Grounds, case: Case) -> None:
-        self._grounds, self._case, self._is_users = grounds, case, grounds.subject.is_users
+        self._grounds, self._is_users = grounds, grounds.subject.is_users
+        self._case = with_usual_ids(grounds.op.domain, case)  # a reference need not take the other type
         self.shared = REFERENCE if grounds.is_reference else SHARED
         self.samples = GLANCE_SAMPLES  # of each model
 

@@ -25,6 +25,8 @@ from diffcheck.strategies.signatures import Signature, draw_signature
 from diffcheck.strategies.spec import Input
 from diffcheck.strategies.triggers import Extent, Trigger, essential_triggers, plan
 
+from .rare import with_usual_ids
+
 _ANY = Trigger()
 _BATCH = 40
 _RENEWED_EVERY = 12
@@ -39,7 +41,7 @@ class Dealt:
 
 
 def output_shapes(op: Op, case: Case) -> dict[Slot, Shape]:
-    forward = case.with_upstream()
+    forward = with_usual_ids(op.domain, case.with_upstream())
     if op.rows and is_large(op, forward):
         return {OUTPUT: Blocks(op, forward).output_shape()}
     if (shapes := op.shapes(forward)) is not None:

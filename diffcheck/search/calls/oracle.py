@@ -54,7 +54,7 @@ from .explain import Explanation
 from .measure import measured
 from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
-from .rare import is_rare, is_refusal
+from .rare import is_rare, is_refusal, with_usual_ids
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
@@ -91,6 +91,7 @@ class CallOracle(Triage[Op]):
 
     def expectation_of(self, op: Op, precision: Precision, case: Case) -> Referenced:
         """What this op, soundly implemented, gives on the subject's path."""
+        case = with_usual_ids(op.domain, case)
         if self.subject.route.has_tangents:
             return TangentExpectation(op, case, precision, QUICK_SAMPLES)
         if not is_large(op, case):
@@ -102,9 +103,12 @@ class CallOracle(Triage[Op]):
 
     def _expectation(self, case: Case) -> Referenced | Consistency:
         subject = self.subject
-        if self.declared.knows != "gradients":
-            kind = ForwardExpectation if self.declared.knows == "outputs" else Consistency
-            return kind(self.declared, case, subject, self.precision)
+        if self.declared.knows == "shapes":
+            return Consistency(self.declared, case, subject, self.precision)
+        if self.declared.knows == "outputs":
+            return ForwardExpectation(
+                self.declared, with_usual_ids(self.declared.domain, case), subject, self.precision
+            )
         is_the_reference = subject.backend == native_backend("cpu") and not subject.is_users and case.dtype == "float64"
         if is_the_reference:
             return AnchoredExpectation(self.declared, case, self.precision, QUICK_SAMPLES)
@@ -134,7 +138,7 @@ class CallOracle(Triage[Op]):
         """With the baseline or with the truth. A user's reference could be too slow in float64."""
         if self.baseline is None or (self.baseline.compiles and not self._has_own_reference):
             return False
-        ours, theirs = Trial(self.subject, case).first, Trial(self.baseline, case).first
+        ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
         if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
             return False
         standards: list[Callable[[], Returned]] = [lambda: theirs.results]
@@ -241,7 +245,7 @@ class CallOracle(Triage[Op]):
         if isinstance(trial.first, Exception):
             if isinstance(excuses.theirs, Unsupported):
                 return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
-            if is_refusal(self.declared.domain, expectation.case, trial.first, is_users=self.subject.is_users):
+            if is_refusal(self.declared.domain, trial.case, trial.first, is_users=self.subject.is_users):
                 return Verdict(Status.UNSUPPORTED, reason=f"the function raises {summary(trial.first)}")
             if isinstance(trial.first, ProcessDied) and (fatal := self._fatal(expectation.case)):
                 # Whether torch's own op dies there depends on what lies beside its arrays.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from diffcheck.strategies.formats import FORMATS, Array, is_float
 
 from .excuses import Grounds
 from .user_reference import at_first
+
+_IN_ITS_PLACE = (-100.0, 0.3, 100.0)
 
 
 def noted(verdict: Verdict, mismatches: list[Mismatch], name: str, require: Collection[str]) -> Verdict:
@@ -37,23 +40,35 @@ def _lost_or_spread(slot: Slot, got: Array, truth: Array, theirs: Array) -> Iter
         yield at_first(Kind.NON_FINITE, slot, spread, got, "although no NaN or Inf reaches it in the reference")
 
 
+def _truth(op: Op, case: Case) -> Mapping[Slot, Array]:
+    with suppress(Refused, np.linalg.LinAlgError):
+        return evaluate(op, case if op.knows == "gradients" else case.with_upstream())
+    return {}
+
+
+def _depends_on_it(op: Op, case: Case, slot: Slot) -> bool:
+    """If not, a NaN reaches that result only as 0 times NaN, which a kernel does well to skip."""
+    found = set()
+    for number in _IN_ITS_PLACE:
+        floats = {name: widen(x.array) for name, x in case.values.items() if is_float(x.array)}
+        finite = {name: np.nan_to_num(x, nan=number, posinf=number, neginf=-np.inf) for name, x in floats.items()}
+        values = {name: replace(x, array=finite.get(name, x.array)) for name, x in case.values.items()}
+        if (result := _truth(op, replace(case, values=values)).get(slot)) is None:
+            return True
+        found.add((result + 0.0).tobytes())
+    return len(found) > 1
+
+
 def nans_gone_astray(op: Op, case: Case, ours: object, theirs: object) -> list[Mismatch] | None:
     """None if it can't be told."""
-    if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
+    if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome) or not (truth := _truth(op, case)):
         return None
-    truth: Mapping[Slot, Array] = {}
-    with suppress(Refused, np.linalg.LinAlgError):
-        truth = evaluate(op, case if op.knows == "gradients" else case.with_upstream())
     found: list[Mismatch] = []
-    for slot, got in ours.results.items() if truth else ():
-        if (
-            got is not None
-            and is_float(got)
-            and (like := theirs.results.get(slot)) is not None
-            and got.shape == like.shape
-        ):
+    for slot, got in ours.results.items():
+        like = theirs.results.get(slot)
+        if got is not None and like is not None and is_float(got) and got.shape == like.shape:
             found += _lost_or_spread(slot, widen(got), truth.get(slot, widen(like)), widen(like))
-    return found if truth else None
+    return [each for each in found if each.kind is not Kind.SWALLOWED or _depends_on_it(op, case, each.slot)]
 
 
 def needless_sharing(grounds: Grounds, case: Case, ours: Outcome) -> list[Mismatch]:
