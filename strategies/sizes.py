@@ -10,7 +10,7 @@ from .domain import Domain, batch_label, is_batch, product
 from .spec import BATCH, BROADCAST_BATCH
 from .triggers import Extent
 
-BEYOND_A_GRID = "beyond 65,535"
+BEYOND_A_GRID, LARGEST_ALLOWED = "beyond 65,535", "largest allowed"
 _PAST_UINT16 = 1025 * 64  # also half a block over a multiple of 128
 # Each class at several magnitudes, since a fast path may have an upper threshold as well as a lower one.
 _CLASSES = {
@@ -87,7 +87,7 @@ class _Extents:
                     sizes = wider
         is_reached = all(sizes[label] >= size for label, size in wanted.items())
         if load(domain, sizes) <= _MOST:
-            yield Extent(name if is_reached else "largest allowed", tuple(sizes.items()), self._rank * has_batch)
+            yield Extent(name if is_reached else LARGEST_ALLOWED, tuple(sizes.items()), self._rank * has_batch)
 
     def on_each_axis(self, name: str, sizes: Sequence[int], beside: int = 2) -> list[Extent]:
         return [

@@ -21,6 +21,13 @@ def overflow_is_expected():
         yield
 
 
+@pytest.fixture(autouse=True)
+def rarer_cases(request, monkeypatch):
+    """They would double the time of the many tests that are about something else."""
+    if not request.node.get_closest_marker("rarer") and request.path.parent.name != "release":
+        monkeypatch.setattr("diffcheck.search.explore._Exploration.reach", lambda self: None)
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

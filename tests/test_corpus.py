@@ -14,7 +14,7 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from corpus import ENTRIES
 from planted_optimizers import FAMILIES
 
-pytestmark = [pytest.mark.slow, pytest.mark.corpus]
+pytestmark = [pytest.mark.slow, pytest.mark.corpus, pytest.mark.rarer]
 
 # A check in jax takes several times as long, and so does one that passes.
 ONE_IN = {("torch", True): 2, ("torch", False): 8, ("jax", True): 4, ("jax", False): 8}

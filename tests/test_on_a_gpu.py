@@ -9,6 +9,7 @@ from diffcheck import Limits, check
 from diffcheck.running.registry import why_unavailable
 
 DEVICE = "cuda"
+pytestmark = pytest.mark.rarer
 
 
 def on_a_gpu(backend):

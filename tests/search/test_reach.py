@@ -22,6 +22,7 @@ torch = pytest.importorskip("torch")
 import reach_kernels as kernels  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
+pytestmark = pytest.mark.rarer
 FAULTS = [
     (kernels.with_a_frozen_operand, "multiply", "only when b needs no gradient"),
     (kernels.with_one_tensor, "multiply", "only when a and b are one tensor"),

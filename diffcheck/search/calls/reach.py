@@ -26,7 +26,7 @@ from diffcheck.strategies.domain import is_batch
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.recipes import Recipe, draw_recipe
 from diffcheck.strategies.signatures import draw_signature
-from diffcheck.strategies.sizes import Tier, dispatched_sizes, empty_sizes, load
+from diffcheck.strategies.sizes import LARGEST_ALLOWED, Tier, dispatched_sizes, empty_sizes, load
 from diffcheck.strategies.spec import BATCH, SpecError
 from diffcheck.strategies.triggers import LONG, Extent, Trigger, block_edges
 from diffcheck.strategies.values import ORDINARY, Values, round_numbers
@@ -121,6 +121,7 @@ class CallReach:
             ((name, value),) for name, values in rare.items() for value in values
         ]
         chosen += [tuple((x, rng.choice(values)) for x, values in rare.items()) for _ in range(4 * len(rare) - 4)]
+        rng.shuffle(chosen)
         kinds = (ORDINARY,) if self.subject.compiles else (ORDINARY, Values("ties", round_numbers, 3), ORDINARY)
         triggers = [_plain(Extent("wide", options=each), values) for values in kinds for each in chosen]
         return (("rare options", case) for _, case in self._cases(self._recipes(triggers, dtype, seed)))
@@ -181,25 +182,20 @@ class CallReach:
         patterns = Patterns(self.op, self.subject, np.random.default_rng(rng.getrandbits(64)))
         pace = self._pace = self._pace or Pace(partial(self._run_at, dtype))
 
+        aims = {_plain(each).names[0] for each in tiers[0].extents if each.name != LARGEST_ALLOWED}
+        aims |= {each.name for tier in tiers[1:] if tier.is_essential for each in tier.extents} - {LARGEST_ALLOWED}
+
         def draws() -> Iterator[Draw]:
-            groups = list(
-                itertools.chain(
-                    [self._with_rare_options(dtype, seed, rng)], self._called_otherwise(patterns, dtype, seed)
-                )
-            )
+            groups = list(self._called_otherwise(patterns, dtype, seed))
             if not self.subject.is_users:  # its small budget should not always go to the same ones
                 rng.shuffle(groups)
-            yield from (Draw(case, (str(trigger),)) for trigger, case in self._within_budget(groups, budget))
+            for some in (groups, [self._with_rare_options(dtype, seed, rng)]):
+                yield from (Draw(case, (str(trigger),)) for trigger, case in self._within_budget(some, budget))
             extents = sorted(self._in_time(self._affordable(tiers, budget, rng), pace), key=lambda each: each.largest)
             for recipe, case in self._cases(self._recipes(list(map(_plain, extents)), dtype, seed)):
                 yield Draw(case, (recipe.trigger.names[0], recipe.trigger.extent.name))
                 if any(recipe.signature.sizes.get(each.bound, 0) > 2**16 for each in self.op.domain.inputs):
-                    yield from (
-                        Draw(other, (trigger,)) for trigger, other in itertools.islice(patterns.with_other_ids(case), 1)
-                    )
+                    for trigger, other in itertools.islice(patterns.with_other_ids(case), 1):
+                        yield Draw(other, (trigger,))
 
-        aims = {_plain(each).names[0] for each in tiers[0].extents if each.name != "largest allowed"}
-        return Reach(
-            draws(),
-            aims | {x.name for tier in tiers[1:] if tier.is_essential for x in tier.extents} - {"largest allowed"},
-        )
+        return Reach(draws(), aims)

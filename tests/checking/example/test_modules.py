@@ -15,6 +15,7 @@ def checked(subject, reference, *shape, **settings):
     return check(subject, like=reference, inputs=(x,), **{"examples": 24, **settings})
 
 
+@pytest.mark.rarer
 def test_a_sound_module_passes_and_both_are_left_as_they_were():
     subject, reference = Fused(), Block()
     subject.extension = types  # a compiled extension can't be copied either
