@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from diffcheck.core.verdict import Status
 from diffcheck.search.check import Check
+from diffcheck.search.explore import EXAMPLES
 
 from .prepare import Prepared
 from .report import Report
@@ -40,9 +41,8 @@ def _cut_short(prepared: Prepared, checks: Sequence[Check], report: Report) -> N
     cut = [each for each in checks if each.cut_short]
     is_final = prepared.search.oracle.require or all(each.inconclusive for each in checks)
     for checked in cut:
-        parts = (
-            "all" if checked.inconclusive or not checked.cases else f"some or all of {' and '.join(checked.cut_short)}"
-        )
+        is_void = checked.inconclusive and EXAMPLES in checked.cut_short
+        parts = "all" if is_void else f"some or all of {' and '.join(checked.cut_short)}"
         (report.problems if is_final else report.not_tested).append(f"{parts} in {checked.dtype}, for lack of time")
 
 
@@ -54,7 +54,7 @@ def tally(prepared: Prepared, checks: Sequence[Check], report: Report) -> None:
         report.checks.append(checked)
         report.findings += checked.findings
         report.counts.update({str(status): count for status, count in checked.counts.items()})
-        if checked.inconclusive and not checked.cut_short:
+        if checked.inconclusive and EXAMPLES not in checked.cut_short:
             report.problems.append(f"{checked.dtype}: {checked.inconclusive}")
         report.notes += [note for note in sorted(checked.conventions) if note not in report.notes]
         refusals += [f"{checked.dtype}, which is refused: {checked.refusal}"] if checked.refusal else []

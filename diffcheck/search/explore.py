@@ -184,9 +184,9 @@ def explore(
     with quietly():
         try:
             exploration.run()
-            if budget.reach and not reported.keys and check.cases:
+            if budget.reach and not reported.keys and check.cases and not check.cut_short:
                 exploration.reach()
-            if budget.measures and not reported.keys and check.cases:
+            if budget.measures and not reported.keys and check.cases and EXAMPLES not in check.cut_short:
                 exploration.measure()
         except ContextLost as lost:
             check.counts[Status.FAILED] += 1
@@ -202,6 +202,7 @@ def explore(
     if check.findings or check.inconclusive:
         return check
     if EXAMPLES in check.cut_short:
+        check.cut_short = [EXAMPLES, *([RARER_CASES] if budget.reach else []), *([ACCURACY] if budget.measures else [])]
         budget = replace(budget, examples=min(budget.examples, _ENOUGH_IN_A_HURRY))
     if 2 * check.cases < min(budget.examples, check.counts[Status.UNSUPPORTED]):
         check.refusal = exploration.refusal
