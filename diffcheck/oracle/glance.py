@@ -36,8 +36,8 @@ def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int) -> bool:
     return bool(worst <= tight or (worst <= loose and (errors > tight).mean() <= _CROSSING))
 
 
-def agree(case: Case, ours: Outcome, baseline: Outcome, standards: Sequence[Callable[[], Returned]]) -> bool:
-    """Whether each result is that of some standard, but for rounding, and has the baseline's dtype."""
+def agree(case: Case, ours: Outcome, standards: Sequence[Callable[[], Returned]]) -> bool:
+    """Whether each result is that of some standard, but for rounding."""
     largest, longest = max(x.size for x in case.args), max(max(x.shape, default=1) for x in case.args)
 
     def is_like(slot: Slot, got: Array, theirs: Returned) -> bool:
@@ -45,11 +45,8 @@ def agree(case: Case, ours: Outcome, baseline: Outcome, standards: Sequence[Call
             return False
         return _is_close(got, like, case.arithmetic, max(largest // max(like.size, 1), longest))
 
-    forms = [
-        {slot: None if x is None else x.dtype for slot, x in each.items()} for each in (ours.results, baseline.results)
-    ]
     given = {slot: got for slot, got in ours.results.items() if got is not None}
-    is_plain = forms[0] == forms[1] and not ours.side_effects and not ours.shared
+    is_plain = not ours.side_effects and not ours.shared
     return is_plain and all(any(is_like(*each, theirs()) for theirs in standards) for each in given.items())
 
 

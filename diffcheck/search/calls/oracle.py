@@ -32,7 +32,7 @@ from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
-from diffcheck.oracle.expectation import Excuser, Expectation
+from diffcheck.oracle.expectation import Excuser, Expectation, wrong_form
 from diffcheck.oracle.glance import Glance, agree
 from diffcheck.oracle.judge import Returned, Trial, summary
 from diffcheck.oracle.jumps import Jumps
@@ -136,15 +136,22 @@ class CallOracle(Triage[Op]):
 
     def _agrees_with_a_standard(self, case: Case) -> bool:
         """With the baseline or with the truth. A user's reference could be too slow in float64."""
-        if self.baseline is None or (self.baseline.compiles and not self._has_own_reference):
+        op, truth = self.declared, cache(partial(evaluate, self.declared, case))
+        if self.baseline is None or not isinstance(ours := Trial(self.subject, case).first, Outcome):
             return False
-        ours, theirs = Trial(self.subject, case).first, Excuses(self._grounds, case).theirs
-        if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
+        if not self._has_own_reference and (self.strict or self.baseline.compiles):
+            pairs = ((slot, ours.results.get(slot), x) for slot, x in truth().items())
+            is_formed = all(
+                got is not None and not wrong_form(slot, got, x, op.format_of(case, slot)) for slot, got, x in pairs
+            )
+            return is_formed and len(ours.results) == len(truth()) and agree(case, ours, [truth])
+        if not isinstance(theirs := Excuses(self._grounds, case).theirs, Outcome):
             return False
+        forms = [
+            {slot: None if x is None else x.dtype.name for slot, x in each.results.items()} for each in (ours, theirs)
+        ]
         standards: list[Callable[[], Returned]] = [lambda: theirs.results]
-        if not self._has_own_reference:
-            standards = [*([] if self.strict else standards), cache(partial(evaluate, self.declared, case))]
-        return agree(case, ours, theirs, standards)
+        return forms[0] == forms[1] and agree(case, ours, standards if self._has_own_reference else [*standards, truth])
 
     def _fatal(self, case: Case) -> list[str]:
         return [each.name for each in self.deviations if each.could_kill(self.subject, case)]

@@ -57,6 +57,8 @@ class Patterns:
         names = tuple(map(str, self._rng.permutation(case.asked))) if len(case.asked) > _MOST_INPUTS else case.asked
         for frozen in _subsets(names)[1:]:
             yield from self._called(case, "frozen inputs", Calling.FROZEN, frozen)
+
+    def with_unused_outputs(self, case: Case) -> Named:
         slots = tuple(slot for slot, x in case.values.items() if slot.role is Role.UPSTREAM and x.format.is_computed)
         for unused in _subsets(tuple(map(str, slots)))[1:]:
             zeros = {x: np.zeros_like(case.values[x].array) for x in slots if str(x) in unused}

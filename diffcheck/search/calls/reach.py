@@ -40,7 +40,7 @@ _OF_A_CASE, _OF_A_COMPILATION, _OF_A_STEP = 8000, 300_000, 250
 _BY_DIFFERENCES = 8  # times as much, where finite differences must judge a case
 _AMPLE = 0.3  # of the usual reach; from there on, the first tier is not cut
 _COSTLIEST, _OVERDRAFT = 2**22, 4  # of one case: in all, and in the funds of its tier
-_FOR_PATTERNS = 800_000
+_FOR_PATTERNS = 1_000_000
 _SLOWEST, _ALL_SLOW = 1.0, 2.0  # seconds: of one case, and of all in one dtype
 _BATCH = 40
 
@@ -140,7 +140,7 @@ class CallReach:
             if number == 0:
                 yield self._far_apart(patterns, case)
             if number in (0, 4) or (number == 1 and self.op.domain.options):
-                yield patterns.with_some_gradients(case)
+                yield from (patterns.with_some_gradients(case), patterns.with_unused_outputs(case))
             if number in (1, 2, 3):
                 yield patterns.poisoned(case)
             for kind in (patterns.again, patterns.without_gradients, patterns.with_one_tensor, patterns.with_other_ids):
@@ -171,7 +171,8 @@ class CallReach:
     def of_given(self, cases: Sequence[Case], budget: Budget) -> Reach:
         """Where only the user's own calls are known to be valid, those are called in other ways."""
         patterns = Patterns(self.op, self.subject, np.random.default_rng(abs(budget.seed)))
-        kinds = (patterns.again, patterns.without_gradients, patterns.with_some_gradients, patterns.poisoned)
+        of_gradients = (patterns.without_gradients, patterns.with_some_gradients, patterns.with_unused_outputs)
+        kinds = (patterns.again, *of_gradients, patterns.poisoned)
         cheap = sorted((each for each in cases if not self.op.is_costly(each)), key=lambda each: -each.size)[:2]
         named = self._within_budget((kind(case) for case in cheap for kind in kinds), budget)
         return Reach(Draw(case, (str(trigger),)) for trigger, case in named)
