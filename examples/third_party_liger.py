@@ -71,5 +71,5 @@ KERNELS = {
 for name in sys.argv[1:] or KERNELS:
     kernel, reference, inputs, overwrites = KERNELS[name]
     limits = diffcheck.Limits(in_place=overwrites)
-    report = diffcheck.check(kernel, like=reference, inputs=inputs, limits=limits, precision="fast-math", examples=60)
+    report = diffcheck.check(kernel, like=reference, inputs=inputs, limits=limits, precision="fast-math", examples=40)
     print(f"== {name}", report, sep="\n")

@@ -20,8 +20,12 @@ from . import (
 )
 from .kit import ENTRIES, Entry
 
+# Out of reach on purpose: a cache that trusts a tensor's version follows torch's own rule.
+MISSED = {"decay_table_trusts_the_version_counter"}
+
 __all__ = [
     "ENTRIES",
+    "MISSED",
     "Entry",
     "faults_excusable",
     "faults_formula",

@@ -218,7 +218,7 @@ def test_a_quantiser_through_a_spec(dtype):
 @pytest.mark.parametrize("is_spec", [False, True])
 def test_a_loop_over_time_meets_few_long_cases(is_spec, monkeypatch):
     monkeypatch.setattr("diffcheck.search.explore._MAX_FINDINGS", 1)
-    monkeypatch.setattr("diffcheck.search.explore.shrink", lambda source, oracle, found, draw: found)
+    monkeypatch.setattr("diffcheck.search.explore.shrink", lambda source, oracle, found, *_: found)
     monkeypatch.setattr("diffcheck.search.explore.diagnose", lambda *arguments: ())
     lengths = []
 
