@@ -23,6 +23,7 @@ from diffcheck.strategies.formats import Array, format_of
 from diffcheck.strategies.layouts import GUARD
 
 from .dispatch import Dispatch, ExactTransforms
+from .memory import overlap, spoil_free_memory
 from .modes import gpu_precision, plain_modes, survives_a_fork, without_mkldnn
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -31,7 +32,6 @@ _NEEDS_BACKWARD = re.compile(r"(in|not )compatible with \.grad\(\)")
 _REENTRANT = "a reentrant checkpoint gives no gradient to torch.autograd.grad. Pass use_reentrant=False to checkpoint."
 _WITHOUT_GRADIENTS: dict[Calling, Any] = {Calling.NO_GRAD: torch.no_grad, Calling.INFERENCE: torch.inference_mode}
 _KEPT_PROGRAMS = 64
-_LARGEST_SPOILT = 2**26  # bytes
 _WORTH_THREADS = 2**20  # elements
 _compiled: set[str] = set()  # the signatures in torch's cache, which the whole process shares
 
@@ -89,30 +89,15 @@ def _backward(
     case: Case, outputs: Sequence[Any], leaves: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]
 ) -> Sequence[torch.Tensor | None]:
     if case.pattern.calling is Calling.UNUSED:
-        return _gradients(outputs, leaves, [each if each.any() else None for each in upstream])
+        return _gradients(
+            outputs, leaves, [g if x.any() else None for g, x in zip(upstream, case.upstream, strict=True)]
+        )
     if case.pattern.calling is not Calling.TWICE:
         return _gradients(outputs, leaves, upstream)
     first = [None if x is None else x.clone() for x in _gradients(outputs, leaves, upstream, retain_graph=True)]
     with suppress(Exception):  # to refuse is as good as to repeat
         return _gradients(outputs, leaves, upstream)
     return first
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.layout is not torch.strided or b.layout is not torch.strided or not (a.numel() and b.numel()):
-        return False
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.data_ptr():
-        return False
-    (low, a), (high, b) = sorted(((each.data_ptr(), each) for each in (a, b)), key=lambda pair: pair[0])
-    # Two halves of one buffer may interleave without sharing an element.
-    return low == high or (a.is_contiguous() and high < low + a.nbytes)
-
-
-def _spoil_free_memory(like: Sequence[torch.Tensor]) -> None:
-    """Or a kernel that leaves a part of `empty` unwritten could find there what the reference has just computed."""
-    sizes = {each.nbytes for each in like if each.nbytes <= _LARGEST_SPOILT}
-    spoilt = [torch.full((size,), 255, dtype=torch.uint8, device=like[0].device) for size in sizes]
-    spoilt.clear()
 
 
 def _or_zeros(tangents: Sequence[torch.Tensor | None], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -146,7 +131,7 @@ class TorchSubject(Subject):
         inputs, upstream = split(case, views)
         self._hold(case, inputs)
         if self.is_users:
-            _spoil_free_memory([*inputs.values(), *upstream])
+            spoil_free_memory([*inputs.values(), *upstream])
         with gpu_precision(self.device, tf32=self.tf32), self._on_route(), self._with_safe_convolutions(case):
             if case.pattern.calling is Calling.SAME_MEMORY:
                 self._run_decoy_in(flat, case, inputs, upstream)
@@ -232,7 +217,7 @@ class TorchSubject(Subject):
             later = self._forward(case, decoy)
             self._hold(case, decoy)
         kept = {name: x for name, x in inputs.items() if name not in self.callee.in_place}
-        shared = shared_memory(outputs, kept, later, _overlap)
+        shared = shared_memory(outputs, kept, later, overlap)
         if not fits_upstream(case, (output.shape for output in outputs)):
             return [(returned, None)], shared
         leaves = [inputs[name] for name in case.asked]
