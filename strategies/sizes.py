@@ -132,7 +132,7 @@ def dispatched_sizes(domain: Domain, constants: Sequence[int], rng: random.Rando
         (400_000, exact, True),
         (400_000, above, False),
         (150_000, aligned, True),
-        (250_000, extents.on_pairs("two large axes", [(512, 256)], _MOST_NAMED), False),
+        (400_000, extents.on_pairs("two large axes", [(512, 512)], _MOST_NAMED), False),
         (250_000, crossed, True),
         (300_000, others + round_them, False),
         (2_000_000, beyond, False),
@@ -145,4 +145,6 @@ def dispatched_sizes(domain: Domain, constants: Sequence[int], rng: random.Rando
 
 
 def empty_sizes(domain: Domain) -> list[Extent]:
-    return [Extent("empty", ((dim, 0),)) for dim in domain.may_be_empty]
+    """The other sizes are equal, so that a kernel that takes the wrong array for an empty one goes on."""
+    equal = {dim: domain.nearest(dim, 3) for dim in domain.dims if dim != BATCH}
+    return [Extent("empty", ((dim, 0), *(x for x in equal.items() if x[0] != dim))) for dim in domain.may_be_empty]
