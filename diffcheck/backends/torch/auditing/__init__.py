@@ -1,0 +1,1 @@
+"""Judges the ops of a real training step."""

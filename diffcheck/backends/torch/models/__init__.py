@@ -1,0 +1,1 @@
+"""Judges a torch model layer by layer."""

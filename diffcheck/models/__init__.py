@@ -1,0 +1,1 @@
+"""Whole models: which layer is wrong, and whether each op of a real step is computed right."""
