@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from diffcheck.checking.spec import Spec
     from diffcheck.errors import UsageError
     from diffcheck.findings.finding import Finding
+    from diffcheck.models.api import audit, check_model
     from diffcheck.ops.declaration import Invariant, op
     from diffcheck.running.output_buffers import output_buffer
     from diffcheck.stability.api import check_stability
@@ -32,7 +33,9 @@ __all__ = [
     "Spec",
     "UsageError",
     "assert_correct",
+    "audit",
     "check",
+    "check_model",
     "check_numerics",
     "check_optimizer",
     "check_stability",
@@ -53,6 +56,7 @@ _HOMES = {
     "checking.optimizer": ("check_optimizer",),
     "checking.report": ("Report",),
     "checking.spec": ("Spec",),
+    "models.api": ("audit", "check_model"),
     "stability.api": ("check_stability",),
     "strategies.domain": ("Axis", "FromShape", "SizeOf"),
     "tracing.api": ("NonFiniteError", "check_numerics", "read_trace", "trace", "traced"),

@@ -14,22 +14,27 @@ _SHOWN_AFTER, _EVERY = 2.0, 0.2  # seconds
 
 
 @contextmanager
-def progress(subject: str) -> Iterator[Callable[[Check, str], None]]:
+def status_line() -> Iterator[Callable[[str], None]]:
     """It has no thread of its own, which an isolated subject's fork would not survive."""
     console, started = Console(stderr=True), time.monotonic()
     line = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
     due = started + _SHOWN_AFTER
 
-    def show(check: Check, part: str) -> None:
+    def show(text: str) -> None:
         nonlocal due
         if (now := time.monotonic()) >= due and console.is_terminal and console.is_interactive:
             due = now + _EVERY
-            said = f"{subject}, {check.dtype}: {part}, {check.cases + check.further} cases, {now - started:.0f} s"
             line.start()
             console.show_cursor()  # the subject may kill the process
-            line.update(Text(said, no_wrap=True, overflow="ellipsis"), refresh=True)
+            line.update(Text(f"{text}, {now - started:.0f} s", no_wrap=True, overflow="ellipsis"), refresh=True)
 
     try:
         yield show
     finally:
         line.stop()
+
+
+@contextmanager
+def progress(subject: str) -> Iterator[Callable[[Check, str], None]]:
+    with status_line() as show:
+        yield lambda check, part: show(f"{subject}, {check.dtype}: {part}, {check.cases + check.further} cases")

@@ -17,6 +17,7 @@ from .route import EAGER, Route
 if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
     from diffcheck.findings.script import Dialect
+    from diffcheck.models.hooks import ModelHooks
     from diffcheck.native.processors import Processor
     from diffcheck.ops.declaration import Op, Shadow
     from diffcheck.optim.declaration import Optimizer
@@ -80,6 +81,9 @@ class Backend(ABC):
         return ()
 
     def tracing(self) -> "Hooks | None":
+        return None
+
+    def models(self) -> "ModelHooks | None":
         return None
 
     def described(self, fn: Any) -> Described | None:

@@ -9,6 +9,8 @@ SHARED = "shared with the framework"
 REFERENCE = "shared with the reference"
 REFERENCE_NAN = "the reference gives NaN"
 BEYOND_THE_EXAMPLE = "beyond the example"
+MADE_UP_FOR = "made up for"
+NO_DERIVATIVE = "no derivative by design"
 
 _MEANINGS = {
     ROUNDED_ONCE: "less accurate than a kernel that works in float32 and rounds once, to nearest. Many sound kernels "
@@ -25,6 +27,9 @@ _MEANINGS = {
     BEYOND_THE_EXAMPLE: "it takes values that the example doesn't show, although the reference accepts them: another "
     "sign, an option of 0, an empty segment or a repeated id. If the function must take them too, "
     "this is a fault: give an example that has them, or pass strict=True.",
+    MADE_UP_FOR: "it differs from the original's, but what follows makes up for that, or is within rounding of it.",
+    NO_DERIVATIVE: "its forward is a step function or the identity, so the backward is probably meant to differ from "
+    "the derivative, as a straight-through estimator's or a gradient reversal's is.",
     IMPRECISE: "imprecise, but within a few roundoffs of the magnitudes that the op mixes, as FFT and Winograd "
     "convolutions and chunked scans are.",
     SAVED_LOGSUMEXP: "imprecise, as it is where probabilities are rebuilt from a saved logsumexp, whose rounding "

@@ -25,7 +25,7 @@ from .wording import describe_array, describe_case, describe_mismatch, number, t
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Finding:
-    """Public: `case`, `severity`, `diagnosis`, `repro()`, `save()` and `str()`."""
+    """Public: `op`, `case`, `severity`, `diagnosis`, `layer`, `line`, `repro()`, `save()` and `str()`."""
 
     declared: Op | Optimizer
     subject: Subject
@@ -37,6 +37,12 @@ class Finding:
     diagnosis: tuple[str, ...] = ()
     picture: Picture | None = None  # of the case as it was first found
     require: tuple[str, ...] = ()
+    layer: str | None = field(default=None, kw_only=True)  # in a model: the module's dotted name
+    line: int | None = field(default=None, kw_only=True)  # in an audit: that of the user's code
+
+    @property
+    def op(self) -> str:
+        return self.case.op
 
     @property
     def severity(self) -> Literal["error", "warning"]:

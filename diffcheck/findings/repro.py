@@ -32,7 +32,7 @@ from .script import Dialect, Verbatim, literal, user_source, values_source
 if TYPE_CHECKING:
     from .finding import Finding
 
-_EMBEDDED_ELEMENTS = 2**22  # a larger array is read from the fixture's file, beside the script
+EMBEDDED_ELEMENTS = 2**22  # a larger array is read from the fixture's file, beside the script
 _STANDARD = "base64 copy faulthandler functools importlib os pathlib subprocess sys tempfile zlib".split()
 _GUARDED_VIEW = '''
 
@@ -76,12 +76,12 @@ _REPLAY = """with tempfile.TemporaryDirectory() as folder:
 _NO_ERROR = 'print("got no error, expected no error")'
 
 
-def _expects_text(got: str, expected: str) -> list[str]:
+def expects_text(got: str, expected: str) -> list[str]:
     printed = 'print(f"got {got}, expected {expected}")'
     return [f"got = {got}", f"expected = {expected!r}", printed, "sys.exit(int(got != expected))"]
 
 
-def _expects_number(got: str, mismatch: Mismatch, shift: str = "") -> list[str]:
+def expects_number(got: str, mismatch: Mismatch, shift: str = "") -> list[str]:
     return [
         f"got = float({got})",
         f"expected, allowed = {literal(float(mismatch.expected))}{shift}, {literal(float(f'{mismatch.allowed:.3g}'))}",
@@ -90,7 +90,7 @@ def _expects_number(got: str, mismatch: Mismatch, shift: str = "") -> list[str]:
     ]
 
 
-def _expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> list[str]:
+def expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> list[str]:
     """`stored` has the signs of the stored numbers, where `result` is only their change."""
     statistic = {
         BIAS: "(errors * signal).sum() / (signal**2).sum()",
@@ -105,13 +105,13 @@ def _expects_statistic(result: str, shortfall: Shortfall, stored: str = "") -> l
         f'cap = np.quantile(abs(errors), {shortfall.kept}, method="higher")',
         "errors = errors.clip(-cap, cap)",
         f"print({f'the {shortfall.focus.statistic} of the {shortfall.slot} {shortfall.focus.part}:'!r})",
-        *_expects_number(f"{statistic} / {float(shortfall.unit)!r}", shortfall),
+        *expects_number(f"{statistic} / {float(shortfall.unit)!r}", shortfall),
     ]
 
 
 def _array_source(subject: Subject, slot: Slot, value: Value, guarded: bool) -> str:
     stored = f"safetensors.numpy.load_file(__file__.removesuffix('.py') + '.safetensors')[{str(slot)!r}]"
-    if value.array.size <= _EMBEDDED_ELEMENTS:
+    if value.array.size <= EMBEDDED_ELEMENTS:
         stored = values_source(value.array)
     elif value.format.name.startswith(("bfloat", "float8")):
         stored += f".view(ml_dtypes.{value.format.name}).astype('float32')"
@@ -140,7 +140,7 @@ def _expects_fresh(case: Case, mismatch: Mismatch) -> list[str]:
         *lines,
         f"before, written = wide({other}).tobytes(), {written}.detach() if hasattr({written}, 'detach') else {written}",
         "written[(0,) * written.ndim] = written[(0,) * written.ndim] == 0",
-        *_expects_text(f"'fresh' if wide({other}).tobytes() == before else 'shared'", "fresh"),
+        *expects_text(f"'fresh' if wide({other}).tobytes() == before else 'shared'", "fresh"),
     ]
 
 
@@ -148,17 +148,17 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     slot, result = mismatch.slot, _result_source(mismatch.slot)
     run, expected = "outputs, gradients = run()", mismatch.detail.partition(", expected ")[2]
     if isinstance(mismatch, Shortfall):
-        return [run, *_expects_statistic(f"wide({result})", mismatch)]
+        return [run, *expects_statistic(f"wide({result})", mismatch)]
     if mismatch.detail in (OVERRUN, UNWRITTEN):
         is_spoilt = f"({result}.view(f'i{{{result}.itemsize}}') == -1).any()"
         is_spoilt = "any((each != 0x35).any() for each in guards)" if mismatch.detail == OVERRUN else is_spoilt
-        return [run, *_expects_text(f"{mismatch.detail!r} if {is_spoilt} else 'intact'", "intact")]
+        return [run, *expects_text(f"{mismatch.detail!r} if {is_spoilt} else 'intact'", "intact")]
     if mismatch.kind is Kind.SIDE_EFFECT:
         memory = f"memory({list(case.values).index(slot)}, outside={mismatch.detail == OUT_OF_BOUNDS})"
         return [
             f"before = {memory}",
             run,
-            *_expects_text(f"'unchanged' if {memory} == before else 'changed'", "unchanged"),
+            *expects_text(f"'unchanged' if {memory} == before else 'changed'", "unchanged"),
         ]
     if mismatch.kind is Kind.SHARED:
         return _expects_fresh(case, mismatch)
@@ -170,7 +170,7 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
         Kind.NON_FINITE: (f"'finite' if np.isfinite(wide({result})[{mismatch.index}]) else 'not finite'", "finite"),
     }
     if mismatch.kind in texts:
-        return [run, *_expects_text(*texts[mismatch.kind])]
+        return [run, *expects_text(*texts[mismatch.kind])]
     run = "outputs, gradients = run(interleaved=True)" if mismatch.kind is Kind.UNREPEATABLE else run
     if mismatch.detail:
         return [run, _NO_ERROR]
@@ -178,7 +178,7 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     for invariant in (each for each in op.invariants if each.slot == slot):
         sums = (f"wide({_result_source(part)}).sum({invariant.summed_axes(case.options)})" for part in invariant.parts)
         values = f"({' + '.join(sums)})"
-    return [run, *_expects_number(f"{values}[{mismatch.index}]", mismatch)]
+    return [run, *expects_number(f"{values}[{mismatch.index}]", mismatch)]
 
 
 def _earlier_call(subject: Subject, case: Case, dialect: Dialect) -> list[str]:
@@ -223,18 +223,18 @@ def _steps_verdict(mismatch: Mismatch) -> list[str]:
     if isinstance(mismatch, Shortfall):
         history = "history = np.array([start[0], *(step['parameter'][0] for step in run())])"
         first = "history[0] = wide(array(start[0], dtype))"
-        return [history, first, *_expects_statistic("np.diff(history, axis=0)", mismatch, "history[1:]")]
+        return [history, first, *expects_statistic("np.diff(history, axis=0)", mismatch, "history[1:]")]
     if isinstance(mismatch, StepMismatch):
         tensor, step, *element = mismatch.index
         value = f"[{str(mismatch.slot)!r}][{tensor}][{tuple(element)}]"
         # Each step is judged from the parameter that the one before left.
         is_moved = mismatch.slot.role is Role.PARAMETER and step > 0
         shift = f" + float(history[{step - 1}]{value} - {literal(mismatch.before)})" if is_moved else ""
-        return ["history = run()", *_expects_number(f"history[{step}]{value}", mismatch, shift)]
+        return ["history = run()", *expects_number(f"history[{step}]{value}", mismatch, shift)]
     if mismatch.kind is Kind.SIDE_EFFECT:
         outside = "any(not np.isnan(np.delete(wide(buffer), places.ravel())).all() for buffer, places in buffers)"
         is_changed = "any(changed)" if mismatch.detail == CHANGED else outside
-        return ["run()", *_expects_text(f"'changed' if {is_changed} else 'unchanged'", "unchanged")]
+        return ["run()", *expects_text(f"'changed' if {is_changed} else 'unchanged'", "unchanged")]
     shapes = ["for after, before in zip(run()[-1]['parameter'], start):", "    assert after.shape == np.shape(before)"]
     return [*shapes, _NO_ERROR]
 
@@ -301,6 +301,10 @@ def _body(finding: "Finding", folder: Path | None) -> list[str]:
 
 def repro_script(finding: "Finding", folder: Path | None) -> str:
     """`folder` is where it will lie, if that is known."""
-    body = "\n".join(_body(finding, folder))
+    return headed(finding.headline, "\n".join(_body(finding, folder)))
+
+
+def headed(headline: str, body: str) -> str:
+    """With the imports from the standard library that it needs."""
     imports = [f"import {name}" for name in _STANDARD if re.search(rf"(?<![\w.]){name}\.", body)]
-    return "\n".join([repr(f"{finding.headline}. Exits non-zero while the fault exists."), "", *imports, "", body, ""])
+    return "\n".join([repr(f"{headline}. Exits non-zero while the fault exists."), "", *imports, "", body, ""])

@@ -62,7 +62,7 @@ class Jump(Enum):
     PICKS = "argmax argmin argpartition argsort sort top_k topk"
 
 
-_JUMPS = {name: jump for jump in Jump for name in jump.value.split()}
+JUMPS = {name: jump for jump in Jump for name in jump.value.split()}
 _SATURATING = frozenset({"exp", "exp2", "expit", "logistic", "sigmoid", "tanh"})
 
 
@@ -123,8 +123,8 @@ class Rounder:
 
     def saw_step(self, name: str) -> None:
         self.saturates |= name in _SATURATING
-        if name in _JUMPS:
-            self.jumps.add(_JUMPS[name])
+        if name in JUMPS:
+            self.jumps.add(JUMPS[name])
 
     def saw_maximum(self, top: Tensor) -> None:
         if self.precision.saved_logsumexp:

@@ -14,7 +14,7 @@ from diffcheck.native.rounding import Jump
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
 
-from .measurement import Baseline, Measurement
+from .measurement import Baseline, Measured, errors_of
 from .parts import WHOLE, Part, parts
 
 EXCESS, BIAS, DIRECTION = "excess", "bias", "direction"
@@ -95,7 +95,7 @@ class Shortfall(Mismatch):
 class Pooled:
     """One result of several cases that have the same shapes and options. Axis 0 of each array is the case."""
 
-    def __init__(self, measurements: Sequence[Measurement], slot: Slot, gain: float = 1.0) -> None:
+    def __init__(self, measurements: Sequence[Measured], slot: Slot, gain: float = 1.0) -> None:
         """With a `gain`, it is as if the subject's results were so many times as large."""
         self.measurements, self.slot, readings = measurements, slot, [each.readings[slot] for each in measurements]
         self.fmt, self.truth = readings[0].fmt, _stacked([each.truth for each in readings])
@@ -133,10 +133,10 @@ class Contrast:
         self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
         self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
-        quantises = Jump.QUANTISES in pooled.measurements[0].formula.jumps
+        quantises = Jump.QUANTISES in pooled.measurements[0].jumps
         self._kept = _KEPT_OF_A_QUANTISER if quantises and self.met_half else _KEPT
         pairs = zip(pooled.measurements, rivals or own, strict=True)
-        self._theirs = _stacked([each.errors_of(baseline, pooled.slot) for each, baseline in pairs])
+        self._theirs = _stacked([errors_of(rival, pooled.slot, each.readings[pooled.slot]) for each, rival in pairs])
 
     def shortfalls(self) -> list[Shortfall]:
         """Those beyond their bounds, whether or not chance could explain them."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from diffcheck.core.verdict import Mismatch
 from diffcheck.native.formula import Formula
 from diffcheck.native.nearest import Nearest, stored
 from diffcheck.native.precision import Precision
+from diffcheck.native.rounding import Jump
 from diffcheck.strategies.formats import Array, Format
 from diffcheck.strategies.realistic import BASELINES, ROUNDED_ONCE, STEPWISE
 
@@ -53,6 +55,24 @@ def rounded_run(formula: Formula, case: Case, precision: Precision, baseline: st
     return Baseline(results, rounder.roundoff, rounder.met_half, rounder.is_opaque)
 
 
+class Measured(Protocol):
+    """What the statistics take: a `Measurement`, or a part of a real result."""
+
+    @property
+    def readings(self) -> Mapping[Slot, Reading]: ...
+
+    @property
+    def jumps(self) -> frozenset[Jump]: ...
+
+    def baseline(self, name: str) -> Baseline: ...
+
+
+def errors_of(baseline: Baseline, slot: Slot, reading: Reading) -> Array:
+    """Where it has no finite value, it has the store's error alone."""
+    values = np.asarray(baseline.results.get(slot, reading.truth), np.float64)
+    return np.asarray(stored(np.where(np.isfinite(values), values, reading.truth), reading.fmt) - reading.truth)
+
+
 @dataclass
 class Measurement:
     """Baselines are computed when they are first wanted: a result that is rounded correctly needs none."""
@@ -86,11 +106,9 @@ class Measurement:
     def with_narrow_sums(self) -> Baseline:
         return rounded_run(self.formula, self.given, replace(self.precision, narrow_sums=True), STEPWISE)
 
-    def errors_of(self, baseline: Baseline, slot: Slot) -> Array:
-        """Where it has no finite value, it has the store's error alone."""
-        reading = self.readings[slot]
-        values = np.asarray(baseline.results.get(slot, reading.truth), np.float64)
-        return np.asarray(stored(np.where(np.isfinite(values), values, reading.truth), reading.fmt) - reading.truth)
+    @property
+    def jumps(self) -> frozenset[Jump]:
+        return self.formula.jumps
 
     def leave_out_kinks(self) -> None:
         """Half types have many ties, and there either side is right."""

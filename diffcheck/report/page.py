@@ -104,7 +104,12 @@ def _run_view(results: Results) -> Record:
     return {"results": results, "groups": groups, "backends": backends, "dtypes": dtypes, "rows": rows, "tally": tally}
 
 
-def page(results: Results | None = None, trials: Sequence[Record] = (), comparison: Record | None = None) -> str:
+def page(
+    results: Results | None = None,
+    trials: Sequence[Record] = (),
+    comparison: Record | None = None,
+    model: Record | None = None,
+) -> str:
     require_libraries()
     import jinja2
     from plotly.offline import get_plotlyjs
@@ -119,6 +124,7 @@ def page(results: Results | None = None, trials: Sequence[Record] = (), comparis
         run=results and _run_view(results),
         scenarios=scenarios,
         comparison=comparison,
+        model=model,
         states=STATES,
         version=version("diffcheck-ops"),
         plotly=get_plotlyjs(),

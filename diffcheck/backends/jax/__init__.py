@@ -10,6 +10,7 @@ from diffcheck.core.route import Route
 if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
     from diffcheck.findings.script import Dialect
+    from diffcheck.models.hooks import ModelHooks
     from diffcheck.ops.declaration import Shadow
     from diffcheck.running.arrays import Arrays
     from diffcheck.running.steps import StepSubject
@@ -64,6 +65,11 @@ class JaxBackend(Backend):
         from .deviations import DEVIATIONS
 
         return DEVIATIONS
+
+    def models(self) -> "ModelHooks":
+        from .ports import JaxPorts
+
+        return JaxPorts()
 
     def tracing(self) -> "Hooks":
         from .tracing import JaxHooks

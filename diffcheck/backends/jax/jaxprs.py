@@ -30,6 +30,16 @@ def bind(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any]) -> li
     return list(result) if primitive.multiple_results else [result]
 
 
+def scanned_groups(equation: Equation) -> tuple[int, int]:
+    """How many operands of a scan are carried, and how many are not scanned over.
+
+    jax's versions name these groups differently, but only what is scanned has an extra axis.
+    """
+    body = equation.params["jaxpr"]
+    carried = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.outvars, body.out_avals, strict=True))
+    return carried, sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.invars, body.in_avals, strict=True))
+
+
 class Interpreter(ABC, Generic[V]):
     """Runs a jaxpr one equation at a time, on values of any kind. Calls are entered."""
 

@@ -13,6 +13,7 @@ from diffcheck.core.route import EAGER, Route
 if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
     from diffcheck.findings.script import Dialect
+    from diffcheck.models.hooks import ModelHooks
     from diffcheck.ops.declaration import Op, Shadow
     from diffcheck.optim.declaration import Optimizer
     from diffcheck.running.arrays import Arrays
@@ -74,6 +75,11 @@ class TorchBackend(Backend):
         from .deviations import DEVIATIONS
 
         return DEVIATIONS
+
+    def models(self) -> "ModelHooks":
+        from .models import TorchModels
+
+        return TorchModels()
 
     def tracing(self) -> "Hooks":
         from .tracing import TorchHooks

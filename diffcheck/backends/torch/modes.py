@@ -1,7 +1,7 @@
 """torch's global switches, set as a check needs them whatever its caller has set."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ def _switch(undo: ExitStack, owner: Any, name: str, value: bool) -> None:
 
 
 @contextmanager
+def with_autograd() -> Iterator[None]:
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.enable_grad():
+        yield
+
+
+@contextmanager
 def plain_modes() -> Iterator[None]:
     """Autograd on, and no autocast. A function that wants either otherwise can switch it inside itself."""
-    with ExitStack() as modes:
-        if torch.is_inference_mode_enabled():
-            modes.enter_context(torch.inference_mode(False))
-        modes.enter_context(torch.enable_grad())
+    with with_autograd(), ExitStack() as modes:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(device, enabled=False))
         yield

@@ -16,25 +16,12 @@ from torch.overrides import TorchFunctionMode
 from diffcheck.errors import UsageError
 from diffcheck.running.arrays import Owner
 
+from .spelling import BUILDERS, Speller
+
 _DROPOUTS = {
     *(getattr(functional, name) for name in dir(functional) if "dropout" in name),
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout),
 }
-_BARE = frozenset(vars(torch.nn.Module()))
-_BUILDER = """def build(cls, attributes, parameters, buffers, children):
-    module = cls.__new__(cls)
-    torch.nn.Module.__init__(module)
-    vars(module).update(attributes)
-    for name, shape in parameters.items():
-        module.register_parameter(name, None if shape is None else torch.nn.Parameter(torch.empty(shape)))
-    for name, values in buffers.items():
-        module.register_buffer(name, values)
-    for name, child in children.items():
-        module.add_module(name, child)
-    return module
-
-
-"""
 _MOST_SPELLED_OUT = 4096  # elements of a buffer, in a repro
 
 
@@ -67,7 +54,7 @@ def _follow(own: torch.Tensor, main: torch.Tensor | None, dtype: torch.dtype | N
 
 def _standing_in(array: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """With the parameter's attributes, and with its hooks, which are a part of its gradient."""
-    if not parameter._backward_hooks and not vars(parameter):
+    if not parameter._backward_hooks and vars(parameter).keys() <= vars(array).keys():
         return array
     view = array.view_as(array)
     vars(view).update(vars(parameter))
@@ -82,9 +69,9 @@ class ModuleOwner(Owner):
             raise UsageError("A TorchScript module can't be given other parameters. Pass the module before scripting.")
         self._module, self._function, self.is_training = module, function, module.training
         self._parts = dict(module.named_modules(remove_duplicate=False))
-        self.parameters = {_plain(name): x for name, x in module.named_parameters(remove_duplicate=False)}
-        self.buffers = {_plain(name): x for name, x in module.named_buffers(remove_duplicate=False)}
-        self.derived = frozenset(self.buffers) - set(map(_plain, module.state_dict()))
+        self.parameters = {plain_name(name): x for name, x in module.named_parameters(remove_duplicate=False)}
+        self.buffers = {plain_name(name): x for name, x in module.named_buffers(remove_duplicate=False)}
+        self.derived = frozenset(self.buffers) - set(map(plain_name, module.state_dict()))
         self._rates = [(name, rate) for name, each in self._parts.items() for rate in _rates(each)]
         self._calls_dropout: dict[bool | None, bool] = {}  # by mode, once it has run in that
         self._assigned: set[str] = set()  # the buffers that it replaces by new tensors
@@ -99,7 +86,9 @@ class ModuleOwner(Owner):
         for prefix, part in self._parts.items():
             table = getattr(part, name)
             yield from (
-                (table, key, _plain(f"{prefix}.{key}" if prefix else key)) for key in table if table[key] is not None
+                (table, key, plain_name(f"{prefix}.{key}" if prefix else key))
+                for key in table
+                if table[key] is not None
             )
 
     @contextmanager
@@ -165,36 +154,29 @@ class ModuleOwner(Owner):
 
     def construction(self, named: Callable[[type], str | None]) -> str | None:
         try:
-            return f"{_BUILDER}function = {_built(self._module, named)}"
-        except (ValueError, SyntaxError):
+            speller = Speller(named, _spelled_out, lambda parameter: f"torch.empty({list(parameter.shape)})")
+            return f"{BUILDERS}function = {speller.module(self._module)}"
+        except ValueError:
             return None
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Without the prefix that `torch.compile` adds."""
     return name.replace("_orig_mod.", "")
 
 
-def _spelled_out(value: Any, named: Callable[[type], str | None]) -> str:
-    """Raises ValueError or SyntaxError if no expression gives it."""
-    if isinstance(value, torch.Tensor) and value.numel() <= _MOST_SPELLED_OUT:
-        return f"torch.tensor({_spelled_out(value.tolist(), named)}, dtype={value.dtype})"
-    if isinstance(value, torch.dtype):
-        return str(value)
-    if callable(value) and (name := named(value)):
-        return name
-    return repr(ast.literal_eval(repr(value)))
+def compiled_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """By `torch.compile(module)`, `module.compile()`, or `torch.compile(module.forward)`."""
+    calls = ((each, (vars(each).get("_compiled_call_impl"), each.forward)) for each in model.modules())
+    return [each for each, both in calls if any(hasattr(call, "_torchdynamo_orig_callable") for call in both)]
 
 
-def _built(module: torch.nn.Module, named: Callable[[type], str | None]) -> str:
-    """Its constructor's arguments are unknown, so it is put together attribute by attribute."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-        raise ValueError("it has hooks")
-    tables = (
-        {name: _spelled_out(value, named) for name, value in vars(module).items() if name not in _BARE},
-        {name: None if x is None else list(x.shape) for name, x in module._parameters.items()},
-        {name: _spelled_out(x, named) for name, x in module._buffers.items()},
-        {name: _built(child, named) for name, child in module._modules.items() if child is not None},
-    )
-    listed = ("{" + ", ".join(f"{name!r}: {value}" for name, value in table.items()) + "}" for table in tables)
-    return f"build({_spelled_out(type(module), named)}, {', '.join(listed)})"
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor, or to a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _spelled_out(tensor: torch.Tensor) -> str:
+    if tensor.numel() > _MOST_SPELLED_OUT:
+        raise ValueError("it is too large")
+    return f"torch.tensor({ast.literal_eval(repr(tensor.tolist()))!r}, dtype={tensor.dtype})"

@@ -1,6 +1,7 @@
 """One sample of rounding errors for an ATen op on float64 tensors. Fused ops are taken apart into their steps."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,17 +55,29 @@ def _floats(values: Any) -> list[Array]:
     return [each.detach().numpy() for each in tensors_in([values]) if _is_float(each)]
 
 
-def _name(func: Any) -> str:
+def name_of(func: Any) -> str:
     return str(func.overloadpacket.__name__.removesuffix("_"))
 
 
 def is_exact(func: Any) -> bool:
-    return bool(func.is_view) or _name(func) in _EXACT
+    return bool(func.is_view) or name_of(func) in _EXACT
+
+
+def is_contraction(func: Any) -> bool:
+    return name_of(func) in _CONTRACTIONS or name_of(func) in _AVERAGES
+
+
+def steps_of(func: Any) -> Callable[..., Any] | None:
+    """For a fused op: the same in steps that each round."""
+    if is_exact(func) or is_contraction(func) or name_of(func) in _ELEMENTARY:
+        return None
+    # The variance is the one step of the norms' decompositions that hides a cancellation.
+    return _variance if func is torch.ops.prims.var.default else decomposition_of(func)
 
 
 def _averaged(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
     """Of how many terms each result is a mean, if it is one."""
-    if _name(func) != "mean" and _name(func) not in _AVERAGES:
+    if name_of(func) != "mean" and name_of(func) not in _AVERAGES:
         return None
     window = named_arguments(func, args, kwargs).get("kernel_size", ())
     return int(max(args[0].numel() // max(results, 1), math.prod(window)))
@@ -76,7 +89,7 @@ class Rounding:
         self._decomposing: set[Any] = set()
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rounder, name = self._rounder, _name(func)
+        rounder, name = self._rounder, name_of(func)
         rounder.largest = max([rounder.largest, *(each.numel() for each in args if isinstance(each, torch.Tensor))])
         rounder.saw_step(name)
         if is_exact(func):
@@ -86,11 +99,9 @@ class Rounding:
             return result
         if name.startswith("_fft") or any(each.is_complex() for each in tensors_in(args)):
             return self._complex(func, args, kwargs)
-        if name in _CONTRACTIONS or name in _AVERAGES:
+        if is_contraction(func):
             return self._contraction(func, args, kwargs)
-        # The variance is the one step of the norms' decompositions that hides a cancellation.
-        steps = _variance if func is torch.ops.prims.var.default else decomposition_of(func)
-        if steps is not None and name not in _ELEMENTARY and func not in self._decomposing:
+        if (steps := steps_of(func)) is not None and func not in self._decomposing:
             self._decomposing.add(func)
             try:
                 with Dispatch(self):
@@ -110,7 +121,7 @@ class Rounding:
         result, longest = func(*args, **kwargs), max(max(each.shape, default=1) for each in tensors_in(args))
         terms = None if torch.Tag.pointwise in func.tags else longest
         if terms is not None:
-            note_hidden(_name(func), self._notes)
+            note_hidden(name_of(func), self._notes)
         for each in (each for each in tensors_in([result]) if each.is_complex() or each.is_floating_point()):
             noisy = torch.from_numpy(complex_step(self._rounder, each.numpy(force=True), terms))
             each.copy_(noisy if each.is_complex() else noisy.real)

@@ -75,7 +75,7 @@ def _kind_of(value: Any) -> Any:
     return value if isinstance(value, torch.dtype | bool) else type(value)
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if func is torch.ops.aten.native_batch_norm.default:  # its schema doesn't admit to the running statistics
         return list(tensors_in(args[3:5]))
     return list(
@@ -83,7 +83,7 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[t
     )
 
 
-def _ignores_values(func: Any) -> bool:
+def ignores_values(func: Any) -> bool:
     name = func.overloadpacket.__name__
     return bool(name.startswith("new_") or name.endswith("_like"))
 
@@ -132,7 +132,7 @@ class _WholeConstants(TorchFunctionMode):
         return whole.to(result.dtype).requires_grad_(result.requires_grad)
 
 
-class _Run:
+class ShadowRun:
     """One forward pass, and its backward."""
 
     def __init__(self, case: Case, notes: list[str]) -> None:
@@ -195,11 +195,11 @@ class _Run:
             return self._widely(func, args, kwargs)
 
     def _widely(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
+        operands, written = list(tensors_in([*args, *kwargs.values()])), written_by(func, args, kwargs)
         dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
         dtypes = dtypes or [torch.float64]  # it gives a Python number
         wide = {id(each): self.wide(each) for each in operands}
-        floor = None if _ignores_values(func) else floor_of(map(self._floor, operands))
+        floor = None if ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
 
         is_cast = func is torch.ops.aten._to_copy.default and operands[0].is_floating_point()
@@ -272,7 +272,7 @@ class TorchShadow:
 
     @plain_modes()
     def _rule(self, case: Case, inputs: Mapping[str, Tensor], *, real_dtypes: bool) -> Rule:
-        run = _Run(case, self._notes)
+        run = ShadowRun(case, self._notes)
         default = torch.get_default_dtype() if real_dtypes and case.dtype != "float64" else torch.float64
 
         def real(array: Tensor, fmt: Format, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -81,7 +81,7 @@ def _is_storable(value: Any) -> bool:
     return type(value) in (bool, int, str, type(None)) or (type(value) is float and math.isfinite(value))
 
 
-def _positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
+def positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [each.name for each in signature.parameters.values() if each.kind in positional] if signature else []
     return [*names, *(f"arg{place}" for place in range(len(names), count))][:count]
@@ -110,6 +110,6 @@ def taken_apart(arguments: Arguments, arrays: Arrays, signature: inspect.Signatu
         return Hole(name)
 
     args, kwargs = arguments
-    call.args = tuple(map(of_argument, _positional_names(signature, len(args)), args))
+    call.args = tuple(map(of_argument, positional_names(signature, len(args)), args))
     call.kwargs = {name: of_argument(str(name), value) for name, value in kwargs.items()}
     return call

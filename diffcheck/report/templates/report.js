@@ -48,6 +48,22 @@ const charts = {
     return [traces, { xaxis: axis("step"), yaxis: logAxis("loss"), showlegend: true }];
   },
 
+  layers(rows) {
+    const depth = new Map([...new Set(rows.map((row) => row.layer))].map((name, place) => [name, place]));
+    const passes = [["excess", "forward", "circle"], ["backward_excess", "backward", "x"]];
+    const traces = [...new Set(rows.map((row) => row.dtype))].flatMap((dtype, number) => passes.map(([key, pass, symbol]) => {
+      const own = rows.filter((row) => row.dtype === dtype && row[key]);
+      const marker = { symbol, size: 6, color: Object.values(COLOURS)[1 + number % 3] };
+      const text = own.map((row) => plain(`${row.layer}: ${row.status}`));
+      return { x: own.map((row) => depth.get(row.layer)), y: own.map((row) => row[key]), text, name: `${dtype}, ${pass}`, mode: "markers", marker };
+    }));
+    const failed = rows.filter((row) => row.status === "failed");
+    const y = failed.map((row) => Math.max(row.excess ?? 1, row.backward_excess ?? 1));
+    const ring = { symbol: "circle-open", size: 13, color: RED };
+    traces.push({ x: failed.map((row) => depth.get(row.layer)), y, name: "failed", mode: "markers", marker: ring, hoverinfo: "skip" });
+    return [traces, { xaxis: axis("depth: layers in the order in which they are called"), yaxis: logAxis("excess") }];
+  },
+
   parting({ points, first }) {
     const common = { x: points.map((point) => point[0]), text: points.map((point) => plain(point[1])), mode: "lines" };
     const traces = [

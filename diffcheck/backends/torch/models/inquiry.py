@@ -1,0 +1,137 @@
+"""Judges one run of the model: which results are wrong, which of those have an excuse, and whose fault they are."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from diffcheck.core.verdict import Kind
+from diffcheck.findings.excuses import MADE_UP_FOR, REFERENCE
+from diffcheck.models.places import ROOT, Call, Place, Result, Side, parent_of
+from diffcheck.oracle.accuracy import Shortfall
+from diffcheck.oracle.sampled import judged
+from diffcheck.strategies.formats import Array
+
+from .following import Pairs
+from .footsteps import Footsteps
+
+_FEW = 256  # elements: one baseline says too little of their rounding
+_NUDGES = {True: 1.0, False: 16.0}  # in roundoffs, by whether it is a half type; enough to cross the same kinks
+_PLAINLY = {True: 0.1, False: 1e-3}  # relative: a smaller error could be lost in what follows, and not made up for
+
+
+@dataclass
+class Inquiry:
+    steps: Footsteps
+    pairs: Pairs
+    results: list[Result]  # the earliest first
+    never_produced: dict[Place, Result]  # the outputs that have no twin, with the original's own values
+    released: set[Place]
+
+
+def _failing(results: Iterable[Result]) -> list[Result]:
+    return [each for each in results if each.is_error]
+
+
+def _is_sound_beside(result: Result, rival: Array | None) -> bool:
+    if result.sample is None or rival is None:
+        return False
+    beside = judged(result.sample, rival)
+    return beside is not None and beside.mismatch is None
+
+
+def _is_doubtful(result: Result) -> bool:
+    """A kink that one run crosses and the other doesn't moves a gradient, and luck decides over a few elements."""
+    if (sample := result.sample) is None or (mismatch := result.mismatch) is None or mismatch.kind is Kind.NON_FINITE:
+        return False
+    is_few = not isinstance(mismatch, Shortfall) or mismatch.count < _FEW
+    return is_few or (result.place.is_gradient and not sample.is_half and result.judgement.relative < 0.1)
+
+
+def _second_opinions(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result]) -> None:
+    for sign in (1, -1):
+        doubtful = {each.place: each for each in _failing(results.values()) if _is_doubtful(each)}
+        if samples := [each.sample for each in doubtful.values() if each.sample is not None]:
+            nudge = max(each.arithmetic.roundoff * _NUDGES[each.is_half] for each in samples)
+            for place, rival in steps.nudged(pairs, doubtful, sign * nudge).items():
+                if _is_sound_beside(doubtful[place], rival):
+                    doubtful[place].judgement = replace(doubtful[place].judgement, mismatch=None)
+    in_half = {each.place: each for each in _failing(results.values()) if each.sample and each.sample.is_half}
+    for place, rival in (steps.in_half(pairs, in_half) if in_half else {}).items():
+        in_half[place].excuse = REFERENCE if _is_sound_beside(in_half[place], rival) else None
+    for each in results.values():
+        if each.place.is_gradient and each.sample and not each.sample.is_half:  # what a nudge would excuse
+            each.judgement = replace(each.judgement, resolution=min(each.judgement.resolution * 8, 1))
+
+
+def _with_copies(pairs: Pairs, places: Collection[Place]) -> set[Place]:
+    """And the places to which their values are passed on."""
+    values = {id(pairs.twins[each].recorded.values) for each in places}
+    return {at for at, x in pairs.twins.items() if id(x.recorded.values) in values and at[:2] != (ROOT, Side.OUTPUT)}
+
+
+def _made_up_for(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result], seed: int) -> list[Result]:
+    """A rewrite may move a scale from one module to the next. Then all is right again where the two differences meet.
+
+    So the original runs again, and keeps its own values wherever the model's differ.
+    """
+
+    def may_be(each: Result) -> bool:
+        if each.place not in pairs.twins or each.place[:2] == (ROOT, Side.OUTPUT):
+            return False
+        is_plain = each.judgement.relative > _PLAINLY[bool(each.sample and each.sample.is_half)]
+        return is_plain or pairs.twins[each.place].is_by_value
+
+    suspects = {each.place: each for each in _failing(results.values()) if may_be(each)}
+    if len(suspects) < 2 and not any(pairs.twins[each].is_by_value for each in suspects):
+        return []
+    loosened = pairs.without(_with_copies(pairs, suspects))
+    after = [x for at, x in steps.results(loosened, seed, has_backward=False).items() if at not in loosened.free]
+
+    def is_made_up_for(place: Place) -> bool:
+        reached = [each for each in after if place in each.sources]
+        has_company = pairs.twins[place].is_by_value or any(len(x.sources & suspects.keys()) > 1 for x in reached)
+        return bool(reached) and has_company and all(not x.mismatch and x.judgement.resolution < 1 for x in reached)
+
+    return [each for place, each in suspects.items() if is_made_up_for(place)]
+
+
+def _answerable(call: Call, pairs_at: Collection[str]) -> Call:
+    """For a parameter: the innermost module that was judged on its own."""
+    layer = call.layer
+    while layer and layer not in pairs_at:
+        layer = parent_of(layer)
+    return Call(layer)
+
+
+def _in_order(steps: Footsteps, pairs: Pairs, results: Iterable[Result]) -> list[Result]:
+    """The forward pass first. Gradients go by the order of their layers in it too."""
+    positions = {place: number for number, place in enumerate(steps.makers)}
+    ends = {place.call: number for place, number in positions.items() if place.side is Side.OUTPUT}
+    judged_alone = {place.call.layer for place, twin in pairs.twins.items() if twin.has_gradient}
+    for each in (results := list(results)):
+        if each.place.side in (Side.PARAMETER, Side.BUFFER):
+            each.by = _answerable(each.place.call, judged_alone)
+        is_crossing = each.place in positions
+        each.position = positions[each.place] if is_crossing else ends.get(each.by, len(positions))
+    return sorted(results, key=lambda each: (each.place.is_gradient, each.position))
+
+
+def inquire(steps: Footsteps, seed: int, released: Collection[Place] = ()) -> Inquiry:
+    """`released` are the places at which a finer run has shown that a difference is made up for."""
+    pairs, has_backward = steps.pairs(), steps.recording.has_backward
+    unmatched, pairs = set(pairs.free), pairs.without([each for each in released if each in pairs.twins])
+    results = steps.results(pairs, seed, has_backward=has_backward)
+    if made_up := _made_up_for(steps, pairs, results, seed):
+        pairs, before = pairs.without(_with_copies(pairs, [each.place for each in made_up])), pairs
+        results = steps.results(pairs, seed, has_backward=has_backward)
+        # In float32, an output that was paired by value and doesn't matter was merely paired wrongly.
+        made_up = [x for x in made_up if not before.twins[x.place].is_by_value or (x.sample and x.sample.is_half)]
+    unjudged = {place: results.pop(place) for place in pairs.free if place in results}
+    _second_opinions(steps, pairs, results)
+    ordered = _in_order(steps, pairs, [*results.values(), *(replace(x, excuse=MADE_UP_FOR) for x in made_up)])
+    never_produced = {x.place: x for x in _in_order(steps, pairs, unjudged.values()) if x.place in unmatched}
+    for each in _failing(ordered):
+        first = next((x for place, x in never_produced.items() if place in each.sources), None)
+        if first is not None and not each.place.is_gradient:
+            each.origin, each.by, each.position = first, first.by, first.position
+    ordered.sort(key=lambda each: (each.place.is_gradient, each.position))
+    return Inquiry(steps, pairs, ordered, never_produced, pairs.free - unmatched)
