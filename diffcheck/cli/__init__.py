@@ -8,6 +8,7 @@ from click.exceptions import Exit
 from diffcheck.errors import Exited, UsageError, exit_as_error
 from diffcheck.suite.defaults import project_defaults
 
+from .audit import audit
 from .catalogue import list_ops, run
 from .checking import check_function, export, replay
 from .options import INTERRUPTED, WRONG_USAGE
@@ -16,7 +17,7 @@ from .soak import soak
 from .stability import stability
 from .tracing import compare, trace
 
-_COMMANDS = (run, list_ops, check_function, replay, export, merge, report, stability, soak, trace, compare)
+_COMMANDS = (run, list_ops, check_function, replay, export, merge, report, stability, soak, trace, compare, audit)
 
 
 class _Commands(click.Group):

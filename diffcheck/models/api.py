@@ -27,7 +27,7 @@ def loaded_hooks() -> Iterator[ModelHooks]:
 def _keep(report: Report, out: str | os.PathLike[str] | None) -> None:
     for finding in report.findings if out is not None else ():
         try:
-            report.notes.append(f"Saved {finding.save(out or '.')}")
+            report.notes.append(f"Saved the repro {finding.save(out or '.').with_suffix('.py')}")
         except UsageError as error:
             report.notes.append(str(error))
 

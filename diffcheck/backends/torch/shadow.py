@@ -5,7 +5,7 @@ runs, forward and backward; the real tensors only get its results, rounded. So a
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
@@ -98,6 +98,15 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             given = [each.dtype for each in tensors_in(args) if format_of(each.dtype).is_computed]
             return [kwargs.get("dtype") or reduce(torch.promote_types, given or [torch.get_default_dtype()])]
     return _real_dtypes[key]
+
+
+def widened_call(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], wide: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def widened(value: Any) -> Any:
+        return _widest(value) if isinstance(value, torch.dtype) else mapped(wide, value)
+
+    return tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
 
 
 def _follow_choices(case: Case, func: Any, args: Any, kwargs: Any, result: Any, fmt: Format) -> None:
@@ -206,10 +215,7 @@ class ShadowRun:
         if is_cast and self._rounder is not None and not _real_format(dtypes[0]).is_computed:
             self._rounder.jumps.add(Jump.QUANTISES)
 
-        def widened(value: Any) -> Any:
-            return _widest(value) if isinstance(value, torch.dtype) else mapped(lambda each: wide[id(each)], value)
-
-        call = (tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()})
+        call = widened_call(args, kwargs, lambda each: wide[id(each)])
         with _defaulting_to(torch.float64):
             result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
         if self._case.choices and func.overloadpacket.__name__ in _CHOOSING:

@@ -48,8 +48,10 @@ class Speller:
         self._named, self._tensor, self._parameter = named, tensor, parameter
 
     def value(self, value: Any, depth: int = 0) -> str:
-        if depth > _DEEPEST or isinstance(value, torch.nn.Module):
-            raise ValueError("it is nested too deeply, or holds a module")
+        if depth > _DEEPEST:
+            raise ValueError("it is nested too deeply, or holds itself")
+        if isinstance(value, torch.nn.Module):
+            return self.module(value, depth + 1)
         inner = functools.partial(self.value, depth=depth + 1)
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
@@ -74,17 +76,17 @@ class Speller:
         except SyntaxError:
             raise ValueError(f"a {type(value).__name__} can't be written") from None
 
-    def module(self, module: torch.nn.Module) -> str:
+    def module(self, module: torch.nn.Module, depth: int = 0) -> str:
         """Its constructor's arguments are unknown, so it is put together attribute by attribute."""
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
             raise ValueError("it has hooks")
         own = {name: value for name, value in vars(module).items() if name not in _BARE}
         methods = {name: x.__func__ for name, x in own.items() if type(x) is types.MethodType and x.__self__ is module}
         tables = (
-            {name: self.value(value) for name, value in own.items() if name not in methods},
+            {name: self.value(value, depth) for name, value in own.items() if name not in methods},
             {name: self.value(function) for name, function in methods.items()},
             {name: "None" if x is None else self._parameter(x) for name, x in module._parameters.items()},
             {name: self.value(x) for name, x in module._buffers.items()},
-            {name: self.module(child) for name, child in module._modules.items() if child is not None},
+            {name: self.module(child, depth) for name, child in module._modules.items() if child is not None},
         )
         return f"build({self.value(type(module))}, {', '.join(map(_table, tables))})"

@@ -247,9 +247,8 @@ def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any
     report.not_tested[:0] = [*comparison.not_tested, *comparison.left_out(runs[0], subject)]
     forward = [each for run in runs for each in run.results if not each.place.is_gradient]
     if (
-        (not report.findings
-        and any(x.place[:2] == (ROOT, Side.OUTPUT) and x.judgement.resolution > COARSEST for x in forward))
-        or not forward
-    ):
+        not report.findings
+        and any(x.place[:2] == (ROOT, Side.OUTPUT) and x.judgement.resolution > COARSEST for x in forward)
+    ) or not forward:
         report.problems.append("rounding swamps the original's output, or it is not finite. Try other inputs.")
     return report

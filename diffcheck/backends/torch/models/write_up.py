@@ -134,7 +134,12 @@ class WriteUp:
             caller = next((by for at, by in inquiry.steps.makers.items() if at.call == result.by), ROOT)
             yield f"it was paired by value, so the fault may also be in what {title_of(caller.layer)} passes to it"
         ours, theirs = self._subject.layers.get(layer) if self._subject else None, self._original.layers.get(layer)
-        if ours is not None and theirs is not None and ours.training != theirs.training and any(True for _ in theirs.buffers()):
+        if (
+            ours is not None
+            and theirs is not None
+            and ours.training != theirs.training
+            and any(True for _ in theirs.buffers())
+        ):
             yield f"it is in {'train' if ours.training else 'eval'} mode, and the original's is not"
         if result.place.side is Side.PARAMETER:
             own = self._original.owner.parameters

@@ -113,6 +113,11 @@ def keep_when_compiled(op: Any) -> None:
     op.register_effect(EffectType.ORDERED)
 
 
+def function_class(node: Any) -> Any:
+    """The custom autograd.Function that made the node."""
+    return node._forward_cls
+
+
 def function_name(node: Any) -> str:
     """That of the custom autograd.Function that made the node, without what torch.func adds to it."""
     name: str = node._forward_cls.__name__

@@ -90,10 +90,11 @@ class Locator:
             self._note_nodes(number, _backward_of(op, site), writes)
         return site
 
-    def meet_function(self, node: Node) -> None:
+    def meet_function(self, node: Node) -> Site:
         """A custom Function's node belongs to the line that applies it, and not to an op of its forward."""
         self._function = _backward_of(function_name(node), self._read_stack(running_node()))
         setattr(node, _SITE, self._function)
+        return self._function
 
     def _read_stack(self, node: Node | None) -> Site:
         role = module = user = None
