@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 from click.exceptions import Exit
 
+from diffcheck.suite.selection import DEFAULT_OUT
+
 from .options import FINDINGS
 from .scripts import PASSES_ARGUMENTS_ON, run_script, script_arguments
 
@@ -14,7 +16,7 @@ from .scripts import PASSES_ARGUMENTS_ON, run_script, script_arguments
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    default="diffcheck-findings",
+    default=DEFAULT_OUT,
     show_default=True,
     help="The folder for each finding's repro.",
 )

@@ -1,13 +1,13 @@
 """The part of a repro that calls a user's function as their example did."""
 
 import ast
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from diffcheck.core.case import Case
 from diffcheck.running.flat_call import TRAINING, FlatCall, Hole
 
+from .copied import Copies
 from .script import Verbatim, importable_name, literal, user_source
 
 _OUTPUTS = """
@@ -24,6 +24,7 @@ def flat(value):
     return [{pairs} if "complex" in str(x.dtype) else x for x in [value] if hasattr(x, "dtype")]
 
 """
+_UNKNOWN = "None  # FILL IN: this can't be imported by name"
 _NUMBER = '"float32" if isinstance(value, float) else "int64"'
 
 
@@ -60,20 +61,15 @@ def _container_source(value: Any) -> str:
 
 
 def _function_source(call: FlatCall, folder: Path | None) -> list[str]:
+    copies = Copies()
     if call.construction:
-        return list(call.construction)
+        uses = [f"{name} = {copies.named(each) or _UNKNOWN}" for name, each in call.uses.items()]
+        return [*copies.lines(folder), *uses, *call.construction]
     holder = getattr(call.function, "__self__", call.function) if call.owner else call.function
     if call.owner is None or importable_name(holder):
         return user_source(holder, "function", folder)
-    paths: list[str] = []
-
-    def named(each: Callable[..., Any]) -> str | None:
-        *path, assignment = user_source(each, "", folder)
-        paths.extend(path)
-        return assignment.removeprefix(" = ") if importable_name(each) else None
-
-    if (built := call.owner.construction(named)) is not None:
-        return [*dict.fromkeys(paths), "", "", built]
+    if (built := call.owner.construction(copies.named)) is not None:
+        return [*copies.lines(folder), "", "", built]
     return [f"function = None  # FILL IN: make the {type(holder).__name__}; its parameters are set below"]
 
 

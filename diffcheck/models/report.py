@@ -1,7 +1,6 @@
 """What `check_model` and `audit` return."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +18,6 @@ _WHOLE_MODEL = "(the model)"
 
 def title_of(layer: str) -> str:
     return layer or _WHOLE_MODEL
-
-
-def pattern_of(layer: str) -> str:
-    """The same for the layers that a model repeats."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", layer)
 
 
 @dataclass(frozen=True)
@@ -53,9 +47,15 @@ class ModelReport(Report):
     """Its counts are those of results."""
 
     layers: list[Layer] = field(default_factory=list)  # for each dtype, in the order in which they are called
+    stacks: set[str] = field(default_factory=set)  # not public: the modules that hold repeated layers
+
+    def pattern_of(self, name: str) -> str:
+        """Not public. The same for the layers that a model repeats."""
+        parts = name.split(".")
+        return ".".join("*" if x.isdigit() and ".".join(parts[:at]) in self.stacks else x for at, x in enumerate(parts))
 
     def add_run(self, dtype: str, layers: Sequence[str], results: Sequence[Result], *, is_compiled: bool) -> None:
-        dtype += ", compiled" if is_compiled else ""
+        dtype = f"compiled {dtype}" if is_compiled else dtype
         by_layer: dict[str, list[Result]] = {name: [] for name in layers}
         for each in results:
             by_layer.setdefault(each.by.layer, []).append(each)
@@ -68,19 +68,19 @@ class ModelReport(Report):
             fine = _largest(x for each in own if 0 < (x := each.judgement.resolution) <= COARSEST)
             self.layers.append(Layer(name, dtype, str(_status(own)), forward, backward, fine))
         for name, way in (("outputs", False), ("gradients", True)):
-            fine = [each.judgement for each in results if each.place.is_gradient == way and each.sample]
-            if fine := [each for each in fine if each.resolution <= COARSEST]:
-                excess, resolution = _largest(x.excess for x in fine), _largest(x.resolution for x in fine)
+            of_pass = (each.judgement for each in results if each.place.is_gradient == way and each.sample)
+            if told := [each for each in of_pass if each.resolution <= COARSEST]:
+                excess, resolution = _largest(x.excess for x in told), _largest(x.resolution for x in told)
                 self.accuracy.append(Accuracy(dtype, name, excess or 0.0, math.nan, resolution or None))
         if coarse := [each for each in results if _status([each]) is Status.UNDECIDED]:
-            names = (f"the {x.place.seen_from(x.by.layer)} in {title_of(pattern_of(x.by.layer))}" for x in coarse)
+            names = (f"the {x.place.seen_from(x.by.layer)} in {title_of(self.pattern_of(x.by.layer))}" for x in coarse)
             self.not_tested.append(f"errors of 10% in {dtype} in {listed(dict.fromkeys(names))}")
 
     def _table(self) -> Iterator[str]:
         """A line for all the layers that differ only in their numbers."""
         dtypes, alike = list(dict.fromkeys(each.dtype for each in self.layers)), dict[str, list[Layer]]()
         for each in (each for each in self.layers if each.status != Status.UNDECIDED):
-            alike.setdefault(title_of(pattern_of(each.layer)), []).append(each)
+            alike.setdefault(title_of(self.pattern_of(each.layer)), []).append(each)
         width = max(map(len, [*alike, "largest excess"]))
         yield f"  {'':{width}}" + "".join(f"{dtype:>22}" for dtype in dtypes)
         yield f"  {'largest excess':{width}}" + f"{'forward':>12}{'backward':>10}" * len(dtypes)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from diffcheck.strategies.realistic import ROUNDED_ONCE, STEPWISE
 
 from .measurement import Baseline, Measured, errors_of
 from .parts import WHOLE, Part, parts
+
+M = TypeVar("M", bound=Measured)
 
 EXCESS, BIAS, DIRECTION = "excess", "bias", "direction"
 STATISTICS = (BIAS, EXCESS, DIRECTION)
@@ -92,10 +95,10 @@ class Shortfall(Mismatch):
         return self.count >= min(original.count, _ENOUGH) and self.excess >= clearly
 
 
-class Pooled:
+class Pooled(Generic[M]):
     """One result of several cases that have the same shapes and options. Axis 0 of each array is the case."""
 
-    def __init__(self, measurements: Sequence[Measured], slot: Slot, gain: float = 1.0) -> None:
+    def __init__(self, measurements: Sequence[M], slot: Slot, gain: float = 1.0) -> None:
         """With a `gain`, it is as if the subject's results were so many times as large."""
         self.measurements, self.slot, readings = measurements, slot, [each.readings[slot] for each in measurements]
         self.fmt, self.truth = readings[0].fmt, _stacked([each.truth for each in readings])
@@ -127,7 +130,7 @@ class Pooled:
 class Contrast:
     """A pooled result beside a baseline, or beside the rivals that stand for an excuse."""
 
-    def __init__(self, pooled: Pooled, name: str, rivals: Sequence[Baseline] | None) -> None:
+    def __init__(self, pooled: Pooled[Any], name: str, rivals: Sequence[Baseline] | None) -> None:
         self._pooled, self._name, self._is_rival = pooled, name, rivals is not None
         own = [each.baseline(name) for each in pooled.measurements]
         self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt

@@ -34,6 +34,7 @@ class FlatCall:
     updated: frozenset[str] = frozenset()  # the inputs that need a gradient, and that the call writes to
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy
     construction: Sequence[str] = ()  # for a repro: the lines that make `function`, if it can't be imported
+    uses: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what those lines call, by name
     is_reference: bool = False
     places: list[str] = field(default_factory=list)  # where each output of the last call stood in its result
 

@@ -64,7 +64,7 @@ def _standing_in(array: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 
 
 class ModuleOwner(Owner):
-    def __init__(self, module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(self, module: torch.nn.Module, function: Callable[..., Any], *, keeps_dropout: bool = False) -> None:
         if any(isinstance(each, torch.jit.ScriptModule) and each.state_dict() for each in module.modules()):
             raise UsageError("A TorchScript module can't be given other parameters. Pass the module before scripting.")
         self._module, self._function, self.is_training = module, function, module.training
@@ -74,6 +74,8 @@ class ModuleOwner(Owner):
         self.derived = frozenset(self.buffers) - set(map(plain_name, module.state_dict()))
         self._rates = [(name, rate) for name, each in self._parts.items() for rate in _rates(each)]
         self._calls_dropout: dict[bool | None, bool] = {}  # by mode, once it has run in that
+        if keeps_dropout:
+            self._rates, self._calls_dropout = [], {None: False}
         self._assigned: set[str] = set()  # the buffers that it replaces by new tensors
         self._dtype: torch.dtype | None = None  # that the example's main input has
 
@@ -165,10 +167,14 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def compiles_its_hooks(module: torch.nn.Module) -> bool:
+    """As after `module.compile()`."""
+    return module._compiled_call_impl is not None
+
+
 def compiled_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """By `torch.compile(module)`, `module.compile()`, or `torch.compile(module.forward)`."""
-    calls = ((each, (vars(each).get("_compiled_call_impl"), each.forward)) for each in model.modules())
-    return [each for each, both in calls if any(hasattr(call, "_torchdynamo_orig_callable") for call in both)]
+    """So, or by `torch.compile` of the module or of its forward."""
+    return [x for x in model.modules() if compiles_its_hooks(x) or hasattr(x.forward, "_torchdynamo_orig_callable")]
 
 
 def version_of(tensor: torch.Tensor) -> int:

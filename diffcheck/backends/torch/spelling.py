@@ -6,7 +6,7 @@ import math
 import types
 from collections.abc import Callable
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -69,7 +69,9 @@ class Speller:
             return f"functools.partial({inner(value.func)}, *{inner(value.args)}, **{inner(value.keywords)})"
         if callable(value) and (name := self._named(value)):
             return name
-        if type(value).__new__ is object.__new__ and hasattr(value, "__dict__"):  # such as a config, or a cache
+        if cast(Any, type(value)).__new__ is object.__new__ and hasattr(
+            value, "__dict__"
+        ):  # such as a config, or a cache
             return f"restored({inner(type(value))}, {inner(vars(value))})"
         try:
             return repr(ast.literal_eval(repr(value)))

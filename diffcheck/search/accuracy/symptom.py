@@ -9,7 +9,7 @@ from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.parts import WHOLE, Part
 
 
-def _is_confined(shortfall: Shortfall, pooled: Pooled, contrast: Contrast) -> bool:
+def _is_confined(shortfall: Shortfall, pooled: Pooled[Measurement], contrast: Contrast) -> bool:
     """Whether the rest of the result is far better than this part."""
     mask = next(each.mask for each in pooled.parts(met_half=True) if each.name == shortfall.focus.part)
     rest = contrast.statistics(Part(WHOLE, ~mask))
@@ -17,7 +17,7 @@ def _is_confined(shortfall: Shortfall, pooled: Pooled, contrast: Contrast) -> bo
     return same is not None and abs(same.got) < abs(shortfall.got) * 0.4
 
 
-def _grows(shortfall: Shortfall, pooled: Pooled, series: Series, oracle: Oracle) -> bool:
+def _grows(shortfall: Shortfall, pooled: Pooled[Measurement], series: Series, oracle: Oracle) -> bool:
     """Whether far shorter cases lose far less."""
     focus, cuts = shortfall.focus, (series.shortened(each.case) for each in pooled.measurements)
     shorter = [each for cut in cuts if cut and (each := oracle.measure(cut))]
@@ -25,7 +25,7 @@ def _grows(shortfall: Shortfall, pooled: Pooled, series: Series, oracle: Oracle)
     return then is not None and abs(then.got) < abs(shortfall.got) / 2
 
 
-def _is_like_a_narrow_sum(shortfall: Shortfall, pooled: Pooled) -> bool:
+def _is_like_a_narrow_sum(shortfall: Shortfall, pooled: Pooled[Measurement]) -> bool:
     narrow = [each.with_narrow_sums() for each in pooled.measurements]
     beside = pooled.beside(shortfall.focus.baseline, narrow).at(shortfall.focus)
     return beside is not None and beside.excess <= 1

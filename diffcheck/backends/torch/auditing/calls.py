@@ -10,7 +10,7 @@ import torch
 from diffcheck.backends.torch.dispatch import mapped, named_arguments, tensors_in
 from diffcheck.backends.torch.shadow import written_by
 from diffcheck.backends.torch.tracing.ops import _spelt
-from diffcheck.findings.script import Verbatim, user_source
+from diffcheck.findings.script import Verbatim
 from diffcheck.tracing.repro import arguments
 
 
@@ -82,7 +82,7 @@ class RealCall:
         """For a repro: lines that define `function`, which does what `run` does."""
         is_function, names = isinstance(self.func, type), ", ".join(self.names)
         if self.result is None:
-            lines = user_source(self.func, "custom", None) if is_function else ["# FILL IN: import what defines the op"]
+            lines = [] if is_function else ["# FILL IN: import what defines the op"]
             copied, call = self.names, self.text("custom.apply" if is_function else None)
             returned = f"[each for each in flat({call}) if each.is_floating_point()]"
         else:

@@ -23,7 +23,7 @@ _MOST_TRIES = 400
 
 
 def _cut(tensor: torch.Tensor, length: int, half: slice) -> torch.Tensor:
-    return tensor[(*(half if size == length else slice(None) for size in tensor.shape), ...)]
+    return tensor[tuple(half if size == length else slice(None) for size in tensor.shape)]
 
 
 def _by_equal_lengths(call: RealCall, *, keeps_last: bool) -> Iterator[RealCall]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,7 +26,11 @@ from .trial import CallTrial
 
 _JUDGED_WHOLE = 2**16  # elements; of a larger call, the oracle gets the part that looks worst
 _LARGEST, _LARGEST_CUSTOM = 2**23, 2**19
-_STILL_SUSPECT = 0.5
+_PLAINLY_SUSPECT = 1e3
+
+
+def _is_still_suspect(worst: float, part: RealCall) -> bool:
+    return suspicion_of(part) > max(min(worst, _PLAINLY_SUSPECT) / 2, 1)
 
 
 def _where(site: Site) -> str:
@@ -66,12 +71,7 @@ class Judge:
         assessments = []
         for place, worst in [each for each in suspicion(call, results) if each[1] > 1]:
             whole = replace(call, result=place)
-            part = shrunk(
-                whole,
-                smaller,
-                lambda x, bar=max(min(worst, 1e3) * _STILL_SUSPECT, 1): suspicion_of(x) > bar,
-                _JUDGED_WHOLE,
-            )  # type: ignore[misc]
+            part = shrunk(whole, smaller, partial(_is_still_suspect, worst), _JUDGED_WHOLE)
             if part.size + part.run()[0].numel() > _LARGEST:
                 self.leave_out(name, "it is too large, and could not be cut", Status.UNDECIDED)
                 return

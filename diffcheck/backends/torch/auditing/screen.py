@@ -33,7 +33,7 @@ def _worst(got: torch.Tensor, truth: torch.Tensor, terms: torch.Tensor | float) 
 
 
 def suspicion(call: RealCall, results: Sequence[torch.Tensor | None]) -> Iterator[tuple[int, float]]:
-    """For each floating-point result, its worst error over what is surely rounding. `call` has the inputs as they were."""
+    """Each floating-point result's worst error, over what is surely rounding. `call` has the inputs as they were."""
     truths, sizes = _in_float64(call), None
     for place, (got, truth) in enumerate(zip(results, truths, strict=True)):
         if got is None or not format_of(got.dtype).is_computed or not got.numel():

@@ -39,7 +39,7 @@ from .calls import RealCall
 
 _CLEARLY = 2.0  # times a statistic's bound: one case has no margin for chance
 _LEAST = {BIAS: 64, EXCESS: 4}  # elements
-_ROUGHLY, _NUDGE = 0.05, 1e-9
+_ROUGHLY, _NUDGE = 0.05, 16  # relative; roundoffs
 
 
 @dataclass(eq=False)
@@ -81,8 +81,8 @@ class CallTrial:
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             return call.with_tensors(tensors).run()
 
-        holes = tuple(map(Hole, call.names))
-        flat = FlatCall(function, arrays, tuple(call.names), holes, {}, construction=call.source())
+        holes, uses = tuple(map(Hole, call.names)), {"custom": call.func} if isinstance(call.func, type) else {}
+        flat = FlatCall(function, arrays, tuple(call.names), holes, {}, construction=call.source(), uses=uses)
         self._callee = Callee(flat, name, in_place=frozenset({str(Role.UPSTREAM)}), structured=frozenset(call.names))
         device = next((each.device.type for each in call.tensors if not each.is_cpu), "cpu")
         self._subject = _Recorded(self._callee, device, tf32=_precision(call).tf32)
@@ -141,7 +141,9 @@ class CallTrial:
         if self._op.knows == "shapes":
             return False
         wide = forward.converted(FORMATS["float64"])
-        moved = wide.with_inputs({name: wide.inputs[name] * (1 + _NUDGE) for name in self.case.asked})
+        moved = wide.with_inputs(
+            {name: wide.inputs[name] * (1 + _NUDGE * self.case.format.roundoff) for name in self.case.asked}
+        )
         is_flat = all(map(np.array_equal, *(evaluate(self._op, each).values() for each in (wide, moved))))
         return is_flat or Jump.QUANTISES in Expectation(self._op, forward).witness.jumps
 
@@ -166,6 +168,8 @@ class CallTrial:
 
     def assessment(self, *, quick: bool = False) -> Assessment:
         found = self.oracle.assess(self.case, quick=quick)
+        if found.verdict.status is Status.UNDECIDED and self._op.knows == "outputs":  # it may round inside
+            found = replace(self.oracle, declared=replace(self._op, knows="shapes")).assess(self.case, quick=quick)
         if self.case.upstream and not all(x.slot.is_gradient or x.kind is Kind.CRASH for x in found.errors):
             return Assessment(self.case, Verdict(Status.UNDECIDED))  # the ops of its forward are judged on their own
         is_half = self.case.arithmetic.accumulator is not self.case.arithmetic

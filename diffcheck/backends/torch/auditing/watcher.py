@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -49,7 +48,7 @@ def _signature(tensor: torch.Tensor) -> Hashable:
 def _repeats(tensors: list[torch.Tensor]) -> list[int]:
     """The magnitude of the count of the commonest id: a sum by index is another sum where that is larger."""
     ids = (each for each in tensors if each.dtype in (torch.int64, torch.int32) and each.numel())
-    return [int(each.unique(return_counts=True)[1].max()).bit_length() for each in ids]
+    return [int(torch.unique(each, return_counts=True)[1].max()).bit_length() for each in ids]
 
 
 def _is_random(func: Any, args: Any, kwargs: Any) -> bool:

@@ -19,7 +19,7 @@ from diffcheck.errors import UsageError
 from diffcheck.models.api import loaded_hooks
 from diffcheck.models.hooks import Port
 from diffcheck.models.places import ROOT, Call, Place, Result, Side
-from diffcheck.models.report import ModelReport, pattern_of, title_of
+from diffcheck.models.report import ModelReport, title_of
 from diffcheck.oracle.judge import crash
 from diffcheck.oracle.sampled import Judgement
 from diffcheck.search.accuracy.resolution import COARSEST
@@ -35,6 +35,7 @@ from .taps import ARRAYS, HALVES, Taps, Tensors
 from .write_up import Run, WriteUp
 
 _MOST_FINDINGS = 8
+_DROPS_OUT = "it draws random numbers in eval mode, as a dropout that is left on does, and the original doesn't"
 
 
 class _Survey(Taps):
@@ -80,13 +81,19 @@ def _in_torch(arguments: Arguments) -> Arguments:
 
 class _Comparison:
     def __init__(
-        self, like: torch.nn.Module, arguments: Arguments, ignore: Any, seed: int, show: Callable[[str], None]
+        self,
+        like: torch.nn.Module,
+        arguments: Arguments,
+        ignore: Any,
+        seed: int,
+        report: ModelReport,
+        show: Callable[[str], None],
     ) -> None:
         self.original, self._arguments, self._padding = Model(like), _in_torch(arguments), Padding(ignore)
         self._seed, self._show, self._survey = seed, show, _Survey()
+        self._report, report.stacks = report, self.original.stacks
         self._survey.run(self.original, self._arguments)
         self._padding.require_fitting(list(self._survey.shapes.values()))
-        self.notes, self.not_tested = list[str](), list[str]()
         self._released: Collection[Place] = ()
 
     def _sizes(self, layers: Collection[str]) -> set[int]:
@@ -140,29 +147,46 @@ class _Comparison:
             is None
         ):
             own, casts = found, cast
-            self.notes.append(f"The model's inputs were cast to {format_name(subject.dtype)}.")
+            self._report.notes.append(f"The model's inputs were cast to {format_name(subject.dtype)}.")
         widened = []
         if own[0].crash is None and (own[0].autocast or own[0].stored_in) in HALVES:
             with plain_modes():
                 recording, given = recorded(dict.fromkeys(HALVES, torch.float32), sizes=sizes or (), widens=True)
             widened = self._in_float32(recording, given)
         runs = [self._judged(*own), *widened]
+        runs += self._dropout_in_eval_mode(subject, runs[0])
         if subject.compiled and not any(each.is_error for run in runs for each in run.results):
             runs.append(self._judged(*recorded(casts, as_compiled=True), is_compiled=True))
-            self.notes.append("Compiled modules were judged layer by layer without the compiler, and then as wholes.")
+            self._report.notes.append(
+                "Compiled modules were judged layer by layer without the compiler, and then as wholes."
+            )
         return runs
+
+    def _dropout_in_eval_mode(self, subject: Subject, own: Run) -> list[Run]:
+        """All other runs have it turned off, which would hide that."""
+        if subject.module.training or self.original.module.training or not subject.owner.has_dropout:
+            return []
+        ours, theirs = (Subject(each.module, keeps_dropout=True) for each in (subject, self.original))
+        if (found := ours.first_random(own.arguments)) is None or theirs.first_random(self._arguments) is not None:
+            return []
+        recording, place, by = found
+        mismatch = Mismatch(Kind.UNREPEATABLE, place.seen_from(by.layer), _DROPS_OUT)
+        result = Result(place, by, judgement=Judgement(0.0, 0.0, mismatch, 1.0))
+        return [Run(own.dtype, recording, own.arguments, None, [result], subject=ours)]
 
     def _in_float32(self, recording: Recording, arguments: Arguments) -> list[Run]:
         if recording.crash is not None:
             why = crash(recording.crash.error, Kind.CRASH).mismatches[0].detail
-            self.not_tested.append(f"float32, which shows far smaller faults, but in which the model raises {why}")
+            self._report.not_tested.append(
+                f"float32, which shows far smaller faults, but in which the model raises {why}"
+            )
             return []
         run = self._judged(recording, arguments)
         recording.narrow |= run.inquiry.steps.with_tables_of_their_own() if run.inquiry else set()
         if recording.narrow:
             run.results = [x for x in run.results if not self._is_narrow(x, recording)]
-            names = dict.fromkeys(title_of(pattern_of(each)) for each in sorted(recording.narrow))
-            self.not_tested.append(f"float32 in {listed(names)}, where the model keeps to a half type")
+            names = dict.fromkeys(title_of(self._report.pattern_of(each)) for each in sorted(recording.narrow))
+            self._report.not_tested.append(f"float32 in {listed(names)}, where the model keeps to a half type")
         return [run]
 
     def _is_narrow(self, result: Result, recording: Recording) -> bool:
@@ -177,9 +201,9 @@ class _Comparison:
         ports = (hooks.port(function, host, self._sizes([ROOT.layer])) for hooks in loaded_hooks())
         if (port := next(filter(None, ports), None)) is None:
             raise UsageError(f"{origin_of(function)} is no torch module, and jax isn't loaded. Give the module itself.")
-        self.not_tested.append("gradients: of a port to another framework, only the forward pass is judged")
+        self._report.not_tested.append("gradients: of a port to another framework, only the forward pass is judged")
         if port.values is None:
-            self.not_tested.append("the layers one by one, since jax can't trace the port")
+            self._report.not_tested.append("the layers one by one, since jax can't trace the port")
         runs = [] if port.stepped is None else [self._judged(self._of_port(port, port.stepped), self._arguments)]
         if not any(each.is_error for run in runs for each in run.results):
             whole = replace(self._of_port(port, port.outputs), layers=self.original.layers, intermediates=[])
@@ -202,18 +226,22 @@ class _Comparison:
             return
         if lacking := [f"output{name}" for name in self._survey.outputs if name not in recording.outputs]:
             yield f"the original's {listed(lacking)}, which the model doesn't return"
-        if unmatched := dict.fromkeys(pattern_of(each.call.layer) for each in inquiry.never_produced):
+        if unmatched := dict.fromkeys(self._report.pattern_of(each.call.layer) for each in inquiry.never_produced):
             yield f"{listed(unmatched)} on their own: the model has no such output, so what follows them was judged"
         if recording.why_no_backward:
             yield f"gradients: {recording.why_no_backward}"
         elif subject is not None:
             twins = {each.recorded for each in inquiry.steps.twins.values()}
-            alone = (name for name, x in recording.parameters.items() if x.is_in_graph and x not in twins)
-            if names := dict.fromkeys(map(pattern_of, alone)):
+            alone = (
+                name
+                for name, x in recording.parameters.items()
+                if x.is_in_graph and not twins & {x, recording.shares[name]}
+            )
+            if names := dict.fromkeys(map(self._report.pattern_of, alone)):
                 yield f"the gradients of {listed(names)}, whose values are not those of one parameter of the original"
 
 
-def _faults(runs: list[Run]) -> Iterator[tuple[Run, Result, list[str]]]:
+def _faults(runs: list[Run], pattern_of: Callable[[str], str]) -> Iterator[tuple[Run, Result, list[str]]]:
     """The earliest first, each with the later layers that fail alike."""
     failing = [(run, each) for run in runs for each in run.results if each.mismatch is not None]
     failing.sort(key=lambda pair: (not pair[1].is_error, pair[1].place.is_gradient, pair[1].position))
@@ -228,10 +256,10 @@ def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any
     subject = Subject(model) if isinstance(model, torch.nn.Module) else None
     report = ModelReport(f"{type(model).__name__ if subject else origin_of(model)} as {type(like).__name__}")
     with status_line() as show, random_state_kept(), with_autograd():
-        comparison = _Comparison(like, arguments, ignore, seed, lambda text: show(f"{report.subject}: {text}"))
+        comparison = _Comparison(like, arguments, ignore, seed, report, lambda text: show(f"{report.subject}: {text}"))
         runs = comparison.of_module(subject) if subject else comparison.of_port(model)
-        write_up = WriteUp(subject, comparison.original)
-        for run, result, alike in _faults(runs):
+        for run, result, alike in _faults(runs, report.pattern_of):
+            write_up = WriteUp(run.subject or subject, comparison.original)
             if result.is_error and len(report.findings) < _MOST_FINDINGS:
                 report.findings.append(write_up.finding(run, result, alike))
             elif not result.is_error and all(each.excuse != result.excuse for each in report.warnings):
@@ -239,12 +267,11 @@ def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any
     for run in runs:
         called = dict.fromkeys(each.layer for each in run.inquiry.steps.calls) if run.inquiry else {}
         report.add_run(run.dtype, [] if run.is_compiled else list(called), run.results, is_compiled=run.is_compiled)
-    report.notes += comparison.notes
     if comparison.original.owner.has_dropout or (subject and subject.owner.has_dropout):
         report.notes.append("Dropout was turned off in both models.")
     if runs[0].dtype == "float64":
         report.notes.append("float64 was held to the standard of float32.")
-    report.not_tested[:0] = [*comparison.not_tested, *comparison.left_out(runs[0], subject)]
+    report.not_tested[:0] = comparison.left_out(runs[0], subject)
     forward = [each for run in runs for each in run.results if not each.place.is_gradient]
     if (
         not report.findings

@@ -93,11 +93,17 @@ class Following(Taps):
             if place in self.pairs.free:
                 self._observe(Observed(place, by, own.detach(), own.detach(), None, self.marks.of(own)))
                 self.marks.add(own, [place])
+                if own.requires_grad:
+                    own.register_hook(partial(self._mark, place))  # type: ignore[no-untyped-call]
             elif twin is not None and twin.recorded.values.numel() == own.numel():
                 new[leaf] = self._forced(place, (by, call if side is Side.INPUT else caller), own, twin)
         if side is Side.INPUT:
             self._given[call] = [(x, y := new.get(leaf, x), version_of(y)) for leaf, x in tensors.items()]
         return new
+
+    def _mark(self, place: Place, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self.marks.add(gradient, [place])
 
     def _like(self, own: torch.Tensor, got: torch.Tensor, twin: Twin, ignored: torch.Tensor | None) -> torch.Tensor:
         """The model's values in the original's dtype and layout."""

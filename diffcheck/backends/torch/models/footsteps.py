@@ -1,6 +1,7 @@
 """The runs of the original behind one run of the model: the baseline, the truth, and rivals for what fails."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -68,7 +69,8 @@ class Footsteps:
         self._show, owner = show, original.owner
         self.twins = parameter_twins(recording.parameters, owner.parameters)
         self._all_twins = self.twins | parameter_twins(recording.buffers_before, owner.buffers)
-        self._own = {**owner.parameters, **owner.buffers}
+        self._own: Tensors = {**owner.parameters, **owner.buffers}
+        self._untied: Collection[str] = ()
         self.makers: dict[Place, Call] = {}
         self.calls: list[Call] = []
 
@@ -88,6 +90,16 @@ class Footsteps:
             if twin is not None and not are_equal(twin.values, own):
                 yield name
 
+    def untied(self, name: str) -> "Footsteps | None":
+        """In which each layer that holds this parameter has a gradient of its own, if it is tied alike in both."""
+        ours, theirs = self.recording.parameters, self._original.owner.parameters
+        names = [each for each in theirs if theirs[each] is theirs[name]]
+        if len(names) == 1 or names != [each for each in ours if ours[each] is ours.get(name)]:
+            return None
+        steps = copy.copy(self)
+        steps._untied, steps.twins = names, self.twins | {each: Twin(self.recording.shares[each]) for each in names}
+        return steps
+
     def with_tables_of_their_own(self) -> set[str]:
         """The model's layers that hold rounded numbers that the original doesn't, such as a table of cosines."""
         paired, recording = {each.recorded for each in self._all_twins.values()}, self.recording
@@ -98,7 +110,7 @@ class Footsteps:
     def _arrays(self, marks: Marks, carrier: torch.dtype, *, has_backward: bool) -> Tensors:
         made, arrays, recording = dict[int, torch.Tensor](), {}, self.recording
         for name, own in self._own.items():
-            if id(own) not in made:
+            if id(own) not in made or name in self._untied:
                 stored, is_buffer = self._stored_in(name), name in self._original.owner.buffers
                 values = own.detach().to(recording.device or own.device, stored, copy=is_buffer)
                 if own.is_floating_point():  # a table of angles may stay in float32 in a half model

@@ -94,6 +94,17 @@ def _made_up_for(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result]
     return [each for place, each in suspects.items() if is_made_up_for(place)]
 
 
+def _by_shares(steps: Footsteps, pairs: Pairs, results: dict[Place, Result], seed: int) -> None:
+    """A tied parameter's gradient is wrong in the layer whose share of it is."""
+    for whole in [each for each in _failing(results.values()) if each.place.side is Side.PARAMETER]:
+        if (untied := steps.untied(whole.place.leaf)) is not None:
+            shares = _failing(untied.results(pairs, seed, has_backward=True).values())
+            if wrong := {x.place: x for x in shares if x.place == whole.place or x.place not in results}:
+                del results[whole.place]
+                results |= wrong
+                steps.twins |= {place.leaf: untied.twins[place.leaf] for place in wrong if place.side is Side.PARAMETER}
+
+
 def _answerable(call: Call, pairs_at: Collection[str]) -> Call:
     """For a parameter: the innermost module that was judged on its own."""
     layer = call.layer
@@ -127,11 +138,15 @@ def inquire(steps: Footsteps, seed: int, released: Collection[Place] = ()) -> In
         made_up = [x for x in made_up if not before.twins[x.place].is_by_value or (x.sample and x.sample.is_half)]
     unjudged = {place: results.pop(place) for place in pairs.free if place in results}
     _second_opinions(steps, pairs, results)
+    if not any(not each.place.is_gradient for each in _failing(results.values())):
+        _by_shares(steps, pairs, results, seed)
     ordered = _in_order(steps, pairs, [*results.values(), *(replace(x, excuse=MADE_UP_FOR) for x in made_up)])
     never_produced = {x.place: x for x in _in_order(steps, pairs, unjudged.values()) if x.place in unmatched}
     for each in _failing(ordered):
         first = next((x for place, x in never_produced.items() if place in each.sources), None)
         if first is not None and not each.place.is_gradient:
             each.origin, each.by, each.position = first, first.by, first.position
+    origins = {each.origin.place for each in ordered if each.origin is not None}
+    ordered = [each for each in ordered if not (each.place.is_gradient and each.sources & origins)]
     ordered.sort(key=lambda each: (each.place.is_gradient, each.position))
     return Inquiry(steps, pairs, ordered, never_produced, pairs.free - unmatched)

@@ -52,7 +52,7 @@ class Marks:
             self._marks[tensor.untyped_storage()] = self.of(tensor).union(marks) - {None}
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func.is_view or ignores_values(func):
+        if func.is_view or (ignores_values(func) and not _draws(func)):
             return func(*args, **kwargs)
         with without_function_modes():
             return self._step(func, args, kwargs)
@@ -75,7 +75,7 @@ class Marks:
         if name_of(func) != "clone":
             marks -= {Mark.FORCED}
         marks |= {JUMPS[name_of(func)]} if name_of(func) in JUMPS else _NONE
-        if torch.Tag.nondeterministic_seeded in func.tags and _draws(func):
+        if _draws(func):
             marks |= {Mark.RANDOM}
         for each in (each for each in (*tensors_in([result]), *written) if each.layout is torch.strided):
             self._marks[each.untyped_storage()] = marks
@@ -86,4 +86,5 @@ class Marks:
 
 def _draws(func: Any) -> bool:
     """Attention and recurrent ops have the tag for their dropout, which is off."""
-    return not any(part in name_of(func) for part in ("attention", "rnn", "lstm", "gru"))
+    is_tagged = torch.Tag.nondeterministic_seeded in func.tags
+    return is_tagged and not any(part in name_of(func) for part in ("attention", "rnn", "lstm", "gru"))

@@ -38,9 +38,11 @@ class Recording:
     device: torch.device | None
     is_widened: bool = False  # it ran in float32, and not in its own half type
     places: dict[Place, Recorded] = field(default_factory=dict)
+    callers: dict[Call, Call] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)  # its name for each of the original's
     intermediates: list[Recorded] = field(default_factory=list)  # of any op, for pairing by value
     parameters: dict[str, Recorded] = field(default_factory=dict)
+    shares: dict[str, Recorded] = field(default_factory=dict)  # with the gradient that came under that name alone
     buffers: dict[str, Recorded] = field(default_factory=dict)  # as the call left them
     buffers_before: dict[str, Recorded] = field(default_factory=dict)
     autocast: torch.dtype | None = None
@@ -99,6 +101,7 @@ class Recorder(Taps):
 
     def _crossing(self, call: Call, side: Side, tensors: Tensors) -> Tensors:
         views = {}
+        self.recording.callers[call] = self.running[-1] if self.running else ROOT
         for leaf, tensor in tensors.items():
             place, floor = Place(call, side, leaf), self._floor(tensor) if tensor.is_floating_point() else None
             is_in_graph = tensor.requires_grad if torch.is_grad_enabled() else None

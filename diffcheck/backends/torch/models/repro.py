@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from diffcheck.backends.torch.spelling import BUILDERS, Speller
 from diffcheck.checking.example.call import Arguments
 from diffcheck.core.verdict import Kind, Mismatch
+from diffcheck.findings.copied import Copies
 from diffcheck.findings.repro import EMBEDDED_ELEMENTS, expects_number, expects_statistic, expects_text, headed
-from diffcheck.findings.script import importable_name, user_source, values_source
+from diffcheck.findings.script import values_source
 from diffcheck.models.places import Place, Result, Side, below
 from diffcheck.oracle.accuracy import Shortfall
 from diffcheck.oracle.sampled import counted
@@ -52,18 +53,12 @@ class LayerScript:
     inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)
-    _imported: list[Callable[..., Any]] = field(default_factory=list)
+    _copies: Copies = field(default_factory=Copies)
     _call: list[str] = field(default_factory=list)
     _layer: list[str] = field(default_factory=list)
     _verdict: list[str] = field(default_factory=list)
     _arguments: list[str] = field(default_factory=list)
     _autocast: str = ""
-
-    def _named(self, value: Any) -> str | None:
-        if (found := importable_name(value)) is None:
-            return None
-        self._imported.append(value)
-        return f"importlib.import_module({found[0]!r}).{found[1]}"
 
     def _kept(self, tensor: torch.Tensor, *, copies: bool = False) -> str:
         if id(tensor) not in self._names:
@@ -88,7 +83,7 @@ class LayerScript:
             if type(value) in (bool, int, float, str):
                 self.options[name] = value
             try:
-                return Speller(self._named, tensor, tensor).value(value)
+                return Speller(self._copies.named, tensor, tensor).value(value)
             except ValueError:
                 return f"FILL_IN({type(value).__name__!r})"
 
@@ -105,7 +100,7 @@ class LayerScript:
         try:
             if module is None:
                 raise ValueError("there is none")
-            built = Speller(self._named, self._kept, self._kept).module(module)
+            built = Speller(self._copies.named, self._kept, self._kept).module(module)
             self._layer = [f"layer = {built}.train({module.training})"]
         except ValueError:
             self._layer = [f"layer = None  # FILL IN: {remedy}", "assert layer is not None, 'Fill in the line above.'"]
@@ -149,6 +144,10 @@ class LayerScript:
         """`positions` has the flat place in the model's tensor of each element of the original's, if they differ."""
         if mismatch.kind is Kind.CRASH:
             self._verdict.append('print("got no error, expected no error")')
+        elif mismatch.kind is Kind.UNREPEATABLE:
+            again = [line.replace("seen = []", "seen.clear()") for line in self._verdict if "register_" not in line]
+            verdict = expects_text("'the same' if torch.equal(first, got) else 'another result'", "the same")
+            self._verdict += ["first = got", *again, *verdict]
         elif mismatch.kind is Kind.SHAPE:
             self._verdict += expects_text("str(list(got.shape))", mismatch.detail.partition(", expected ")[2])
         elif mismatch.kind is Kind.MISSING:
@@ -186,7 +185,7 @@ class LayerScript:
         if folder is None and sum(each.numel() for each in self.tensors.values()) <= EMBEDDED_ELEMENTS:
             content = f"base64.b64decode({base64.b64encode(self.arrays()).decode()!r})"
         device = next((str(x.device) for x in self.tensors.values() if x.device.type != "cpu"), "cpu")
-        paths = dict.fromkeys(line for each in self._imported for line in user_source(each, "", folder)[:-1])
+        paths = self._copies.lines(folder)
         loading = [f"arrays = {{name: x.to({device!r}) for name, x in safetensors.torch.load({content}).items()}}"]
         body = [*_IMPORTS, "", *paths, *loading, _GIVEN, BUILDERS + _PICK, *self._layer, *self._call, *self._verdict]
         return headed(headline, "\n".join(body))

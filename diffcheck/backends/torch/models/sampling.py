@@ -21,7 +21,7 @@ def _matrix(tensor: torch.Tensor) -> torch.Tensor:
 def _worst_of_each_row(got: torch.Tensor, own: torch.Tensor) -> tuple[Array, Array, Array]:
     """Its relative difference and its column, and whether the row has anything but zeros."""
     found, rows = [], max(_CHUNK // got.shape[1], 1)
-    for ours, theirs in zip(got.split(rows), own.split(rows), strict=True):
+    for ours, theirs in zip(torch.split(got, rows), torch.split(own, rows), strict=True):
         sizes = theirs.abs().nan_to_num_(0, 0, 0)
         usual = sizes.mean(1, keepdim=True)
         ratios = (ours - theirs).abs_().div_(sizes.add_(usual + 1e-30))

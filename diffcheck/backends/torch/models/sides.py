@@ -7,15 +7,16 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from diffcheck.backends.torch.modes import plain_modes
-from diffcheck.backends.torch.modules import ModuleOwner, compiled_parts, plain_name
+from diffcheck.backends.torch.modules import ModuleOwner, compiled_parts, compiles_its_hooks, plain_name
 from diffcheck.checking.example.call import Arguments
-from diffcheck.models.places import ROOT
+from diffcheck.models.places import ROOT, Call, Place, Side
 from diffcheck.oracle.judge import summary
 from diffcheck.running.gpu_errors import is_out_of_memory
 
@@ -27,11 +28,19 @@ from .taps import ARRAYS, HALVES, OnEntry, Tensors
 _NO_BACKWARD = re.compile(rf"{ARRAYS.no_backward}|compatible with \.grad\(\)")
 
 
+def _gpus() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+
+
+def _random_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
+
+
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()):  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(_gpus()):
             yield
     finally:
         random.setstate(python)
@@ -64,8 +73,8 @@ def fresh(arguments: Arguments, device: torch.device | None, dtypes: Mapping[tor
 
 
 class Model:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self.owner = module, ModuleOwner(module, module)
+    def __init__(self, module: torch.nn.Module, *, keeps_dropout: bool = False) -> None:
+        self.module, self.owner = module, ModuleOwner(module, module, keeps_dropout=keeps_dropout)
         self.compiled = compiled_parts(module)
         parts = (each for each in module.named_modules() if not isinstance(each[1], torch.jit.ScriptModule))
         # The wrapper of `torch.compile` and the module inside it have one name, which goes to the inner one.
@@ -73,9 +82,19 @@ class Model:
         self.dtype = main_dtype(self.owner.parameters.values())
         self.device = next((x.device for x in (*module.parameters(), *module.buffers())), None)
 
+    @property
+    def stacks(self) -> set[str]:
+        """The modules whose children are all of one class, as the blocks of a transformer are."""
+        return {name for name, each in self.layers.items() if len(set(map(type, each.children()))) == 1}
+
     def outside_compiled(self) -> dict[str, torch.nn.Module]:
         """A hook within a compiled module would change what is compiled."""
-        inside = {id(part) for each in self.compiled for part in each.modules()}
+        inside = {
+            id(part)
+            for each in self.compiled
+            for part in each.modules()
+            if part is not each or compiles_its_hooks(each)
+        }
         outer = ((plain_name(name), x) for name, x in self.module.named_modules() if id(x) not in inside)
         return {"": self.layers[""]} | dict(outer)
 
@@ -96,22 +115,25 @@ def stand_in(own: torch.Tensor, values: torch.Tensor, *, wants_gradient: bool) -
 
 def _upstream(output: torch.Tensor, padding: Padding, generator: torch.Generator) -> torch.Tensor:
     """Of unit length in each row, as a loss's gradient about is."""
-    values = (torch.randn(output.shape, generator=generator) / output.shape[-1:].numel() ** 0.5).to(output)
+    values: torch.Tensor = (torch.randn(output.shape, generator=generator) / output.shape[-1:].numel() ** 0.5).to(
+        output
+    )
     return values if (ignored := padding.of(output)) is None else values.masked_fill(ignored, 0)
 
 
 class Subject(Model):
     def _arrays(self, recording: Recording, *, widens: bool) -> Tensors:
-        made: dict[int, Recorded] = {}
+        """A tied parameter gets a stand-in under each of its names, which tells each layer's share of its gradient."""
+        made, arrays = dict[int, Recorded](), {}
         for own, kept in ((self.owner.parameters, recording.parameters), (self.owner.buffers, recording.buffers)):
             for name, x in own.items():
                 if id(x) not in made:
                     dtype = torch.float32 if widens and x.dtype in HALVES else x.dtype
                     values = x.detach().to(dtype, copy=kept is recording.buffers)
-                    leaf = stand_in(x, values, wants_gradient=x.requires_grad)
-                    made[id(x)] = Recorded(leaf, floor_of(dtype), x.requires_grad)
+                    made[id(x)] = Recorded(values, floor_of(dtype), x.requires_grad)
                 kept[name] = made[id(x)]
-        return {name: each.values for name, each in (recording.parameters | recording.buffers).items()}
+                arrays[name] = stand_in(x, kept[name].values, wants_gradient=x.requires_grad)
+        return arrays
 
     def recorded(
         self,
@@ -136,7 +158,7 @@ class Subject(Model):
                 recorder.forward(self.module, layers, arguments)
                 recording.outputs = by_name(recording.returned, outputs, is_root=True)
                 is_backward = True
-                _go_back(recorder, arguments, padding, seed)
+                _go_back(recorder, (arguments, arrays), padding, seed)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -145,10 +167,25 @@ class Subject(Model):
                 else:
                     recording.crash = Crash((recorder.running or [ROOT])[-1], error, is_backward)
         for name, each in recording.parameters.items():
-            gradient, own = each.values.grad, self.owner.parameters[name].detach()
-            each.gradient = each.gradient if gradient is None else gradient.to_dense()
-            each.values = own  # a float32 copy is of no more use
+            each.values = self.owner.parameters[name].detach()  # a float32 copy is of no more use
+            share = None if (gradient := arrays[name].grad) is None else gradient.to_dense()
+            recording.shares[name] = replace(each, gradient=share)
+            if share is not None:
+                each.gradient = share if each.gradient is None else each.gradient + share
         return recording
+
+    def first_random(self, arguments: Arguments) -> tuple[Recording, Place, Call] | None:
+        """Where two forward passes that draw random numbers first differ, and whose own code made that value."""
+        before = _random_states()
+        with torch.no_grad():
+            first = self.recorded(arguments, {}, Padding(None), 0)
+            if all(map(torch.equal, before, _random_states())):
+                return None
+            second = self.recorded(arguments, {}, Padding(None), 0)
+        for place, each in first.places.items():
+            if place in second.places and not torch.equal(each.values, second.places[place].values):
+                return first, place, first.callers[place.call] if place.side is Side.INPUT else place.call
+        return None
 
     @contextmanager
     def entered(self, arguments: Arguments, like: Recording, on_entry: OnEntry) -> Iterator[None]:
@@ -162,11 +199,10 @@ class Subject(Model):
             yield
 
 
-def _go_back(recorder: Recorder, arguments: Arguments, padding: Padding, seed: int) -> None:
+def _go_back(recorder: Recorder, given: Any, padding: Padding, seed: int) -> None:
     recording, generator = recorder.recording, torch.Generator().manual_seed(seed)
     ends = [x for leaf in recording.outputs.values() if (x := recorder.output(leaf)) is not None]
-    given = (*(each.values for each in recording.parameters.values()), *ARRAYS.leaves(arguments).values())
-    leaves = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
+    leaves = [each for each in ARRAYS.leaves(given).values() if isinstance(each, torch.Tensor) and each.requires_grad]
     if not leaves or not ends:
         recording.why_no_backward = f"no {'output' if leaves else 'parameter or input'} of the model requires one"
         return

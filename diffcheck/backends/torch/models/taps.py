@@ -34,15 +34,15 @@ def unseen() -> Iterator[None]:
 
 
 @cache
-def _signature(kind: type[torch.nn.Module]) -> inspect.Signature | None:
+def _signature(forward: Callable[..., Any]) -> inspect.Signature | None:
     try:
-        return inspect.signature(partial(kind.forward, None))
+        return inspect.signature(partial(forward, None))
     except ValueError:
         return None
 
 
 def argument_names(module: torch.nn.Module, count: int) -> list[str]:
-    return positional_names(_signature(type(module)), count)
+    return positional_names(_signature(type(module).forward), count)
 
 
 def _in_tuples(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:

@@ -38,6 +38,7 @@ class Run:
     inquiry: Inquiry | None  # None after a crash
     results: list[Result]
     is_compiled: bool = False
+    subject: Subject | None = None  # if it ran in another way than usual
 
 
 class WriteUp:
@@ -47,7 +48,7 @@ class WriteUp:
     def _in_the_model(self, run: Run, result: Result) -> tuple[Call, Place | None] | None:
         """The model's call to run alone, and its place that failed. None where the model has no such module."""
         if run.inquiry is None:
-            return result.by, result.place if result.mismatch and result.mismatch.kind is Kind.SHAPE else None
+            return result.by, result.place if result.mismatch and result.mismatch.kind is not Kind.CRASH else None
         if self._subject is None or result.origin is not None:
             return None
         place, recording, pairs = result.place, run.recording, run.inquiry.pairs
@@ -58,7 +59,8 @@ class WriteUp:
         call = result.by if result.by.layer in recording.layers else None
         call = call or next((by_recorded[x.recorded].call for x in twins if x.recorded in by_recorded), None)
         if place.side is Side.PARAMETER:
-            names = [n for n, x in recording.parameters.items() if x is run.inquiry.steps.twins[place.leaf].recorded]
+            own = run.inquiry.steps.twins[place.leaf].recorded
+            names = [name for name, x in (*recording.parameters.items(), *recording.shares.items()) if x is own]
             is_summed = len(names) > 1 or any(
                 x.call.layer == (call or ROOT).layer and x.call.number for x in recording.places
             )
@@ -144,7 +146,7 @@ class WriteUp:
         if result.place.side is Side.PARAMETER:
             own = self._original.owner.parameters
             if tied := [name for name, x in own.items() if x is own[result.place.leaf] and name != result.place.leaf]:
-                yield f"in the original it is tied to {listed(tied)}, whose share of the gradient may be what is wrong"
+                yield f"in the original it is tied to {listed(tied)}"
         if result.place.is_gradient:
             yield "the forward pass of this layer is right"
 
