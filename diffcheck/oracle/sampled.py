@@ -1,7 +1,7 @@
 """The accuracy test on a real result, which may be huge: it is judged on a typical part and on its worst elements."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from .parts import WHOLE, Part
 _GROUPS = 8  # into which the typical part is cut, to tell a bias from chance
 _MOST_AT_ONE_ELEMENT = {True: 32.0, False: 256.0}  # times the noise round it, by whether it is in a half type
 _BESIDE_A_RIVAL = 4.0  # an excuse covers an element's error up to so many times the noise that it has there
+_SLACK = {BIAS: 1.02, EXCESS: 2.5}
 MASKED = -9e3  # models add anything from -1e4 to -inf to a score that they mask
 
 
@@ -134,10 +135,12 @@ def _worst_element(sample: Sample, truth: Array, rival: Array | None) -> Mismatc
     return Mismatch(kind, sample.slot, "", sample.index(row, column), *numbers, failing=ratios > 1)
 
 
-def _resolution(found: Iterable[Shortfall], truth: Array) -> float:
-    if (bias := next((each for each in found if each.focus.statistic == BIAS), None)) is None:
+def _resolution(found: Sequence[Shortfall], truth: Array) -> float:
+    """By the statistic that would tell first. Over a few elements, only the excess can."""
+    if not found:
         return float(np.nan_to_num(truth).any())
-    return min((bias.allowed + min(bias.margin, 1 / bias.unit) + abs(bias.got)) * bias.unit * 1.02, 1.0)
+    reaches = ((x.allowed + x.margin + abs(x.got)) * x.unit * _SLACK[x.focus.statistic] for x in found)
+    return min(1.0, *reaches)
 
 
 def judged(sample: Sample, rival: Array | None = None) -> Judgement | None:

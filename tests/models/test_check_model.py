@@ -1,6 +1,7 @@
 """`check_model` names the layer of each planted bug, and passes sound rewrites."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -174,6 +175,39 @@ def test_both_models_and_the_random_state_are_left_as_they_were():
     assert model[0].weight.grad is gradient and (gradient == 1).all() and original[0].weight.grad is None
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert model.training and model[5].p == 0.5 and not model[0]._forward_hooks
+
+
+def test_no_run_outlives_its_check(check):
+    def tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    assert check(tiny.Renamed).ok
+    before = tensors()
+    assert check(tiny.Renamed).ok and tensors() == before
+
+
+@torch.library.custom_op("diffcheck_tests::float32_exp", mutates_args=())
+def float32_exp(x: torch.Tensor) -> torch.Tensor:
+    assert x.dtype is torch.float32
+    return x.exp()
+
+
+class Exp(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_an_op_of_the_original_that_has_no_float64_version():
+    sound, wrong = (
+        diffcheck.check_model(Exp(each), like=Exp(float32_exp), inputs=(torch.linspace(-9, 9, 300),))
+        for each in (lambda x: 2 ** (x * 1.4426950408889634), lambda x: x.exp() * 1.001)
+    )
+    assert sound.ok and "float32_exp in the original" in str(sound) and wrong.findings, sound
 
 
 def test_updated_buffers_are_results():

@@ -37,6 +37,15 @@ def without_mkldnn() -> Iterator[None]:
 
 
 @contextmanager
+def without_fast_paths() -> Iterator[None]:
+    """Where no gradient is asked for, torch's transformer layers would run as one op, on nested tensors."""
+    with ExitStack() as undo:
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
 def gpu_precision(device: str, *, tf32: bool) -> Iterator[None]:
     """TF32 as stated, and half types summed in float32. Afterwards the switches are as they were."""
     backends: Any = torch.backends

@@ -6,7 +6,7 @@ runs, forward and backward; the real tensors only get its results, rounded. So a
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ from diffcheck.strategies.formats import Array, Format, format_of
 
 from .dispatch import Dispatch, mapped, named_arguments, tensors_in, without_function_modes, written_arguments
 from .modes import plain_modes, without_mkldnn
-from .rounding import Rounding, is_exact
+from .rounding import Rounding, is_exact, name_of
 
 _SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
@@ -144,8 +144,9 @@ class _WholeConstants(TorchFunctionMode):
 class ShadowRun:
     """One forward pass, and its backward."""
 
-    def __init__(self, case: Case, notes: list[str]) -> None:
-        self._case, self._rounder = case, active_rounder()
+    def __init__(self, case: Case, notes: list[str], narrow: set[str] | None = None) -> None:
+        """Given `narrow`, an op that has no float64 version runs on the real tensors, and is listed there."""
+        self._case, self._rounder, self._narrow = case, active_rounder(), narrow
         self._rounding = None if self._rounder is None else Rounding(self._rounder, notes)
         self._constants, self._notes = _WholeConstants(), notes
         self._copies = WeakKeyDictionary[torch.UntypedStorage, _Copy]()
@@ -201,7 +202,14 @@ class ShadowRun:
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         with without_function_modes():
-            return self._widely(func, args, kwargs)
+            if self._narrow is None:
+                return self._widely(func, args, kwargs)
+            if func.namespace == "aten":  # a custom kernel might misread float64
+                with suppress(RuntimeError):
+                    return self._widely(func, args, kwargs)
+            result = func(*args, **kwargs)
+            self._narrow.add(name_of(func))
+            return result
 
     def _widely(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands, written = list(tensors_in([*args, *kwargs.values()])), written_by(func, args, kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffcheck.backends.torch.modes import plain_modes, with_autograd
+from diffcheck.backends.torch.modes import plain_modes, with_autograd, without_fast_paths
 from diffcheck.backends.torch.subject import to_numpy, to_torch
 from diffcheck.checking.example.call import Arguments, backend_of
 from diffcheck.checking.example.pairing import listed
@@ -22,6 +22,7 @@ from diffcheck.models.places import ROOT, Call, Place, Result, Side
 from diffcheck.models.report import ModelReport, title_of
 from diffcheck.oracle.judge import crash
 from diffcheck.oracle.sampled import Judgement
+from diffcheck.running.gpu_errors import is_out_of_memory
 from diffcheck.search.accuracy.resolution import COARSEST
 from diffcheck.strategies.formats import Array, format_name
 
@@ -58,7 +59,7 @@ class _Survey(Taps):
             n: x.detach().to(AS_FLOAT32.get(x.dtype, x.dtype), copy=n in original.owner.buffers) for n, x in own.items()
         }
         try:
-            with original.lent(arrays), torch.no_grad():
+            with original.lent(arrays), without_fast_paths(), torch.no_grad():
                 self.forward(original.module, original.layers, fresh(arguments, original.device, AS_FLOAT32))
         except Exception as error:
             failure = crash(error, Kind.CRASH).mismatches[0].detail
@@ -106,7 +107,19 @@ class _Comparison:
         if (stopped := self._stopped(recording)) is not None:
             return Run(dtype, recording, arguments, None, [stopped], is_compiled)
         steps = Footsteps(self.original, recording, arguments, self._padding, lambda x: self._show(f"{dtype}: {x}"))
-        inquiry = inquire(steps, self._seed, self._released)
+        try:
+            inquiry = inquire(steps, self._seed, self._released)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            failure = crash(error, Kind.CRASH).mismatches[0].detail
+            if not recording.has_backward:
+                raise UsageError(
+                    f"The original crashes on the model's intermediate values: {failure}. Write it with torch's plain "
+                    "ops, or check the parts of the two models one by one."
+                ) from error
+            recording.has_backward, recording.why_no_backward = False, f"the original raises {failure}"
+            return self._judged(recording, arguments, is_compiled=is_compiled)
         self._released = {*self._released, *inquiry.released}
         return Run(dtype, recording, arguments, inquiry, inquiry.results, is_compiled)
 
@@ -228,6 +241,8 @@ class _Comparison:
             yield f"the original's {listed(lacking)}, which the model doesn't return"
         if unmatched := dict.fromkeys(self._report.pattern_of(each.call.layer) for each in inquiry.never_produced):
             yield f"{listed(unmatched)} on their own: the model has no such output, so what follows them was judged"
+        if narrow := sorted(inquiry.steps.in_float32):
+            yield f"the rounding of {listed(narrow)} in the original, which can't run in float64"
         if recording.why_no_backward:
             yield f"gradients: {recording.why_no_backward}"
         elif subject is not None:
@@ -252,6 +267,15 @@ def _faults(runs: list[Run], pattern_of: Callable[[str], str]) -> Iterator[tuple
         yield run, first, list(dict.fromkeys(x.by.layer for _, x in others if x.by.layer != first.by.layer))
 
 
+def _has_evidence(runs: list[Run]) -> bool:
+    """Some run has told each output from noise, and some result of the forward pass to within 10%."""
+    finest: dict[Place, float] = {}
+    for each in (each for run in runs for each in run.results if not each.place.is_gradient):
+        finest[each.place] = min(finest.get(each.place, 1.0), each.judgement.resolution)
+    is_swamped = any(resolution == 1 for place, resolution in finest.items() if place[:2] == (ROOT, Side.OUTPUT))
+    return not is_swamped and min(finest.values(), default=1.0) <= COARSEST
+
+
 def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any, seed: int) -> ModelReport:
     subject = Subject(model) if isinstance(model, torch.nn.Module) else None
     report = ModelReport(f"{type(model).__name__ if subject else origin_of(model)} as {type(like).__name__}")
@@ -272,10 +296,6 @@ def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any
     if runs[0].dtype == "float64":
         report.notes.append("float64 was held to the standard of float32.")
     report.not_tested[:0] = comparison.left_out(runs[0], subject)
-    forward = [each for run in runs for each in run.results if not each.place.is_gradient]
-    if (
-        not report.findings
-        and any(x.place[:2] == (ROOT, Side.OUTPUT) and x.judgement.resolution > COARSEST for x in forward)
-    ) or not forward:
+    if not report.findings and not _has_evidence(runs):
         report.problems.append("rounding swamps the original's output, or it is not finite. Try other inputs.")
     return report

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diffcheck.backends.torch.dispatch import Dispatch
-from diffcheck.backends.torch.modes import plain_modes, without_mkldnn
+from diffcheck.backends.torch.modes import plain_modes, without_fast_paths, without_mkldnn
 from diffcheck.backends.torch.shadow import ShadowRun
 from diffcheck.checking.example.call import Arguments
 from diffcheck.core.case import Case
@@ -70,6 +70,7 @@ class Footsteps:
         self.twins = parameter_twins(recording.parameters, owner.parameters)
         self._all_twins = self.twins | parameter_twins(recording.buffers_before, owner.buffers)
         self._own: Tensors = {**owner.parameters, **owner.buffers}
+        self.in_float32: set[str] = set()  # the ops of the original that have no float64 version
         self._untied: Collection[str] = ()
         self.makers: dict[Place, Call] = {}
         self.calls: list[Call] = []
@@ -134,10 +135,16 @@ class Footsteps:
 
     def _go_back(self, following: Following, arrays: Tensors) -> None:
         waiting = {id(x): (name, x) for name, x in reversed(arrays.items()) if x.requires_grad}
-        for _, leaf in waiting.values():
-            leaf.register_post_accumulate_grad_hook(lambda x: self._see_gradient(following, *waiting.pop(id(x))))  # type: ignore[no-untyped-call]
-        leaves = [following.anchor, *(leaf for _, leaf in waiting.values())]
-        torch.autograd.backward(following.roots, [torch.zeros(())] * len(following.roots), inputs=leaves)
+        leaves = [leaf for _, leaf in waiting.values()]
+
+        def arrived(leaf: torch.Tensor) -> None:
+            self._see_gradient(following, *waiting.pop(id(leaf)))
+
+        with ExitStack() as hooks:
+            for leaf in leaves:
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(arrived))  # type: ignore[no-untyped-call]
+            zeros = [torch.zeros(())] * len(following.roots)
+            torch.autograd.backward(following.roots, zeros, inputs=[following.anchor, *leaves])
         for name, leaf in waiting.values():
             self._see_gradient(following, name, leaf)
 
@@ -164,10 +171,13 @@ class Footsteps:
             for each in filter(is_plain, ARRAYS.leaves(arguments).values()):
                 marks.add(each, [floor_of(self.recording.stored_in)] if each.is_floating_point() else [])
         following.on_crossing = lambda call: self._show(f"{stage}, {title_of(call.layer)}")
-        with modes(), original.lent(arrays):
-            following.forward(original.module, original.layers, arguments)
-            if following.has_backward and following.roots:
-                self._go_back(following, arrays)
+        try:
+            with modes(), without_fast_paths(), original.lent(arrays):
+                following.forward(original.module, original.layers, arguments)
+                if following.has_backward and following.roots:
+                    self._go_back(following, arrays)
+        finally:
+            following.roots.clear()  # they hold the graph, which holds them: no collector sees that cycle
         self._see_buffers(following, arrays)
 
     def _stepwise(self, marks: Marks) -> Callable[[], AbstractContextManager[Any]]:
@@ -215,7 +225,7 @@ class Footsteps:
         following = Following(pairs, self._padding, marks, observe, has_backward=has_backward)
         self._follow(following, "rounding", self._stepwise(marks))
         self.makers, self.calls = following.makers, following.calls
-        shadow = ShadowRun(Case("model", "float32", {}, {}), [])
+        shadow = ShadowRun(Case("model", "float32", {}, {}), [], self.in_float32)
 
         @contextmanager
         def in_shadow() -> Iterator[None]:

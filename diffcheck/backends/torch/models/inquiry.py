@@ -38,17 +38,21 @@ def _is_sound_beside(result: Result, rival: Array | None) -> bool:
     return beside is not None and beside.mismatch is None
 
 
-def _is_doubtful(result: Result) -> bool:
-    """A kink that one run crosses and the other doesn't moves a gradient, and luck decides over a few elements."""
+def _is_doubtful(result: Result, *, is_rough: bool) -> bool:
+    """A kink that only one run crosses moves a gradient, and luck decides over a few elements.
+
+    A truth `is_rough` if it shares the baseline's rounding in some op.
+    """
     if (sample := result.sample) is None or (mismatch := result.mismatch) is None or mismatch.kind is Kind.NON_FINITE:
         return False
     is_few = not isinstance(mismatch, Shortfall) or mismatch.count < _FEW
-    return is_few or (result.place.is_gradient and not sample.is_half and result.judgement.relative < 0.1)
+    return is_few or ((result.place.is_gradient or is_rough) and not sample.is_half and result.judgement.relative < 0.1)
 
 
 def _second_opinions(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result]) -> None:
+    is_rough = bool(steps.in_float32)
     for sign in (1, -1):
-        doubtful = {each.place: each for each in _failing(results.values()) if _is_doubtful(each)}
+        doubtful = {each.place: each for each in _failing(results.values()) if _is_doubtful(each, is_rough=is_rough)}
         if samples := [each.sample for each in doubtful.values() if each.sample is not None]:
             nudge = max(each.arithmetic.roundoff * _NUDGES[each.is_half] for each in samples)
             for place, rival in steps.nudged(pairs, doubtful, sign * nudge).items():
@@ -58,7 +62,9 @@ def _second_opinions(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Res
     for place, rival in (steps.in_half(pairs, in_half) if in_half else {}).items():
         in_half[place].excuse = REFERENCE if _is_sound_beside(in_half[place], rival) else None
     for each in results.values():
-        if each.place.is_gradient and each.sample and not each.sample.is_half:  # what a nudge would excuse
+        if (
+            (each.place.is_gradient or is_rough) and each.sample and not each.sample.is_half
+        ):  # what a nudge would excuse
             each.judgement = replace(each.judgement, resolution=min(each.judgement.resolution * 8, 1))
 
 
