@@ -94,6 +94,9 @@ def cost(dtype):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     print(f"{dtype}: {ours:.1f} s, {ours / own:.1f} times a forward and backward pass of {own:.2f} s")
     print(f"{peak / 2**20:,.0f} MiB beyond the two models, {peak / size:.1f} times the original")
+    with diffcheck.audit():
+        audited = [seconds(step) for _ in range(7)]
+    print(f"audit: {audited[0] / own:.1f} times as long in the first pass, {audited[-1] / own:.2f} in the seventh")
 
 
 if __name__ == "__main__":

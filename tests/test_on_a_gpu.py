@@ -135,3 +135,16 @@ def test_an_example_call_in_cupy():
     settings = {"like": lambda x: np.tanh(x), "inputs": (cupy.linspace(-2, 2, 24, dtype="float32"),), "examples": 20}
     assert (report := check(lambda x: cupy.tanh(x), **settings)).ok, str(report)
     assert only_finding(check(lambda x: cupy.clip(x, -1, 1), **settings)).title == "wrong output"
+
+
+def test_a_whole_model_and_its_training_step(torch):
+    import tiny_models as tiny
+
+    original, ids = (each.to(DEVICE) for each in tiny.decoder())
+    sound = tiny.changed(original, "blocks.1.attention", tiny.Sdpa).bfloat16()
+    assert (report := diffcheck.check_model(sound, like=original, inputs=(ids,))).ok, report
+    wrong = tiny.changed(sound, "blocks.1.mlp.act", tiny.CustomSilu, gain=1.03)
+    assert diffcheck.check_model(wrong, like=original, inputs=(ids,)).findings[0].layer == "blocks.1.mlp.act"
+    with diffcheck.audit() as block:
+        wrong(ids)["logits"].square().mean().backward()
+    assert [each.op for each in block.report.findings] == ["Silu"], block.report

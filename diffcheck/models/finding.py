@@ -59,7 +59,7 @@ class LayerFinding(Finding):
         """With its size in terms of sound rounding."""
         mismatch, sample = self.mismatches[0], self.result.sample
         if isinstance(mismatch, Shortfall):
-            size = f"{percent(mismatch.relative)} of a typical element"
+            size = f"about {percent(self.result.judgement.relative)} off"
             if mismatch.focus.statistic == EXCESS:
                 return f"{mismatch.slot}: {times(mismatch.got)} times the error of sound rounding ({size})"
             return f"{mismatch.slot}: a bias of {mismatch.got:.3g} roundoffs ({size}), allowed {mismatch.allowed:.2g}"

@@ -143,6 +143,12 @@ def _resolution(found: Sequence[Shortfall], truth: Array) -> float:
     return min(1.0, *reaches)
 
 
+def _relative(sample: Sample, shortfall: Shortfall) -> float:
+    """As a share of the true values."""
+    size = math.sqrt(np.square(counted(sample)[1] / shortfall.scale).mean())
+    return shortfall.relative / (size if shortfall.focus.statistic == EXCESS else 1)
+
+
 def judged(sample: Sample, rival: Array | None = None) -> Judgement | None:
     """None if no element has a truth. With a `rival`, only what is clearly worse than that is a mismatch."""
     if np.isnan(truth := _truth(sample)).all():
@@ -153,7 +159,7 @@ def judged(sample: Sample, rival: Array | None = None) -> Judgement | None:
     element = _worst_element(sample, truth, rival)
     proven = sorted((each for each in found if each.is_proven), key=lambda each: each.focus.statistic != EXCESS)
     if proven and not (element and element.kind is Kind.NON_FINITE):
-        return replace(judgement, mismatch=proven[0], relative=proven[0].relative)
+        return replace(judgement, mismatch=proven[0], relative=_relative(sample, proven[0]))
     if element is None:
         return judgement
     size = max(abs(element.expected), float(np.nanmean(np.abs(truth))), sample.fmt.tiny)
@@ -176,5 +182,5 @@ def plain_bias(sample: Sample) -> float | None:
     """By what share the result is too large, if that is most of what is wrong with it."""
     found = {each.focus.statistic: each for each in _statistics(sample, _truth(sample), None)}
     bias, excess = found.get(BIAS), found.get(EXCESS)
-    is_plain = bias and excess and bias.margin < abs(bias.got) / 3 and bias.relative > 0.9 * excess.relative
+    is_plain = bias and excess and bias.margin < abs(bias.got) / 3 and bias.relative > 0.85 * _relative(sample, excess)
     return bias.got * bias.unit if bias and is_plain else None

@@ -259,6 +259,11 @@ def test_an_output_of_another_shape_is_a_finding(check):
     )
 
 
+def test_gradients_are_judged_under_inference_mode_too(check):
+    with torch.inference_mode():
+        assert "gradient of input" in str(check(BUGS["backward"][0]).findings[0])
+
+
 def test_a_frozen_model_says_that_no_gradient_was_judged(check):
     report = check(lambda m: copy.deepcopy(m).requires_grad_(False))
     assert report.ok and any(each.startswith("gradients: no parameter") for each in report.not_tested)

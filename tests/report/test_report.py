@@ -12,6 +12,7 @@ from helpers import lacks_tool
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import diffcheck
 from diffcheck.cli import main
 
 HOSTILE = "</script><img src=x onerror=document.title='owned'>```]]>\x1b"
@@ -132,6 +133,22 @@ def test_stability_curves_and_where_two_runs_part(visit, browser):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_models_page_plots_excess_against_depth(visit, browser, saved, torch):
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU()), (torch.randn(16, 8),)
+    wrong = torch.nn.Sequential(model[0], torch.nn.GELU())
+    for each in (model, wrong):
+        each.add_module("<b>last</b>", torch.nn.Tanh())
+    diffcheck.check_model(wrong, like=model, inputs=inputs, html=saved / "model.html")
+    find = visit("model.html")
+    assert "FAILED" in find(".verdict").text and "1 (SiLU), float32: wrong output" in find(".flagged").text
+    assert find("[data-chart=layers] .scatterlayer") and "<b>last</b>" in find("#layers table").get_attribute(
+        "textContent"
+    )
+    forward, _, failed = browser.execute_script("return document.querySelector('[data-chart=layers]').data")
+    assert forward["x"] == [1, 2, 3] and forward["y"][1] > 1000 > 4 > forward["y"][2] and failed["x"] == [2]
+
+
 def test_junit_and_markdown(saved):
     suite = ElementTree.parse(saved / "run.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("errors")) == ("16", "0")

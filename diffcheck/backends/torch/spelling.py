@@ -4,7 +4,7 @@ import ast
 import functools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, cast
 
@@ -43,8 +43,14 @@ def _table(entries: dict[str, str]) -> str:
 class Speller:
     """Its methods raise ValueError for what no expression gives."""
 
-    def __init__(self, named: Callable[[Any], str | None], tensor: Spell, parameter: Spell) -> None:
-        """`named` gives an expression for a class or a function, if it can be imported."""
+    def __init__(
+        self, named: Callable[[Any], str | None], tensor: Spell, parameter: Spell, left_out: list[str] | None = None
+    ) -> None:
+        """`named` gives an expression for a class or a function, if there is one.
+
+        Given `left_out`, a private attribute that can't be written is listed there: its forward may not need it.
+        """
+        self._left_out = left_out
         self._named, self._tensor, self._parameter = named, tensor, parameter
 
     def value(self, value: Any, depth: int = 0) -> str:
@@ -78,6 +84,15 @@ class Speller:
         except SyntaxError:
             raise ValueError(f"a {type(value).__name__} can't be written") from None
 
+    def _attributes(self, module: torch.nn.Module, names: list[str], depth: int) -> Iterator[tuple[str, str]]:
+        for name in names:
+            try:
+                yield name, self.value(vars(module)[name], depth)
+            except ValueError:
+                if self._left_out is None or not name.startswith("_") or hasattr(type(module), name):
+                    raise
+                self._left_out.append(name)
+
     def module(self, module: torch.nn.Module, depth: int = 0) -> str:
         """Its constructor's arguments are unknown, so it is put together attribute by attribute."""
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
@@ -85,7 +100,7 @@ class Speller:
         own = {name: value for name, value in vars(module).items() if name not in _BARE}
         methods = {name: x.__func__ for name, x in own.items() if type(x) is types.MethodType and x.__self__ is module}
         tables = (
-            {name: self.value(value, depth) for name, value in own.items() if name not in methods},
+            dict(self._attributes(module, [name for name in own if name not in methods], depth)),
             {name: self.value(function) for name, function in methods.items()},
             {name: "None" if x is None else self._parameter(x) for name, x in module._parameters.items()},
             {name: self.value(x) for name, x in module._buffers.items()},

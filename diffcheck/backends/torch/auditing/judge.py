@@ -1,6 +1,5 @@
 """Judges the calls that the watcher hands over, and fills in the report."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -46,6 +45,7 @@ class Judge:
     def __init__(self, report: AuditReport) -> None:
         self.report, self._found = report, dict[tuple[object, ...], Finding]()
         self._left_out: dict[str, dict[str, None]] = {}  # the names of ops, by the reason
+        self._errors: dict[str, str] = {}  # the first of each op
 
     def leave_out(self, name: str, reason: str, status: Status = Status.UNSUPPORTED) -> None:
         self._left_out.setdefault(reason, {})[name] = None
@@ -59,7 +59,9 @@ class Judge:
         try:
             judge()
         except Exception as error:
-            self.leave_out(name, f"judging raises {re.sub(r'[0-9]+', 'N', summary(error))[:160]}")
+            self.leave_out(
+                name, self._errors.setdefault(name, f"in float64 or on its own it raises {summary(error)[:160]}")
+            )
 
     def op(self, name: str, site: Site, call: RealCall, results: Sequence[torch.Tensor | None]) -> None:
         self._guarded(name, lambda: self._op(name, site, call, results))

@@ -261,7 +261,8 @@ def _faults(runs: list[Run], pattern_of: Callable[[str], str]) -> Iterator[tuple
     failing = [(run, each) for run in runs for each in run.results if each.mismatch is not None]
     failing.sort(key=lambda pair: (not pair[1].is_error, pair[1].place.is_gradient, pair[1].position))
     groups: dict[tuple[str, str | None], list[tuple[Run, Result]]] = {}
-    for run, each in failing:
+    wrong = {each.by.layer for _, each in failing if each.is_error}
+    for run, each in (pair for pair in failing if pair[1].is_error or pair[1].by.layer not in wrong):
         groups.setdefault((pattern_of(each.by.layer), each.excuse), []).append((run, each))
     for (run, first), *others in groups.values():
         yield run, first, list(dict.fromkeys(x.by.layer for _, x in others if x.by.layer != first.by.layer))

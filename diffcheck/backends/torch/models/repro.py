@@ -100,8 +100,10 @@ class LayerScript:
         try:
             if module is None:
                 raise ValueError("there is none")
-            built = Speller(self._copies.named, self._kept, self._kept).module(module)
+            left_out: list[str] = []
+            built = Speller(self._copies.named, self._kept, self._kept, left_out).module(module)
             self._layer = [f"layer = {built}.train({module.training})"]
+            self._layer += [f"# Left out, since they can't be written: {sorted(set(left_out))}"] if left_out else []
         except ValueError:
             self._layer = [f"layer = None  # FILL IN: {remedy}", "assert layer is not None, 'Fill in the line above.'"]
         if has_dropout:

@@ -108,7 +108,11 @@ class Model:
 
 
 def stand_in(own: torch.Tensor, values: torch.Tensor, *, wants_gradient: bool) -> torch.Tensor:
-    leaf = values.detach().requires_grad_(wants_gradient and values.is_floating_point())
+    leaf = (
+        (values.clone() if values.is_inference() else values)
+        .detach()
+        .requires_grad_(wants_gradient and values.is_floating_point())
+    )
     vars(leaf).update(vars(own))
     return leaf
 
