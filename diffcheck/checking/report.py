@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from html import escape
 
 from diffcheck.core.verdict import JUDGED, Status
 from diffcheck.findings.finding import Finding
@@ -40,6 +41,16 @@ class Report:
     def warn(self, findings: Iterable[Finding]) -> None:
         """Not public. The first finding of each excuse is kept."""
         self.warnings += [each for each in findings if all(each.excuse != kept.excuse for kept in self.warnings)]
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        rows = [(each.severity, str(each)) for each in (*self.findings, *self.warnings)]
+        rows += [("no verdict", each) for each in self.problems]
+        rows += [("ok", evidence(self.accuracy))] if self.ok and self.accuracy else []
+        rows += [*(("note", each) for each in self.notes), *(("not tested", each) for each in self.not_tested)]
+        left = 'style="text-align: left; white-space: pre-wrap"'
+        cells = "".join(f"<tr><th>{kind}</th><td><pre {left}>{escape(text)}</pre></td></tr>" for kind, text in rows)
+        return f'<table><tr><th colspan="2" {left}>{escape(repr(self))}</th></tr>{cells}</table>'
 
     def __bool__(self) -> bool:  # `assert check(...)` must not always pass
         return self.ok

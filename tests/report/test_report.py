@@ -133,7 +133,6 @@ def test_stability_curves_and_where_two_runs_part(visit, browser):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_models_page_plots_excess_against_depth(visit, browser, saved, torch):
     model, inputs = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU()), (torch.randn(16, 8),)
     wrong = torch.nn.Sequential(model[0], torch.nn.GELU())
@@ -149,6 +148,17 @@ def test_a_models_page_plots_excess_against_depth(visit, browser, saved, torch):
     assert forward["x"] == [1, 2, 3] and forward["y"][1] > 1000 > 4 > forward["y"][2] and failed["x"] == [2]
 
 
+def test_a_notebook_shows_a_report_as_a_table():
+    def shouts(x):
+        raise ValueError(HOSTILE)
+
+    table = ElementTree.fromstring(diffcheck.check(shouts, "tanh", framework="numpy")._repr_html_())
+    head, error, *others = ["".join(row.itertext()) for row in table]
+    assert "FAILED" in head and error.startswith("error") and HOSTILE[:-1] in error
+    assert any(each.startswith("not tested") and "float16" in each for each in others)
+
+
+@pytest.mark.slow
 def test_junit_and_markdown(saved):
     suite = ElementTree.parse(saved / "run.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("errors")) == ("16", "0")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import naive_softmax
 
-from diffcheck import check
+from diffcheck import Limits, check
 
 
 def rms_norm(x, weight, eps):
@@ -65,3 +65,17 @@ def test_says_what_matters(function, like, dtype, notes):
 def test_says_nothing_that_does_not_matter():
     (note,) = check(naive_softmax, "softmax", framework="numpy", dtypes="float32").findings[0].diagnosis
     assert note.startswith("only when x is ")
+
+
+@pytest.mark.parametrize(
+    ("function", "is_float32"),
+    [
+        (lambda x: np.tanh(x.astype("float32")).astype(x.dtype), True),
+        (lambda x: np.tanh(x) * (1 + 1e-11), False),
+        (lambda x: np.where(np.abs(x) > 9, np.sign(x), np.tanh(x)), False),
+    ],
+)
+def test_a_guess_must_hold_on_further_cases(function, is_float32):
+    limits = Limits(values=(-50, 50))
+    finding = check(function, "tanh", framework="numpy", dtypes="float64", limits=limits).findings[0]
+    assert ("consistent with arithmetic in float32" in finding.diagnosis) == is_float32, finding

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from diffcheck.core.case import Outcome
+import numpy as np
+
+from diffcheck.core.case import Case, Outcome
 from diffcheck.core.verdict import Assessment, Kind, Status
+from diffcheck.errors import Refused
 from diffcheck.native.precision import Precision
 from diffcheck.oracle.blocks import is_large
 from diffcheck.oracle.judge import Trial
 from diffcheck.strategies.domain import Axis, FromShape, SizeOf, option_value
 
+from .generate import ordinary_case
 from .slicing import rebuilt
+from .steering import varied
 
 if TYPE_CHECKING:
     from .oracle import CallOracle
 
 _USUAL_EPS = (0.0, 1e-12, 1e-7, 1e-4)  # besides the declared ones
+_FURTHER_CASES = 4
+_AS_COARSE = 0.002  # of its allowance: what real rounding reaches in some element
 _NUMERIC = (Kind.VALUE, Kind.INVARIANT, Kind.SLOPE)
 
 
@@ -62,6 +70,31 @@ class Explanation:
 
         return explains
 
+    def _further_cases(self, precision: Precision) -> Iterator[Case]:
+        """The first failure with other values. For coarser arithmetic, last an ordinary case."""
+        first, rng = self._first_found.case, np.random.default_rng(0)
+        free = [each for each in self._op.domain.inputs if each.is_free]
+        yield from (varied(first, free[number % len(free)], rng) for number in range(_FURTHER_CASES if free else 0))
+        if precision.computed_in is not None:
+            yield ordinary_case(self._op, first.dtype, gradients=bool(first.upstream))
+
+    def _holds(self, precision: Precision, options: dict[str, Any]) -> bool:
+        """Whether further cases bear a guess out. Coarse arithmetic would explain any small error, but then it shows
+        on ordinary values too."""
+        shows = False
+        for case in (each for each in self._further_cases(precision) if not self._op.is_costly(each)):
+            judged = case if self._op.knows == "gradients" else case.with_upstream()
+            if not isinstance(outcome := Trial(self._oracle.subject, case).first, Outcome):
+                continue
+            with suppress(Refused):
+                guessed = replace(judged, options={**case.options, **options})
+                only = {self._mismatch.slot}
+                verdict = self._oracle.expectation_of(self._op, precision, guessed).compare(outcome.results, only)
+                if verdict.mismatches:
+                    return False
+                shows = verdict.closeness > _AS_COARSE
+        return shows or precision.computed_in is None
+
     def matches(self) -> Iterator[str]:
         if self._mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or self._op.knows == "shapes":
             return
@@ -77,7 +110,7 @@ class Explanation:
             for value in dict.fromkeys(
                 option_value(each, case.format) for each in (*option, *_USUAL_EPS * (name == "eps"))
             ):
-                if value != case.options[name] and explains(given, {name: value}):
+                if value != case.options[name] and explains(given, {name: value}) and self._holds(given, {name: value}):
                     is_gelu_form = (self._op.name, name) == ("gelu", "approximate")
                     form = (
                         f"the {'erf' if value == 'none' else value} form of gelu"
@@ -94,6 +127,7 @@ class Explanation:
         }
         if case.dtype == "float64":
             models = {"consistent with arithmetic in float32": replace(given, computed_in="float32")}
-        yield from next(
-            ([says] for says, precision in models.items() if precision != given and explains(precision, {})), []
-        )
+        for says, precision in models.items():
+            if precision != given and explains(precision, {}) and self._holds(precision, {}):
+                yield says
+                return
