@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 from typing import Any
 
 import click
@@ -37,12 +38,13 @@ from .outputs import Outputs, output_options
 @click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
 @click.option("--tx", "remote", metavar="SPEC", multiple=True, help="A worker elsewhere, in place of -n: ssh=HOST.")
 @click.option("--shard", metavar="I/N", help="Run only the Ith of N parts, from 1.")
+@click.option("--baseline", metavar="FILE", help="What --json saved earlier: fail only on what is new since then.")
 @out_option
 @output_options()
 @strict_option
 @require_option
 @module_option
-def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
+def run(workers: str, remote: tuple[str, ...], baseline: str | None, **settings: Any) -> None:
     """Check the catalogue's ops and optimizers on each backend."""
     from diffcheck.report.terminal import show
     from diffcheck.suite.runner import run_suite
@@ -54,7 +56,9 @@ def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
         raise UsageError("The shards of a hunt must share a seed. Give --seed.")
     if settings["seed"] is None:
         settings["seed"] = 0 if settings["time"] is None else random.randrange(10**9)
-    results = run_suite(select(**settings, runs_here=not remote), settings, workers, remote)
+    if baseline is not None:
+        outputs.require_spared([Path(baseline)])
+    results = run_suite(select(**settings, runs_here=not remote), settings | {"baseline": baseline}, workers, remote)
     show(results)
     outputs.write(results)
     raise Exit(INTERRUPTED if results.interrupted else CLEAN if results.is_clean else FINDINGS)

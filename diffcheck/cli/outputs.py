@@ -64,6 +64,12 @@ class Outputs:
             require_libraries()
         return outputs
 
+    def require_spared(self, files: Sequence[Path]) -> None:
+        """Only newer results may take the place of these saved ones."""
+        for path in (self.html, self.junit, self.markdown):
+            if path is not None and path.resolve() in map(Path.resolve, files):
+                raise UsageError(f"{path} holds the results, and would be overwritten. Choose another name.")
+
     def write(self, results: "Results | None", trials: Sequence["Record"] = ()) -> None:
         from diffcheck.report.ci import junit, markdown
         from diffcheck.report.page import page
@@ -82,9 +88,7 @@ _files = click.argument("files", metavar="FILE...", nargs=-1, required=True, typ
 def _load(files: Sequence[Path], outputs: Outputs) -> tuple[dict[Path, "Results"], list["Record"]]:
     from diffcheck.report.saved import load
 
-    for path in (outputs.html, outputs.junit, outputs.markdown):
-        if path is not None and path.resolve() in map(Path.resolve, files):
-            raise UsageError(f"{path} holds the results, and would be overwritten. Choose another name.")
+    outputs.require_spared(files)
     return load(list(files))
 
 

@@ -50,12 +50,13 @@ def _verbatim(text: str) -> str:
 
 def markdown(results: Results) -> str:
     counts, texts = results.counts, [*results.messages(), *sorted(results.problems)]
-    known = {each["deviation"] for each in results.findings if each["known"]}
-    figures = {"checks": len(results.checks), "known deviations": len(known)}
+    figures = {"checks": len(results.checks), "known deviations": len(results.deviations)}
     figures |= {f"cases {status}": counts[status] for status in ("passed", "failed", "undecided", "out of range")}
     rows = (figures, ["---:"] * len(figures), (f"{count:,}" for count in figures.values()))
     parts = [f"## diffcheck: {'clean' if results.is_clean else 'failed'}", results.verdict]
     parts += ["\n".join(f"| {' | '.join(row)} |" for row in rows), *map(_verbatim, texts[:_SHOWN])]
     if len(texts) > _SHOWN:
         parts.append(f"And {len(texts) - _SHOWN} more.")
+    if results.fixed:
+        parts.append(_verbatim("\n".join(results.fixed_lines())))
     return "\n\n".join(parts) + "\n"

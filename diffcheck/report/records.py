@@ -1,13 +1,16 @@
 """Checks and findings as dictionaries: the form in which they leave a worker, and in which `--json` stores them."""
 
+import base64
 import math
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from diffcheck.core.verdict import Status
 from diffcheck.findings import store
 from diffcheck.findings.wording import describe_mismatch
+from diffcheck.search.symptoms import symptoms_of
 
 if TYPE_CHECKING:
     from diffcheck.findings.finding import Finding
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from diffcheck.search.check import Check
 
 _LONGEST_REPRO = 200_000  # characters; a longer one is only written beside its fixture
+LARGEST_STORED = 2**20  # likewise a case
 
 Record: TypeAlias = dict[str, Any]
 
@@ -53,6 +57,14 @@ def _detail(finding: "Finding", repro: str) -> Record:
     }
 
 
+def stored_record(contents: Mapping[str, bytes]) -> dict[str, str]:
+    """A fixture's files, by their suffixes, as text."""
+    stored = {"fixture": contents[".json"].decode()}
+    if ".safetensors" in contents:
+        stored["arrays"] = base64.b64encode(contents[".safetensors"]).decode()
+    return stored
+
+
 def finding_record(finding: "Finding") -> Record:
     """An error carries its files with it: a worker may share no folder with the controller."""
     record: Record = {"name": finding.case.op, "backend": finding.subject.backend, "dtype": finding.case.dtype}
@@ -62,6 +74,10 @@ def finding_record(finding: "Finding") -> Record:
         files = finding.files()
         record["files"] = {"stem": files.stem, "contents": dict(files.contents)}
         record["detail"] = _detail(finding, files.contents[".py"].decode())
+        record["symptoms"] = symptoms_of(finding)
+        # A run's results may become a baseline, which is then whole in one file.
+        if not finding.subject.is_users and len(files.contents.get(".safetensors", b"")) * 1.5 <= LARGEST_STORED:
+            record["stored"] = stored_record(files.contents)
     return record
 
 

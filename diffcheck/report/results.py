@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diffcheck.errors import UsageError
+from diffcheck.search.symptoms import BASELINE
 
 from .records import Record, check_record, finding_record, keep
 
@@ -36,6 +37,7 @@ class Results:
     problems: list[str] = field(default_factory=list)  # checks that neither passed nor found anything
     notes: list[str] = field(default_factory=list)
     interrupted: bool = False
+    fixed: list[Record] = field(default_factory=list)  # the baseline's findings whose cases pass now
 
     def __post_init__(self) -> None:
         self._by_target = {target(each): each for each in self.checks}
@@ -43,6 +45,14 @@ class Results:
     @property
     def errors(self) -> list[Record]:
         return [finding for finding in self.findings if not finding["known"]]
+
+    @property
+    def from_baseline(self) -> list[Record]:
+        return [finding for finding in self.findings if finding["deviation"] == BASELINE]
+
+    @property
+    def deviations(self) -> set[str]:
+        return {finding["deviation"] for finding in self.findings if finding["known"]} - {BASELINE}
 
     @property
     def is_clean(self) -> bool:
@@ -60,7 +70,13 @@ class Results:
         count, stopped = len(self.messages()), "Interrupted. " if self.interrupted else ""
         problems = f", {len(self.problems)} checks without a verdict" if self.problems else ""
         shard = f", shard {self.shard[0]}/{self.shard[1]}" if self.shard else ""
-        return f"{stopped}Seed {self.seed}{shard}: {count} finding{'' if count == 1 else 's'}{problems}."
+        findings = f"finding{'' if count == 1 else 's'}"
+        if "baseline" in self.settings:
+            findings = f"new {findings}, {len(self.from_baseline)} known from the baseline, {len(self.fixed)} fixed"
+        return f"{stopped}Seed {self.seed}{shard}: {count} {findings}{problems}."
+
+    def fixed_lines(self) -> list[str]:
+        return sorted("Fixed: {name} on {backend} ({path}), {dtype}: {title}".format(**each) for each in self.fixed)
 
     def require_a_judged_case(self) -> None:
         """For a whole run. One shard of it may well hold nothing, or only what its framework refuses."""
@@ -89,8 +105,14 @@ class Results:
         earlier["unsupported"] = earlier["unsupported"] and check["unsupported"]
 
     def add_finding(self, finding: Record) -> None:
-        same = (each for each in self.findings if each["deviation"] == finding["deviation"])
-        if not finding["known"] or all(target(each) != target(finding) for each in same):
+        """A known deviation is kept once for each check, and any other finding once for each case and title."""
+
+        def identity(each: Record) -> tuple[object, ...]:
+            is_deviation = each["deviation"] not in (None, BASELINE)
+            case = () if is_deviation else (each["title"], each.get("fixture", each["message"]))
+            return (*target(each), each["deviation"], *case)
+
+        if identity(finding) not in map(identity, (x for x in self.findings if x["name"] == finding["name"])):
             self.findings.append(finding)
 
     def groups(self) -> list[list[Record]]:
@@ -114,6 +136,8 @@ class Results:
         document |= {"shard": self.shard, "interrupted": self.interrupted}
         document |= {"problems": sorted(self.problems), "notes": sorted(self.notes)}
         document |= {"findings": sorted(self.findings, key=lambda each: (target(each), each["message"]))}
+        if self.fixed:
+            document["fixed"] = sorted(self.fixed, key=lambda each: (target(each), each["title"]))
         return json.dumps(document | {"checks": sorted(self.checks, key=target)}) + "\n"
 
 
@@ -149,7 +173,8 @@ def merged(shards: Mapping[Path, Results]) -> Results:
         for finding in each.findings:
             whole.add_finding(finding)
         whole.problems += each.problems
-        whole.notes += each.notes
+        whole.notes += [note for note in each.notes if note not in whole.notes]
+        whole.fixed += each.fixed
         whole.interrupted |= each.interrupted
     whole.problems += [f"Shard {n}/{count} is missing." for n in range(1, count + 1) if n not in seen]
     whole.require_a_judged_case()

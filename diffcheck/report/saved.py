@@ -46,6 +46,7 @@ class _Check(_Target):
     closeness: float
     errors: list[tuple[int, _Positive, _Positive]]
     accuracy: NotRequired[list[_Accuracy]]
+    symptoms: NotRequired[dict[str, _Count]]
     unsupported: str | None
     inconclusive: str | None
 
@@ -68,6 +69,15 @@ class _Detail(TypedDict):
     picture: _Picture | None
 
 
+class _Stored(TypedDict):
+    fixture: str
+    arrays: NotRequired[str]
+
+
+class _Fixed(_Target):
+    title: str
+
+
 class _Finding(_Target):
     title: str
     known: bool
@@ -75,6 +85,8 @@ class _Finding(_Target):
     message: str
     fixture: NotRequired[str]
     detail: NotRequired[_Detail]
+    symptoms: NotRequired[Annotated[list[str], Meta(min_length=1)]]
+    stored: NotRequired[_Stored]
 
 
 class _Results(TypedDict):
@@ -83,6 +95,7 @@ class _Results(TypedDict):
     shard: tuple[_Shard, _Shard] | None
     checks: list[_Check]
     findings: list[_Finding]
+    fixed: NotRequired[list[_Fixed]]
     problems: list[str]
     notes: list[str]
     interrupted: bool

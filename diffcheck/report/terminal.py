@@ -68,9 +68,9 @@ def _closing_lines(results: Results) -> list[str]:
     if missed := sum(len(check["missed_triggers"]) for check in results.checks):
         lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
     lines += _resolution_lines(results)
-    if known := {finding["deviation"] for finding in results.findings if finding["known"]}:
+    if known := results.deviations:
         lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
-    return [*lines, results.verdict]
+    return [*lines, *results.fixed_lines(), results.verdict]
 
 
 def show(results: Results) -> None:

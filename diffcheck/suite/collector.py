@@ -12,6 +12,7 @@ from .selection import Selection
 from .workers import RERUN
 
 _NAMED = 10  # of the checks that never ran
+_OURS = ("test_target[", "test_hunt[", "test_known_deviation[", "test_baseline[")
 
 
 class Collector:
@@ -32,13 +33,14 @@ class Collector:
         sent, results = getattr(report, "diffcheck", None), self._results
         if sent is None:
             name = report.nodeid.partition("::")[2]
-            if report.failed and name.startswith(("test_target[", "test_hunt[", "test_known_deviation[")):
+            if report.failed and name.startswith(_OURS):
                 results.problems.append(f"{name} did not finish:\n{report.longreprtext}")  # our bug, or a dead worker
             return
         for check in sent["checks"]:
             results.add_check(check)
         results.notes += sent["notes"]
         results.problems += sent["problems"]
+        results.fixed += sent["fixed"]
         for finding in sent["findings"]:
             if "files" in finding:
                 self._keep(finding)
@@ -68,5 +70,6 @@ class Collector:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in [*self._results.notes, *self._results.messages(), *self._results.problems]:
+        results = self._results
+        for line in [*results.notes, *results.fixed_lines(), *results.messages(), *results.problems]:
             terminalreporter.line(line)

@@ -14,6 +14,7 @@ from diffcheck.search.check import Check
 from diffcheck.search.explore import Reported, Search, explore, share
 from diffcheck.search.replay import own_search
 
+from .known import Known
 from .selection import Selection, Target
 
 SLICE_SECONDS = 15  # a worker sends its results home this often
@@ -44,7 +45,8 @@ def _spent_on_path(quarries: Sequence[_Quarry]) -> float:
 class Hunt:
     """One worker's share. Time goes to the path that has had least, so that a costly one can't starve the others."""
 
-    def __init__(self, chosen: Selection, worker: int, workers: int) -> None:
+    def __init__(self, chosen: Selection, known: Known, worker: int, workers: int) -> None:
+        self._known = known
         self._chosen, self._random = chosen, random.Random(f"{chosen.seed} {worker}")
         self._deadline = time.monotonic() + (chosen.time or 0)
         targets = [each for each in chosen.targets() if chosen.is_in_shard("-".join(each))]
@@ -76,7 +78,7 @@ class Hunt:
                 _EXAMPLES, seed, _SIGNATURES, start=start, measures=start == 0, other_sizes=1, reach=_REACH, steers=True
             )
             quarry.reported.repeats = 0
-            search = self._search(quarry.target)
+            search = self._known.sparing(self._search(quarry.target), quarry.target)
             is_worth_more = False  # also after an error of ours, which must not hold up the other checks
             try:
                 with search.oracle.subject:

@@ -12,8 +12,10 @@ import pytest
 
 from diffcheck.errors import UsageError
 from diffcheck.findings.deviation import all_deviations
+from diffcheck.report import baseline
 from diffcheck.report.records import Record
 from diffcheck.report.results import Results
+from diffcheck.report.results import target as target_of
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.recorder import recorder
 from diffcheck.running.registry import backends, path_names
@@ -22,12 +24,15 @@ from .collector import Collector
 from .defaults import project_defaults
 from .gpus import capacities
 from .hunt import SLICE_SECONDS, Hunt
+from .known import Known
 from .regressions import FixtureFile
 from .selection import DEFAULT_OUT, EFFORTS, Selection, select
 from .workers import Workers
 
 SELECTION = pytest.StashKey[Selection]()
 RESULTS = pytest.StashKey[Results]()
+BASELINE = pytest.StashKey[baseline.Baseline | None]()
+KNOWN = pytest.StashKey[Known]()
 OUTBOX = pytest.StashKey[Record]()  # what a test sends to the controller, inside its report
 
 _SPARE_SLICES = 8  # an error ends one early; those that are left at the deadline take no time
@@ -48,6 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--seed", type=int, help="default: 0")
     add("--time", help="hunt for this long with fresh seeds, such as 30m, in place of one pass")
     add("--shard", metavar="I/N", help="run only the Ith of N parts, from 1")
+    add("--baseline", metavar="FILE", help="what `diffcheck run --json` saved: fail only on what is new since then")
     add("--strict-deviations", action="store_true", default=None, help="fail on known deviations too")
     add("--require", action="append", help="fail where a result lacks this property: rounded-once")
     add("--out", help="where findings are written; tests/regressions keeps them as tests")
@@ -76,6 +82,10 @@ def _with_defaults(config: pytest.Config) -> Any:
     return option
 
 
+def read_baseline(path: str | Path | None, chosen: Selection) -> baseline.Baseline | None:
+    return None if path is None else baseline.load(Path(path), chosen.device, set(chosen.targets()), chosen.shard)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     # Workers fill the cores already, and a sum split over threads would round differently on each machine.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -87,9 +97,11 @@ def pytest_configure(config: pytest.Config) -> None:
     is_remote = worker is None and any(each != "popen" for each in getattr(option, "tx", ()))
     try:
         selection = select(**settings, strict=option.strict_deviations, runs_here=not is_remote)
+        earlier = worker["baseline"] if worker else read_baseline(option.baseline, selection)
     except UsageError as error:
         raise (UsageError if worker else pytest.UsageError)(str(error)) from None
-    config.stash[SELECTION] = selection
+    config.stash[SELECTION], config.stash[BASELINE] = selection, earlier
+    config.stash[KNOWN] = Known(selection, earlier)
     if worker or not getattr(option, "numprocesses", None):
         stderr, watching = os.dup(2), ExitStack()  # pytest captures nothing at this point
         watching.callback(os.close, stderr)
@@ -97,8 +109,16 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(watching.close)
     if worker is None:
         results = config.stash[RESULTS] = Results(selection.seed, selection.settings, selection.shard)
+        if earlier is not None:
+            results.settings = results.settings | {"baseline": earlier["digest"]}
+            results.notes += earlier["notes"]
         config.pluginmanager.register(Collector(selection, results))
         config.pluginmanager.register(Workers(selection.device, results))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["baseline"] = node.config.stash[BASELINE]
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -123,6 +143,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     chosen = metafunc.config.stash[SELECTION]
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", chosen.targets(), ids="-".join)
+    if "earlier" in metafunc.fixturenames:
+        targets, findings = set(chosen.targets()), metafunc.config.stash[KNOWN].findings
+        ours = {number: target_of(each) for number, each in enumerate(findings) if target_of(each) in targets}
+        metafunc.parametrize("earlier", ours, ids=["-".join([*each, str(number)]) for number, each in ours.items()])
     if "time_slice" in metafunc.fixturenames and chosen.time is not None:
         slices = math.ceil(chosen.time / SLICE_SECONDS) + _SPARE_SLICES
         metafunc.parametrize("time_slice", range(_workers(metafunc.config)[1] * slices))
@@ -139,8 +163,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> list[pytest.Item] | None:
     """A run either passes over every target once, or hunts."""
-    left_out = "test_hunt" if collector.config.stash[SELECTION].time is None else "test_target"
-    return [] if collector.name == "test_catalogue.py" and name == left_out else None
+    stash = collector.config.stash
+    left_out = ["test_hunt" if stash[SELECTION].time is None else "test_target"]
+    if not stash[KNOWN].findings:
+        left_out.append("test_baseline")
+    return [] if collector.name == "test_catalogue.py" and name in left_out else None
 
 
 def _workers(config: pytest.Config) -> tuple[int, int]:
@@ -151,12 +178,12 @@ def _workers(config: pytest.Config) -> tuple[int, int]:
 
 @pytest.fixture(scope="session")
 def hunt(pytestconfig: pytest.Config) -> Hunt:
-    return Hunt(pytestconfig.stash[SELECTION], *_workers(pytestconfig))
+    return Hunt(pytestconfig.stash[SELECTION], pytestconfig.stash[KNOWN], *_workers(pytestconfig))
 
 
 @pytest.fixture
 def outbox(request: pytest.FixtureRequest) -> Record:
-    empty: Record = {"checks": [], "findings": [], "notes": [], "problems": []}
+    empty: Record = {"checks": [], "findings": [], "notes": [], "problems": [], "fixed": []}
     request.node.stash[OUTBOX] = empty
     return empty
 

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from diffcheck.errors import UsageError
 from diffcheck.report.results import Results
 
-from .plugin import RESULTS
+from .plugin import RESULTS, read_baseline
 from .selection import Selection
 
 _MOST_AUTOMATIC_WORKERS = 8  # each holds up to a gigabyte, and takes seconds to import the frameworks
@@ -65,6 +65,7 @@ def _arguments(chosen: Selection, given: Mapping[str, Any], workers: str, remote
     settings = {name: ",".join(getattr(chosen, name)) for name in ("ops", "backends", "dtypes")}
     settings |= {name: getattr(chosen, name) for name in ("device", "seed", "out")}
     settings |= {name: given[name] for name in ("paths", "effort", "examples", "time", "shard") if given[name]}
+    settings |= {"baseline": given["baseline"]} if given.get("baseline") else {}  # only the controller reads it
     no_settings = os.devnull if remote else Path(__file__).with_name("isolated.ini")
     arguments = ["--pyargs", "diffcheck.suite.test_catalogue", f"--config-file={no_settings}", "--no-defaults"]
     arguments += [
@@ -89,6 +90,7 @@ def _arguments(chosen: Selection, given: Mapping[str, Any], workers: str, remote
 
 def run_suite(chosen: Selection, given: Mapping[str, Any], workers: str, remote: Sequence[str]) -> Results:
     """`given` are the settings from which `chosen` was selected."""
+    read_baseline(given.get("baseline"), chosen)  # pytest would turn its errors into a failed run
     arguments, console = _arguments(chosen, given, workers, remote), Console()
     os.environ |= {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())

@@ -1,6 +1,6 @@
 """Every op and optimizer by backend, path and dtype, and the known deviations. The plugin supplies the parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,13 +10,14 @@ from diffcheck.core.verdict import Status
 from diffcheck.findings import fixture
 from diffcheck.findings.deviation import Known
 from diffcheck.findings.finding import Finding
+from diffcheck.report.baseline import still_known
 from diffcheck.report.records import Record, check_record, finding_record
 from diffcheck.running.registry import find_backend, why_unavailable
 from diffcheck.search.check import Check
-from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search, replay_own
+from diffcheck.search.symptoms import BASELINE, explore_fully, symptom_of
 from diffcheck.suite.hunt import Hunt
-from diffcheck.suite.plugin import SELECTION
+from diffcheck.suite.plugin import KNOWN, SELECTION
 from diffcheck.suite.selection import Selection, Target
 
 
@@ -31,9 +32,10 @@ def _kept_if_interrupted(chosen: Selection) -> Iterator[list[Finding]]:
         raise
 
 
-def _send(check: Check, outbox: Record) -> None:
-    outbox["findings"] += map(finding_record, [*check.findings, *check.excused.values()])
-    outbox["checks"].append(check_record(check))
+def _send(check: Check, outbox: Record, symptoms: Mapping[str, int] | None = None) -> None:
+    deviations = [each for excuse, each in check.excused.items() if excuse != BASELINE]
+    outbox["findings"] += map(finding_record, [*check.findings, *deviations])
+    outbox["checks"].append(check_record(check) | ({"symptoms": dict(sorted(symptoms.items()))} if symptoms else {}))
     if check.inconclusive:
         outbox["problems"].append(
             f"{check.name} on {check.backend} ({check.path}), {check.dtype}: {check.inconclusive}"
@@ -43,9 +45,10 @@ def _send(check: Check, outbox: Record) -> None:
 def test_target(target: Target, outbox: Record, pytestconfig: pytest.Config) -> None:
     (name, backend, path, dtype), chosen = target, pytestconfig.stash[SELECTION]
     search = own_search(name, backend, chosen.device, path=path, strict=chosen.strict, require=chosen.require)
+    known, budget = pytestconfig.stash[KNOWN], chosen.budget(target)
     with _kept_if_interrupted(chosen) as found, search.oracle.subject:
-        check = explore(search, dtype, chosen.budget(target), on_finding=found.append)
-    _send(check, outbox)
+        check, symptoms = explore_fully(search, dtype, budget, known.of(target), known.shares(target), found.append)
+    _send(check, outbox, symptoms)
     if check.findings:
         pytest.fail("\n".join(map(str, check.findings)), pytrace=False)
     if check.inconclusive:
@@ -61,6 +64,24 @@ def test_hunt(time_slice: int, hunt: Hunt, outbox: Record, pytestconfig: pytest.
             _send(check if check.is_out_of_memory else replace(check, inconclusive=""), outbox)
     if found or outbox["problems"]:
         pytest.fail("\n".join(map(str, [*found, *outbox["problems"]])), pytrace=False)
+
+
+def test_baseline(earlier: int, outbox: Record, pytestconfig: pytest.Config) -> None:
+    known = pytestconfig.stash[KNOWN]
+    record, (symptoms, finding, doubt) = known.findings[earlier], known.revisit(earlier)
+    target = Target(*(record[key] for key in Target._fields))
+    if not symptoms:
+        outbox["fixed"].append(target._asdict() | {"title": record["title"]})
+        return
+    outbox["findings"].append(still_known(record, symptoms))
+    if doubt:
+        outbox["notes"].append(
+            f"The baseline's {record['title']} in {'-'.join(target)} stays known, unjudged: {doubt}."
+        )
+    if finding is not None and (new := [x for x in finding.mismatches if not known.of(target)(symptom_of(x))]):
+        finding = replace(finding, mismatches=tuple(new))
+        outbox["findings"].append(finding_record(finding))
+        pytest.fail(str(finding), pytrace=False)
 
 
 def test_known_deviation(deviation: Known, outbox: Record) -> None:
