@@ -1,36 +1,44 @@
 """`check_optimizer`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from diffcheck.core.case import Case
 from diffcheck.core.protocols import Budget
-from diffcheck.core.verdict import required_of_any
+from diffcheck.core.verdict import note_once, required_of_any
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings.deviation import Harm, StepDeviation, deviations_for
 from diffcheck.findings.excuses import SHARED
 from diffcheck.native.precision import Precision
 from diffcheck.optim import Optimizer, find_optimizer
 from diffcheck.optim.hyperparameters import completed, valid_value
+from diffcheck.optim.storage import EIGHT_BITS, MASTER_WEIGHTS, STOCHASTIC, adds_up
 from diffcheck.optim.trajectory import GRADIENTS
 from diffcheck.optim.variants import varied
 from diffcheck.running.registry import require_available
 from diffcheck.running.steps import StepSubject
 from diffcheck.search.explore import Search
+from diffcheck.search.trajectories.drift import Drift, Way
 from diffcheck.search.trajectories.explain import first_impression
 from diffcheck.search.trajectories.oracle import StepOracle
 from diffcheck.search.trajectories.source import TrajectorySource, space_of
-from diffcheck.strategies.trajectories import DRAWN_STATE, Space
+from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.trajectories import DRAWN_STATE, NEW_RATE, RESTORED, Space
 
 from .api import running_user_code, valid_budget
 from .factory import fit_factory, frameworks_of
 from .limits import Limits, as_list, those_that_hold
+from .own_optimizer import Reference, own_reference
 from .prepare import Prepared, beyond, chosen_dtypes, equipped, probe
 from .report import Report
 from .run import run_check
 
 _HONOURED_LIMITS = ("options", "contiguous", "in_place", "ranks")
+_KEEPS_SMALL_UPDATES = (
+    "In half types the reference lets small updates add up, as with master weights, so the optimizer was held to that."
+)
 
 
 def _choices(optimizer: Optimizer, drawn: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,14 +72,69 @@ def _space(optimizer: Optimizer, subject: StepSubject, bound: Mapping[str, Any],
     )
 
 
-def _left_out(source: TrajectorySource, limits: Limits) -> list[str]:
+def _beside(reference: Reference, subject: StepSubject, limits: Limits) -> Space:
+    optimizer, both = reference.optimizer, (RESTORED, *reference.subject.events)
+    events = [each for each in subject.events if each in both and each not in (DRAWN_STATE, NEW_RATE)]
+    # An optax factory gets a changing rate as a schedule. The catalogue's rules can't judge that: they follow torch.
+    space = replace(space_of(optimizer, subject), hyperparameters=optimizer.hyperparameters, events=[*events, NEW_RATE])
+    return replace(space, ranks=_ranks(optimizer, limits), contiguous=space.contiguous or limits.contiguous)
+
+
+def _deviations(optimizer: Optimizer, backend: str) -> list[StepDeviation]:
+    """Any optimizer may share those of Adam that are in the arithmetic alone."""
+    known = deviations_for(StepDeviation, "adam" if optimizer.is_users else optimizer.name, backend, borrows=True)
+    known = [each for each in known if not optimizer.is_users or not (each.algorithm or each.excuses)]
+    return [each if each.backend == backend else replace(each, name=each.custom) for each in known]
+
+
+def _drift(oracle: StepOracle, conventions: Sequence[str], notes: list[str]) -> Drift | None:
+    """Small updates must add up if that is declared, or if they do in the user's reference."""
+
+    def is_asked(way: Way, case: Case) -> bool:
+        storage = oracle.precision.storage
+        if MASTER_WEIGHTS in storage or (STOCHASTIC in storage and not way.restores):
+            return True
+        if oracle.reference is None or not replace(oracle, subject=oracle.reference).lets_updates_add_up(case):
+            return False
+        note_once(notes, _KEEPS_SMALL_UPDATES)
+        return True
+
+    return (
+        Drift(oracle.standard(conventions), is_asked)
+        if adds_up(oracle.precision) or oracle.reference is not None
+        else None
+    )
+
+
+def _valid_limits(limits: Limits | None) -> Limits:
+    limits = Limits() if limits is None else limits
+    if not isinstance(limits, Limits):
+        raise UsageError(f"limits is {limits!r}. Give a diffcheck.Limits(...).")
+    for name in (each.name for each in fields(Limits) if getattr(limits, each.name) != getattr(Limits(), each.name)):
+        require_known("limit of an optimizer", name, _HONOURED_LIMITS)
+    return limits
+
+
+def _valid_precision(names: str | Iterable[str], dtypes: Sequence[str]) -> Precision:
+    precision = Precision.named(as_list(names, str), of_an_optimizer=True)
+    if adds_up(precision) and all(FORMATS[each].accumulator is FORMATS[each] for each in dtypes):
+        raise UsageError(
+            f"{MASTER_WEIGHTS} and {STOCHASTIC} are judged in half types. Add bfloat16 or float16 to dtypes."
+        )
+    return precision
+
+
+def _left_out(source: TrajectorySource, limits: Limits, reference: Reference | None) -> list[str]:
     declared, drawn = source.optimizer.hyperparameters, source.space.hyperparameters
-    fixed = [f"{name}={drawn[name][0]!r}" for name in declared if len(drawn[name]) == 1 < len(declared[name])]
+    fixed = [
+        f"{name}={each[0]!r}" for name, each in drawn.items() if len(each) == 1 and (reference or declared[name][1:])
+    ]
+    fixed += reference.undrawn if reference else []
     return those_that_hold(
         {
             f"other values than {', '.join(fixed)}": fixed,
             "other layouts than contiguous": limits.contiguous,
-            "other ranks": limits.ranks is not None,
+            "other ranks": limits.ranks is not None or (reference and len(set(source.space.ranks)) < 5),
             "whether gradients stay unchanged": limits.in_place,
             "states that only thousands of steps reach": True,
         }
@@ -93,7 +156,7 @@ def _with_frameworks_convention(
 
 def prepare_optimizer(
     factory: Any,
-    like: str,
+    like: str | Callable[..., Any],
     *,
     framework: str | None,
     dtypes: Any,
@@ -105,23 +168,27 @@ def prepare_optimizer(
     timeout: float | None,
     require: str | Iterable[str] = (),
 ) -> Prepared:
-    optimizer, limits = find_optimizer(like), Limits() if limits is None else limits
-    if not isinstance(limits, Limits):
-        raise UsageError(f"limits is {limits!r}. Give a diffcheck.Limits(...).")
-    for name in (each.name for each in fields(Limits) if getattr(limits, each.name) != getattr(Limits(), each.name)):
-        require_known("limit of an optimizer", name, _HONOURED_LIMITS)
-    named, chosen = tuple(as_list(conventions, str)), chosen_dtypes(dtypes, like)
+    limits, named, chosen = _valid_limits(limits), tuple(as_list(conventions, str)), chosen_dtypes(dtypes, "")
+    model, reference = _valid_precision(precision, chosen), None
+    if isinstance(like, str):
+        optimizer = find_optimizer(like)
+    elif named:
+        raise UsageError("conventions are for the catalogue's optimizers. Write this one into your reference.")
+    else:
+        reference = own_reference(factory, like, limits.options, chosen[0], device or "cpu")
+        optimizer = reference.optimizer
     varied(optimizer, named)
     written = {require_known("array to overwrite", name, [GRADIENTS]) for name in as_list(limits.in_place, str)}
-    model, candidates = (
-        Precision.named(as_list(precision, str)),
-        frameworks_of(factory, framework, optimizer.hyperparameters),
-    )
+    candidates = frameworks_of(factory, framework, optimizer.hyperparameters)
     for candidate in candidates:
         backend = require_available(candidate, device or "cpu")
-        fitted = fit_factory(factory, candidate, optimizer.title, optimizer.hyperparameters)
+        fitted = fit_factory(
+            factory, candidate, optimizer.title, optimizer.hyperparameters, limits.options if reference else ()
+        )
         stepped = backend.step_subject(replace(fitted.callee, in_place=optimizer.writes | written), device or "cpu")
-        source = TrajectorySource(optimizer, _space(optimizer, stepped, fitted.bound, limits), stepped.compiles, named)
+        space = _beside(reference, stepped, limits) if reference else _space(optimizer, stepped, fitted.bound, limits)
+        compiles = stepped.compiles or (reference is not None and reference.subject.compiles)
+        source = TrajectorySource(optimizer, space, compiles, named, EIGHT_BITS in model.storage)
         subject = equipped(stepped, model, timeout)
         try:
             probe(subject, next(source.draws(chosen[0], Budget(1))).case)
@@ -130,30 +197,31 @@ def prepare_optimizer(
             subject.close()
             if candidate == candidates[-1]:
                 raise
-    known = deviations_for(StepDeviation, optimizer.name, backend.name, borrows=True)
     oracle = StepOracle(
         optimizer,
         subject,
         model,
         strict,
-        deviations=known,
+        deviations=_deviations(optimizer, backend.name),
+        reference=reference.subject if reference else None,
         ranks=source.space.ranks,
         require=required_of_any(as_list(require, str)),
     )
     if not named and not strict and subject.pending is None:
         source, oracle = _with_frameworks_convention(source, oracle, chosen[0])
     whose = "" if named else f", as {backend.optimizers_of}'s own is"
-    notes = (
-        [f"It was checked as {optimizer.title} with {' and '.join(source.conventions)}{whose}."]
-        if source.conventions
-        else []
-    )
-    return Prepared(Search(source, oracle), chosen, [*_left_out(source, limits), *beyond(chosen, model)], notes)
+    notes = reference.notes if reference else []
+    if source.conventions:
+        notes.append(f"It was checked as {optimizer.title} with {' and '.join(source.conventions)}{whose}.")
+    source = replace(source, drift=_drift(oracle, source.conventions, notes))
+    # Master weights and stochastic rounding ask more of an optimizer, not less.
+    left_out = beyond(chosen, replace(model, storage=model.storage & {EIGHT_BITS}))
+    return Prepared(Search(source, oracle), chosen, [*_left_out(source, limits, reference), *left_out], notes)
 
 
 def check_optimizer(
     factory: Any,
-    like: str,
+    like: str | Callable[..., Any],
     *,
     framework: str | None = None,
     dtypes: Any = None,
@@ -174,6 +242,9 @@ def check_optimizer(
 
     factory: builds a torch optimizer from `params`, or an optax transformation. Those of the hyperparameters of `like`
         that it names, by torch's names, are drawn; the others must be at torch's defaults, or stated in `limits`.
+    like: an optimizer of the catalogue by name, or the factory of your own reference. Then the usual hyperparameters
+        that both factories name are drawn. A torch factory may return a tuple of the optimizer and its scheduler.
+    precision: as for `check`; also "master-weights", "stochastic-rounding" and "8-bit-state".
     limits: of a `Limits`, options, ranks, contiguous, and in_place="gradients".
     conventions: where it differs on purpose, in the words of a diagnosis, such as "eps inside the root".
     The other keywords are those of `check`.

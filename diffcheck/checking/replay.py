@@ -7,6 +7,7 @@ from diffcheck.core.protocols import Budget
 from diffcheck.errors import UsageError
 from diffcheck.findings import fixture
 from diffcheck.optim import is_optimizer
+from diffcheck.optim.trajectory import COURSE, is_trajectory
 from diffcheck.running.registry import find_backend
 from diffcheck.search.calls.source import CallSource
 from diffcheck.search.replay import Replayed, blaming, replay_case, replay_own, require_runnable
@@ -46,19 +47,26 @@ def replay_file(
         "precision": stored.precision,
         "require": stored.require,
     }
+    has_own_optimizer = is_trajectory(case) and not is_optimizer(case.op)
+    if has_own_optimizer and not callable(like):
+        raise UsageError(
+            f"{path}: found beside {case.op!r}, which replay never imports unasked. Pass --like MODULE:FN."
+        )
     if like is None:
         require_runnable(stored, path)
     with quietly():
-        if like is not None and not isinstance(like, str | Spec):
+        if like is not None and not isinstance(like, str | Spec) and not has_own_optimizer:
             return _from_an_example(
                 stored,
                 Request(fn, like, limits=limits or Limits(in_place=stored.in_place), path=stored.path, **request),
                 path,
             )
         request.pop("inputs", None)
-        if is_optimizer(case.op):
+        if has_own_optimizer or is_optimizer(case.op):
             request.pop("backward", None)
-            prepared = prepare_optimizer(fn, case.op, limits=limits or Limits(in_place=stored.in_place), **request)
+            stated = {name: value for name, value in case.options.items() if has_own_optimizer and name not in COURSE}
+            limits = limits or Limits(in_place=stored.in_place, options=stated)
+            prepared = prepare_optimizer(fn, like if has_own_optimizer else case.op, limits=limits, **request)
         else:
             limits = limits or Limits(in_place=stored.in_place, forward_only=not case.upstream and route.has_upstream)
             prepared = prepare(Request(fn, like or case.op, limits=limits, path=stored.path, **request))

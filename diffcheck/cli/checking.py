@@ -27,7 +27,11 @@ _limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limi
 _own_dtypes = click.option(
     "--dtypes", help="Separated by commas.  [default: the example's, or float32,bfloat16,float16]"
 )
-_precision = click.option("--precision", multiple=True, help="tf32 or fast-math; may be given twice.")
+_precision = click.option(
+    "--precision",
+    multiple=True,
+    help="tf32 or fast-math; for an optimizer also master-weights, stochastic-rounding or 8-bit-state. Repeatable.",
+)
 _examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True)
 _isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
 
@@ -83,6 +87,7 @@ def check_function(
 ) -> None:
     """Check your own function, or your optimizer's factory."""
     from diffcheck import Spec, check, check_optimizer
+    from diffcheck.checking.factory import is_factory
     from diffcheck.optim import is_optimizer
     from diffcheck.report.results import results_of
 
@@ -104,12 +109,13 @@ def check_function(
     settings["time"] = settings["time"] and seconds(settings["time"])
     if conventions and not is_optimizer(like):
         raise UsageError("--convention is for optimizers. Give --like one of those that `diffcheck list` shows.")
-    if is_optimizer(like) and settings.pop("path") is not None:
+    steps = is_optimizer(like) or (settings["inputs"] is None and is_factory(_op(like)))
+    if steps and settings.pop("path") is not None:
         raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
-    if is_optimizer(like) and settings.pop("inputs") is not None:
+    if steps and settings.pop("inputs") is not None:
         raise UsageError("--inputs is for ops. An optimizer's gradients are drawn.")
-    if is_optimizer(like) and settings.pop("backward") is None:
-        report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
+    if steps and settings.pop("backward") is None:
+        report = check_optimizer(imported(function), _op(like), conventions=conventions, out=out, **settings)
     else:
         report = check(
             _subject(function, like), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings

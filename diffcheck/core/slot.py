@@ -47,6 +47,8 @@ class Slot(NamedTuple):
     def parse(cls, label: str) -> "Slot | None":
         """The result that has this label, if any has."""
         rest, is_tangent = label.removeprefix(_TANGENT), label.startswith(_TANGENT)
+        if label == str(SUM_OF_UPDATES):
+            return SUM_OF_UPDATES
         if match := re.fullmatch(r"(gradient|new value) of (.+)", rest):
             return cls(Role(match[1]), match[2], None, is_tangent)
         if match := re.fullmatch(r"(output|parameter|update)(?: (\d{1,9}))?", rest):
@@ -70,3 +72,4 @@ class Slot(NamedTuple):
 
 
 OUTPUT, UPSTREAM, OUTPUT_COUNT = Slot(Role.OUTPUT), Slot(Role.UPSTREAM), Slot(Role.CALL, "outputs")
+SUM_OF_UPDATES = Slot(Role.UPDATE, "sum of the updates")

@@ -57,6 +57,11 @@ class Known:
     def fixture(self) -> Path:
         return Path(inspect.getfile(type(find_backend(self.backend)))).with_name("known") / f"{self.name}.json"
 
+    @property
+    def custom(self) -> str:
+        """Its name without the framework's, for where it excuses code of another framework."""
+        return self.name.partition("-")[2]
+
     def is_on(self, path: str) -> bool:
         return self.paths is None or path in self.paths
 

@@ -35,4 +35,6 @@ _MEANINGS = {
 def explanation(excuse: str) -> str:
     if known := next((each for each in all_deviations() if each.name == excuse), None):
         return f"known deviation {known.name}, seen with {known.seen}. {known.cause}"
+    if known := next((each for each in all_deviations() if each.is_customary and each.custom == excuse), None):
+        return f"{excuse}, which sound implementations in every framework have. {known.cause}"
     return _MEANINGS.get(excuse, excuse)

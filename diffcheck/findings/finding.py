@@ -12,6 +12,7 @@ from diffcheck.core.verdict import PROPERTIES, Kind, Mismatch
 from diffcheck.native.precision import Precision
 from diffcheck.ops.declaration import Op
 from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.hyperparameters import RATES
 from diffcheck.optim.trajectory import COURSE
 from diffcheck.running.registry import find_backend
 from diffcheck.running.subject import Subject
@@ -93,7 +94,7 @@ class Finding:
         if isinstance(self.declared, Op):
             return self.subject.callee.taken(self.case.options)
         defaults = self.declared.defaults
-        return {k: v for k, v in self.case.options.items() if k in COURSE or k == "lr" or v != defaults[k]}
+        return {k: v for k, v in self.case.options.items() if k in COURSE or k in RATES or v != defaults[k]}
 
     def repro(self) -> str:
         """A script that needs no diffcheck, prints got and expected, and exits non-zero while the fault exists."""

@@ -18,7 +18,7 @@ from diffcheck.core.route import DEVICES
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
-from diffcheck.native.precision import MODELS
+from diffcheck.native.precision import MODELS, STORAGE
 from diffcheck.oracle.accuracy import STATISTICS
 from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import FORMATS, STORED, Array, is_float
@@ -65,6 +65,7 @@ class Fixture:
         is_plain = all(
             each.format.name in usual and not each.is_state and each.layout in LAYOUTS for each in case.values.values()
         )
+        is_plain &= set(self.precision) <= set(MODELS)
         return 1 if is_plain and not case.focus and case.pattern == USUAL and not self.require else 2
 
     @property
@@ -243,7 +244,7 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
         backend.name,
         require_known("device", _field(document, "device", str), DEVICES),
         None if document.get("subject") is None else _field(document, "subject", str),
-        tuple(require_known("precision", name, MODELS) for name in _field(document, "precision", list)),
+        tuple(require_known("precision", name, MODELS + STORAGE) for name in _field(document, "precision", list)),
         tuple(map(str, _field(document, "in_place", list))),
         route.name,
         _flag(document, "backward"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 from diffcheck.core.backend import Backend
 from diffcheck.core.case import Case, Value
 from diffcheck.core.pattern import Calling
-from diffcheck.core.slot import OUTPUT_COUNT, Role, Slot
+from diffcheck.core.slot import OUTPUT_COUNT, SUM_OF_UPDATES, Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch
 from diffcheck.errors import Exited
 from diffcheck.ops.declaration import Op
@@ -223,6 +223,8 @@ def _steps_verdict(mismatch: Mismatch) -> list[str]:
     if isinstance(mismatch, Shortfall):
         history = "history = np.array([start[0], *(step['parameter'][0] for step in run())])"
         first = "history[0] = wide(array(start[0], dtype))"
+        if mismatch.slot == SUM_OF_UPDATES:
+            return [history, first, *_expects_statistic("history[-1:] - history[0]", mismatch)]
         return [history, first, *_expects_statistic("np.diff(history, axis=0)", mismatch, "history[1:]")]
     if isinstance(mismatch, StepMismatch):
         tensor, step, *element = mismatch.index

@@ -49,6 +49,11 @@ class Optimizer:
         return self.title.lower()
 
     @property
+    def is_users(self) -> bool:
+        """Then we know neither its valid hyperparameters nor its variants."""
+        return not self.bindings
+
+    @property
     def defaults(self) -> dict[str, Any]:
         return {name: values[0] for name, values in self.hyperparameters.items()}
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, require_known
 
 from .declaration import Optimizer
 
+RATES = ("lr", "learning_rate")  # a user's own reference may go by optax's names
 OFF_ON, ON_OFF = (False, True), (True, False)
 BETAS = ((0.9, 0.999), (0.5, 0.9), (0.95, 0.98), (0.0, 0.99), (0.99, 0.9999), (0.8, 0.7))
 
@@ -63,7 +64,7 @@ def _validity(name: str, default: Any) -> _Validity:
 
 def conflict(values: Mapping[str, Any]) -> str | None:
     """Why valid values don't go together."""
-    if values.get("nesterov") and "dampening" in values and (values["dampening"] or not values["momentum"]):
+    if values.get("nesterov") and "dampening" in values and (values["dampening"] or not values.get("momentum")):
         return "nesterov needs a momentum above 0, and no dampening"
     return None
 
@@ -77,6 +78,9 @@ def _plain(value: Any, like: Any) -> Any:
 
 def valid_value(optimizer: Optimizer, name: str, value: Any) -> Any:
     defaults = optimizer.defaults
+    if optimizer.is_users:
+        require_known("hyperparameter", name, defaults)
+        return value
     if name in defaults and _validity(name, defaults[name])[1](plain := _plain(value, defaults[name])):
         return plain
     problem = f"{value!r} is no valid {name}" if name in defaults else f"Unknown hyperparameter {name!r}"

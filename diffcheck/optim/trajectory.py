@@ -13,11 +13,12 @@ from diffcheck.strategies.formats import FORMATS, Array, Format, Shape
 from diffcheck.strategies.layouts import CONTIGUOUS
 
 from .declaration import Optimizer
+from .hyperparameters import RATES
 from .parts import State
 
 PARAMETER, GRADIENTS, MISSING = "parameter", "gradients", "missing"  # the names of each tensor's inputs
 # The options of a case that are no hyperparameters, with the values at which they are left out.
-COURSE: dict[str, Any] = {"path": None, "conventions": (), "grouped": False}
+COURSE: dict[str, Any] = {"path": None, "conventions": (), "grouped": False, "restores_always": False, "summed": False}
 COURSE |= dict.fromkeys(("steps_before", "restore_before", "halve_lr_before"), 0)
 
 
@@ -45,6 +46,8 @@ class Trajectory:
     halve_lr_before: int = 0
     conventions: tuple[str, ...] = ()  # that the subject is known to follow
     grouped: bool = False  # each tensor is in a parameter group of its own, which overrides the defaults
+    restores_always: bool = False  # before every step but the first
+    summed: bool = False  # the accuracy test judges the sum of its updates, and not each one
     tight: bool = False  # these two are as in a `Case`
     focus: Focus | None = None
 
@@ -55,6 +58,9 @@ class Trajectory:
     @property
     def format(self) -> Format:
         return FORMATS[self.dtype]
+
+    def restores_before(self, step: int) -> bool:
+        return step == self.restore_before or (self.restores_always and step > 1)
 
     def hyperparameters_at(self, step: int) -> Mapping[str, Any]:
         is_halved = 0 < self.halve_lr_before <= step
@@ -89,6 +95,14 @@ class Trajectory:
         hyperparameters = {name: value for name, value in case.options.items() if name not in COURSE}
         course = {name: value for name, value in case.options.items() if name in COURSE}
         return cls(case.op, case.dtype, tuple(tracks), hyperparameters, **course, tight=case.tight, focus=case.focus)
+
+
+def rate_name(run: Trajectory) -> str | None:
+    return next((name for name in RATES if name in run.hyperparameters), None)
+
+
+def is_trajectory(case: Case) -> bool:
+    return Slot(Role.INPUT, GRADIENTS, 0) in case.values
 
 
 def by_tensor(inputs: Mapping[Slot, Any]) -> list[dict[str, Any]]:

@@ -65,6 +65,8 @@ _OF_DECAY = (
 
 
 def variants_of(optimizer: Optimizer) -> dict[str, Variant]:
+    if optimizer.is_users:
+        return {}
     of_decay = (*_OTHER_DECAYS[optimizer.decay], *_OF_DECAY) if "weight_decay" in optimizer.hyperparameters else ()
     return {each.name: each for each in (*optimizer.variants, *of_decay, *optimizer.conventions.values(), *_OF_ALL)}
 

@@ -4,13 +4,13 @@ Each step of the reference starts from the subject's own parameters, while its s
 rounding doesn't pile up, and each update is judged by itself.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from diffcheck.core.case import Case
+from diffcheck.core.case import Case, Unsupported
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Verdict
 from diffcheck.native.formula import Formula
@@ -19,12 +19,15 @@ from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.scalars import simulated_scalars
 from diffcheck.native.simulator import active_rounder, simulated
 from diffcheck.optim.declaration import Optimizer
+from diffcheck.optim.own import OwnOptimizer, Shadowed
+from diffcheck.optim.parts import State
+from diffcheck.optim.storage import adds_up, has_8_bit_state, in_8_bits
 from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory, by_tensor
 from diffcheck.strategies.formats import FORMATS, Array
 
-from .allowance import CONSTANT, FAILS_AT, widen
+from .allowance import CONSTANT, FAILS_AT, Results, widen
 from .expectation import Excuser, Expectation, no_excuse
-from .judge import Returned
+from .judge import Returned, summary
 
 _UPDATE = Slot(Role.UPDATE)
 
@@ -70,6 +73,11 @@ class _Signs(Namespace):
         return simulated(np.where(is_in_doubt, -np.sign(truth), np.sign(plain)))
 
 
+def _stored(state: State, param: Tensor) -> State:
+    arrays = {name: np.asarray(value) for name, value in state.items() if isinstance(value, np.ndarray)}
+    return state | {name: simulated(in_8_bits(value, [np.asarray(param)])) for name, value in arrays.items()}
+
+
 def _updates(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str, Tensor]]) -> list[Tensor]:
     """Each tensor's updates at all steps. A track has the parameters before each step, the gradients and the state."""
     params, gradients = ([track.pop(name) for track in tracks] for name in (PARAMETER, GRADIENTS))
@@ -80,7 +88,10 @@ def _updates(model: Model, run: Trajectory, xp: Namespace, tracks: list[dict[str
             settings, roundoff = run.hyperparameters_at(step + 1), FORMATS[model.scalars].roundoff
             settings = {name: simulated_scalars(value, rounder, roundoff) for name, value in settings.items()}
         present = [None if t.missing[step] else each[step] for t, each in zip(run.tracks, gradients, strict=False)]
-        updates, states = model.optimizer.step(xp, [p[step] for p in params], present, states, settings, run.format)
+        now = [p[step] for p in params]
+        updates, states = model.optimizer.step(xp, now, present, states, settings, run.format)
+        if has_8_bit_state():
+            states = list(map(_stored, states, now))
         history.append(updates)
     return [xp.stack(updates) for updates in zip(*history, strict=True)]
 
@@ -106,17 +117,34 @@ class Steps(Formula):
         self._model, self._run, self._with_updates = model, run, with_updates
         self._signs: list[Array] = []
 
-    def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-        run, tracks = self._run, by_tensor(arrays)
+    def _by_its_rule(self, tracks: list[dict[str, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+        model, run, xp = self._model, self._run, _Signs(self._signs)
         params = [track[PARAMETER] for track in tracks]
-        can_join = (
-            self._model.optimizer.is_elementwise and len(tracks) > 1 and not any(t.missing.any() for t in run.tracks)
-        )
-        updates = (_updates_at_once if can_join else _updates)(self._model, run, _Signs(self._signs), tracks)
+        # State of 8 bits is scaled by its own tensor's largest element.
+        is_apart = not model.optimizer.is_elementwise or has_8_bit_state()
+        can_join = len(tracks) > 1 and not is_apart and not any(t.missing.any() for t in run.tracks)
+        updates = (_updates_at_once if can_join else _updates)(model, run, xp, tracks)
+        return [p + each for p, each in zip(params, updates, strict=True)], updates
+
+    def _in_shadow(self, optimizer: OwnOptimizer, tracks: list[dict[str, Tensor]]) -> tuple[list[Array], list[Array]]:
+        params, gradients = ([np.asarray(track[name]) for track in tracks] for name in (PARAMETER, GRADIENTS))
+        try:
+            return optimizer.shadow(Shadowed(self._run, params, gradients, FORMATS[self._model.scalars]))
+        except Exception as error:
+            raise Unsupported(f"the reference raises {summary(error).removeprefix('Unsupported: ')}") from error
+
+    def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+        optimizer, tracks = self._model.optimizer, by_tensor(arrays)
         # Even where the update doesn't depend on the parameter: a decay of 0 times NaN is NaN.
-        updates = [np.where(np.isnan(p), np.nan, update) for p, update in zip(params, updates, strict=True)]
-        results = {Slot(Role.PARAMETER, "", n): param + updates[n] for n, param in enumerate(params)}
-        return results | {Slot(Role.UPDATE, "", n): each for n, each in enumerate(updates) if self._with_updates}
+        is_lost = [np.isnan(track[PARAMETER]) for track in tracks]
+        stepped = (
+            self._in_shadow(optimizer, tracks) if isinstance(optimizer, OwnOptimizer) else self._by_its_rule(tracks)
+        )
+        return {
+            Slot(role, "", number): np.where(is_lost[number], np.nan, each)
+            for role, results in zip((Role.PARAMETER, Role.UPDATE), stepped[: 1 + self._with_updates], strict=False)
+            for number, each in enumerate(results)
+        }
 
 
 def started_from(run: Trajectory, before: list[Array]) -> Case:
@@ -126,16 +154,33 @@ def started_from(run: Trajectory, before: list[Array]) -> Case:
     return replace(run, tracks=tuple(tracks)).case
 
 
+def _undefined(truth: Results, results: Mapping[Slot, Array], starts: Mapping[Slot, Array]) -> Iterator[Mismatch]:
+    # The earliest step at which any parameter was not finite. From there on, a NaN says nothing about the reference.
+    end = min((int(np.nonzero(np.isnan(old))[0].min(initial=len(old))) for old in starts.values()), default=0)
+    for slot in starts:
+        if (is_nan := np.isnan(truth[slot][:end])).any():
+            index = tuple(map(int, np.argwhere(is_nan)[0]))
+            failing = np.isnan(truth[slot])
+            yield Mismatch(Kind.NON_FINITE, slot, "", index, float(results[slot][index]), failing=failing)
+
+
 class StepExpectation:
     def __init__(self, model: Model, run: Trajectory, samples: int) -> None:
         self._model, self._run = model, run
         self.samples = samples
         self.excuser: Excuser = no_excuse
+        self.undefined: Mismatch | None = None  # where the reference made a NaN, in the last comparison
         self._known: dict[int, tuple[object, Expectation]] = {}  # by the results that they start from
+
+    def _judged(self, results: Returned) -> Returned:
+        """Where small updates are kept elsewhere, the one that is returned is only what the parameter takes."""
+        has_updates = not adds_up(self._model.precision)
+        return {slot: each for slot, each in results.items() if has_updates or slot.role is Role.PARAMETER}
 
     def _expectation(self, results: Returned, before: list[Array]) -> Expectation:
         if id(results) not in self._known:
-            steps, case = Steps(self._model, self._run, len(results) > len(before)), started_from(self._run, before)
+            steps = Steps(self._model, self._run, len(self._judged(results)) > len(before))
+            case = started_from(self._run, before)
             self._known[id(results)] = results, Expectation(steps, case, self._model.precision)
         expectation = self._known[id(results)][1]
         expectation.samples, expectation.excuser = self.samples, self.excuser
@@ -149,7 +194,7 @@ class StepExpectation:
         # Nothing can be said of what follows a parameter that isn't finite.
         before = [np.where(np.isfinite(old), old, np.asarray(np.nan, old.dtype)) for old in before]
         expectation = self._expectation(results, before)
-        verdict = expectation.compare(results)
+        verdict = expectation.compare(self._judged(results))
         starts = {slot: before[slot.number or 0] for slot in results if slot.role is Role.PARAMETER}
 
         def located(each: Mismatch) -> Mismatch:
@@ -161,6 +206,7 @@ class StepExpectation:
             return replace(found, kind=Kind.NON_FINITE, failing=each.failing & ~np.isfinite(results[each.slot]))
 
         verdict.excused = [(excuse, located(each)) for excuse, each in verdict.excused]
+        self.undefined = next(map(located, _undefined(expectation.truth, results, starts)), None)
         # One tensor stands for all, and a wrong update explains a wrong parameter.
         found = map(located, verdict.mismatches)
         verdict.mismatches = sorted(found, key=lambda each: (each.kind is Kind.VALUE, each.slot != _UPDATE))[:1]

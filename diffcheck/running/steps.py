@@ -9,6 +9,8 @@ import numpy as np
 
 from diffcheck.core.case import Case, Outcome, Unsupported
 from diffcheck.core.slot import Role, Slot
+from diffcheck.errors import UsageError
+from diffcheck.optim.own import StepShadow
 from diffcheck.optim.trajectory import Trajectory
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.trajectories import DRAWN_STATE, MISSING, NEW_RATE, RESTORED
@@ -54,6 +56,10 @@ class StepSubject(Subject):
     def start(self, run: Trajectory) -> Stepper:
         return self.stepper(self, run)
 
+    def shadow(self, notes: list[str]) -> StepShadow:
+        """The same optimizer as a reference. What can't be seen into goes in `notes`."""
+        raise UsageError(f"A reference optimizer can't be written in {self.backend}. Write it in another framework.")
+
     def construct(self, run: Trajectory, *params: Any, **instead: Any) -> Any:
         try:
             return self.callee.function(*params, **self.keywords(run) | instead)
@@ -64,7 +70,7 @@ class StepSubject(Subject):
         run = Trajectory.of(case)
         stepper, history = self.start(run), []
         for step in range(run.steps):
-            if run.restore_before == step + 1:
+            if run.restores_before(step + 1):
                 stepper.restore()
             if run.halve_lr_before == step + 1:
                 stepper.halve_lr()

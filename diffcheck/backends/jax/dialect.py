@@ -3,7 +3,7 @@
 from diffcheck.core.case import Case
 from diffcheck.findings.script import Dialect
 from diffcheck.optim.declaration import Optimizer
-from diffcheck.optim.trajectory import Trajectory
+from diffcheck.optim.trajectory import Trajectory, rate_name
 from diffcheck.running.steps import StepSubject
 from diffcheck.running.subject import Subject
 
@@ -28,7 +28,7 @@ _RUNS = {
 _STEPS = """
 def run():
     params = [array(each, dtype) for each in start]
-    transformation = subject({params}**hyperparameters)
+    transformation = subject({params}**hyperparameters{schedule})
 
     {jit}def advance(params, gradients, state):
         updates, state = transformation.update(gradients, state, params)
@@ -54,6 +54,8 @@ _LOAD = """
     state = jax.tree_util.tree_map_with_path(drawn, state)"""
 _RESTORE = """
         state = jax.device_get(state) if step + 1 == {} else state"""
+
+_SCHEDULE = " | {{{0!r}: lambda count: hyperparameters[{0!r}] * jnp.where(count + 1 < {1}, 1.0, 0.5)}}"
 
 
 class JaxDialect(Dialect):
@@ -100,6 +102,7 @@ def run({"interleaved=False" if interleaved else ""}):
         names = {theirs: name for name, theirs in optimizer.state.items() if theirs}
         return "\nimport optax\n\n" + _STEPS.format(
             params="params, " if subject.callee.takes_params else "",
+            schedule=_SCHEDULE.format(rate_name(run), run.halve_lr_before) if run.halve_lr_before else "",
             jit="" if is_eager(subject) else "@jax.jit\n    ",
             load=_LOAD.format(names) if run.steps_before else "",
             events=_RESTORE.format(run.restore_before) if run.restore_before else "",

@@ -7,20 +7,27 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from diffcheck.core.case import Unsupported
 from diffcheck.errors import UsageError
 from diffcheck.optim import OPTIMIZERS
-from diffcheck.optim.trajectory import Trajectory
+from diffcheck.optim.own import StepShadow
+from diffcheck.optim.trajectory import Trajectory, rate_name
 from diffcheck.running.steps import Stepped, Stepper, StepSubject
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.trajectories import DRAWN_STATE, RESTORED
 
+from .step_shadow import JaxStepShadow, program_key
 from .subject import NEEDS_VALUES, NO_JIT, configured, is_eager, kept
 
 _EPS_REFUSED = "is smaller than the smallest normal"
+
+
+def _takes_no_schedule(error: TypeError) -> Unsupported:
+    return Unsupported(f"the learning rate can't be a schedule: {error}".splitlines()[0])
 
 
 @dataclass
@@ -54,6 +61,10 @@ class _OptaxStepper(Stepper):
                     raise
                 self._program.refusal = str(error)
                 raise Unsupported(str(error)) from error
+            except TypeError as error:
+                if not self._run.halve_lr_before or isinstance(error, NEEDS_VALUES):
+                    raise
+                raise _takes_no_schedule(error) from error
 
     def _drawn(self, path: tuple[Any, ...], leaf: Any) -> Any:
         if getattr(path[-1], "name", None) == "count":
@@ -78,6 +89,9 @@ class _OptaxStepper(Stepper):
     def restore(self) -> None:
         self._state = jax.device_get(self._state)
 
+    def halve_lr(self) -> None:
+        """The schedule that the factory was given does so."""
+
 
 @dataclass(eq=False)
 class OptaxSteps(StepSubject):
@@ -94,26 +108,41 @@ class OptaxSteps(StepSubject):
         self._programs.clear()
         return True
 
-    def program(self, run: Trajectory) -> _Program:
-        key = repr((run.dtype, [track.param.shape for track in run.tracks], run.hyperparameters))
-        with configured(self, x64=run.dtype == "float64"):
-            return kept(self._programs, key, partial(self._build, run))
+    def shadow(self, notes: list[str]) -> StepShadow:
+        return JaxStepShadow(self._transformation, notes)
 
-    def _build(self, run: Trajectory) -> _Program:
-        params = [[jax.numpy.asarray(track.param) for track in run.tracks]] if self.callee.takes_params else []
-        transformation = self.construct(run, *params)
+    def program(self, run: Trajectory) -> _Program:
+        with configured(self, x64=run.dtype == "float64"):
+            return kept(self._programs, program_key(run), partial(self._build, run))
+
+    def _scheduled(self, run: Trajectory, *params: Any) -> Any:
+        if (name := rate_name(run)) is None or name not in self.keywords(run):
+            raise Unsupported("the learning rate can't be a schedule, since a factory doesn't name it")
+        rate, before = run.hyperparameters[name], run.halve_lr_before
+        try:
+            return self.construct(run, *params, **{name: lambda count: rate * jnp.where(count + 1 < before, 1.0, 0.5)})
+        except TypeError as error:
+            raise _takes_no_schedule(error) from error
+
+    def _transformation(self, run: Trajectory) -> Any:
+        params = [[jnp.asarray(track.param) for track in run.tracks]] if self.callee.takes_params else []
+        transformation = self._scheduled(run, *params) if run.halve_lr_before else self.construct(run, *params)
         if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
             raise UsageError(
                 f"The factory returned a {type(transformation).__name__}, which has no init() and update(). Return an "
                 'optax.GradientTransformation, or pass framework="torch".'
             )
+        return transformation
+
+    def _build(self, run: Trajectory) -> _Program:
+        transformation = self._transformation(run)
 
         def step(params: Any, gradients: Any, state: Any) -> Any:
-            params, gradients = jax.tree.map(jax.numpy.asarray, (params, gradients))
+            params, gradients = jax.tree.map(jnp.asarray, (params, gradients))
             updates, state = transformation.update(gradients, state, params)
             return optax.apply_updates(params, updates), updates, state
 
         def init(params: Any) -> Any:
-            return transformation.init(jax.tree.map(jax.numpy.asarray, params))
+            return transformation.init(jax.tree.map(jnp.asarray, params))
 
         return _Program(init, step) if is_eager(self) else _Program(jax.jit(init), jax.jit(step))

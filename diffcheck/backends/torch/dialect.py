@@ -48,12 +48,17 @@ torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 """
 _STEPS = """
+def build(params, **instead):
+    built = subject(list(params), **hyperparameters | instead)
+    return list(built) if isinstance(built, tuple) else [built]  # the optimizer, and any schedulers
+
+
 def construct(params):{construct}
 
 
 def run():
     params = [torch.nn.Parameter(view(array(each, dtype), *at)) for each, at in zip(start, layouts)]
-    optimizer, history, kept = construct(params), [], {{}}{load}
+    parts, history, kept = construct(params), [], {{}}{load}
     for step in range(steps):{events}
         for number, param in enumerate(params):
             values = array(gradients[number], dtype)[step]
@@ -63,7 +68,8 @@ def run():
             else:
                 kept[number] = gradient
             param.grad = None if (number, step) in missing else kept[number]
-        optimizer.step()
+        for part in parts:
+            part.step()
         assert all(param.dtype == getattr(torch, dtype) for param in params)
         for number in range(len(params)):
             changed.append(not np.array_equal(wide(kept[number]), wide(array(gradients[number], dtype)[step])))
@@ -74,12 +80,12 @@ def run():
 changed = []
 """
 _PLAIN = """
-    return subject(list(params), **hyperparameters)"""
+    return build(params)"""
 _GROUPED = """
-    defaults = subject(list(params), **hyperparameters).defaults
+    defaults = build(params)[0].defaults
     own = {k: v for k, v in hyperparameters.items() if k in ("lr", "weight_decay") and defaults.get(k) == v}
     groups = [{"params": [param], **own} for param in params]
-    return subject(groups, **hyperparameters | {name: value * 3 for name, value in own.items()})"""
+    return build(groups, **{name: value * 3 for name, value in own.items()})"""
 _LOAD = """
     def tensor(param, values):
         values = array(values, dtype)
@@ -89,14 +95,15 @@ _LOAD = """
     for number, (param, each) in enumerate(zip(params, states)):
         state[number] = {name: tensor(param, values) for name, values in each.items()}
         state[number]["step"] = torch.tensor(float(steps_before))
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})"""
+    parts[0].load_state_dict(parts[0].state_dict() | {"state": state})"""
 _RESTORE = """
-        if step + 1 == {}:
-            saved, optimizer = copy.deepcopy(optimizer.state_dict()), construct(params)
-            optimizer.load_state_dict(saved)"""
+        if step + 1 {}:
+            saved, parts = copy.deepcopy([part.state_dict() for part in parts]), construct(params)
+            for part, state in zip(parts, saved):
+                part.load_state_dict(state)"""
 _HALVE = """
         if step + 1 == {}:
-            for group in optimizer.param_groups:
+            for group in parts[0].param_groups:
                 group["lr"] = group["lr"] / 2"""
 
 
@@ -158,7 +165,8 @@ def {"passes" if wrapper else "run"}({"interleaved=False" if interleaved else ""
 {wrapper}"""
 
     def steps(self, optimizer: Optimizer, subject: StepSubject, run: Trajectory) -> str:
-        events = ((_RESTORE, run.restore_before), (_HALVE, run.halve_lr_before))
+        restores = "> 1" if run.restores_always else run.restore_before and f"== {run.restore_before}"
+        events = ((_RESTORE, restores), (_HALVE, run.halve_lr_before))
         by_step = [
             [_strides(t.gradients[step, ...], t.gradient_layout) for step in range(run.steps)] for t in run.tracks
         ]

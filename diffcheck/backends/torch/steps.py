@@ -1,14 +1,13 @@
 """Steps a torch optimizer, through its public interface."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from diffcheck.core.case import Case, Outcome, Unsupported
-from diffcheck.errors import UsageError
+from diffcheck.core.case import Case, Outcome
+from diffcheck.optim.own import StepShadow
 from diffcheck.optim.trajectory import GRADIENTS, PARAMETER, Trajectory
 from diffcheck.running.steps import A_GRADIENT, A_PARAMETER, Stepped, Stepper, StepSubject
 from diffcheck.running.subject import CHANGED, OUT_OF_BOUNDS
@@ -16,10 +15,11 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, GUARD, Placed, place
 from diffcheck.strategies.trajectories import GROUPS
 
+from .driver import Driver
 from .modes import gpu_precision, plain_modes, survives_a_fork
+from .step_shadow import TorchStepShadow
 from .subject import to_numpy, to_torch
 
-_OF_A_GROUP = ("lr", "weight_decay")
 _KERNELS = {None: {}, "plain": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
 
 
@@ -55,30 +55,10 @@ class _TorchStepper(Stepper):
         self._guarded = [_Guarded(place(track.param, track.layout), subject.device) for track in run.tracks]
         self._params = [torch.nn.Parameter(each.tensor) for each in self._guarded]
         self._gradients: dict[int, _Guarded] = {}
-        self._optimizer = self._construct()
+        self._driver = Driver(subject, run, self._params)
         if run.steps_before:
-            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": self._first_state()})
-
-    def _construct(self) -> Any:
-        optimizer = self._subject.construct(self._run, list(self._params))
-        if not callable(getattr(optimizer, "step", None)):
-            raise UsageError(
-                f"The factory returned a {type(optimizer).__name__}, which has no step(). Return a torch optimizer, "
-                'or pass framework="jax" for an optax one.'
-            )
-        return self._in_groups(optimizer) if self._run.grouped else optimizer
-
-    def _in_groups(self, plain: Any) -> Any:
-        """The groups get the real values and the factory others, so that a step that reads the defaults is wrong."""
-        if not isinstance(plain, torch.optim.Optimizer) or len(plain.param_groups) > 1:
-            raise Unsupported("the optimizer doesn't leave its parameter groups to the caller")
-        given = self._subject.keywords(self._run)
-        own = {name: given[name] for name in _OF_A_GROUP if name in given and plain.defaults.get(name) == given[name]}
-        groups = [{"params": [param], **own} for param in self._params]
-        try:
-            return self._subject.construct(self._run, groups, **{name: value * 3 for name, value in own.items()})
-        except (TypeError, AttributeError) as error:
-            raise Unsupported(f"the factory takes no parameter groups: {error}") from error
+            optimizer = self._driver.optimizer
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": self._first_state()})
 
     def _first_state(self) -> dict[int, dict[str, torch.Tensor]]:
         def like(param: torch.Tensor, array: Array) -> torch.Tensor:
@@ -109,7 +89,7 @@ class _TorchStepper(Stepper):
         for number, (param, values) in enumerate(zip(self._params, gradients, strict=True)):
             param.grad = None if values is None else self._gradient(number, values)
         with gpu_precision(self._subject.device, tf32=self._subject.tf32):
-            self._optimizer.step()
+            self._driver.step()
         for name, tensors in ((PARAMETER, self._guarded), (GRADIENTS, self._gradients.values())):
             for damage in filter(None, (each.damage() for each in tensors)):
                 if damage == OUT_OF_BOUNDS or (name == GRADIENTS and not self._may_write):
@@ -117,17 +97,10 @@ class _TorchStepper(Stepper):
         return [to_numpy(param) for param in self._params], []
 
     def restore(self) -> None:
-        if not hasattr(self._optimizer, "state_dict"):
-            raise Unsupported("the optimizer has no state_dict()")
-        saved, self._optimizer = copy.deepcopy(self._optimizer.state_dict()), self._construct()
-        self._optimizer.load_state_dict(saved)
+        self._driver.restore()
 
     def halve_lr(self) -> None:
-        groups = getattr(self._optimizer, "param_groups", ())
-        if not groups or not all("lr" in group for group in groups):
-            raise Unsupported("the optimizer has no param_groups with an lr")
-        for group in groups:
-            group["lr"] = group["lr"] / 2
+        self._driver.halve_lr()
 
 
 class TorchSteps(StepSubject):
@@ -142,6 +115,9 @@ class TorchSteps(StepSubject):
 
     def keywords(self, run: Trajectory) -> dict[str, Any]:
         return super().keywords(run) | _KERNELS[run.path]
+
+    def shadow(self, notes: list[str]) -> StepShadow:
+        return TorchStepShadow(self, notes)
 
     @plain_modes()
     def _run(self, case: Case, interleaved: bool) -> Outcome:

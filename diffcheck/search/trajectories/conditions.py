@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from diffcheck.optim.declaration import Optimizer
-from diffcheck.optim.hyperparameters import conflict
+from diffcheck.optim.hyperparameters import RATES, conflict
 from diffcheck.optim.trajectory import Trajectory, with_steps
 from diffcheck.oracle.steps import StepMismatch
 from diffcheck.search.probe import Probe
@@ -37,7 +37,7 @@ class Conditions:
             default = min(choices) if name == "weight_decay" else choices[0]
             values = {**run.hyperparameters, name: default}
             # A small lr only hides a fault.
-            is_other = name != "lr" and values != run.hyperparameters and not conflict(values)
+            is_other = name not in RATES and values != run.hyperparameters and not conflict(values)
             if is_other and self._passes(replace(run, hyperparameters=values)):
                 yield f"only with {name}={run.hyperparameters[name]!r}; passes with {default!r}"
 

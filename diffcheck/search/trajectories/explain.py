@@ -100,6 +100,9 @@ def matching_variants(oracle: "StepOracle", shrunk: Assessment, first_found: Ass
     optimizer = oracle.declared
     failing = [run] if first.steps > LONG_RUN else [run, first]
     matcher = Matcher(oracle, [*failing, *_telling(first, oracle.ranks)])
+    # Where the allowance can't tell the subject from the reference itself, any other would match too.
+    if (optimizer.is_users or oracle.precision.storage) and matcher.matches():
+        return
     names = [name for name in variants_of(optimizer) if name not in run.conventions]
     says = f"matches {optimizer.title} with"
     is_still = mismatch.got == getattr(mismatch, "before", None) and mismatch.slot == Slot(Role.PARAMETER)

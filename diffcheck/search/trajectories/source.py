@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,23 +20,31 @@ from diffcheck.strategies.formats import FORMATS, Format
 from diffcheck.strategies.layouts import BROADCAST
 from diffcheck.strategies.streams import ORDINARY_STREAM
 from diffcheck.strategies.trajectories import (
+    DEFAULTS,
     GROUPS,
     LONG_RUN,
     NEW_RATE,
+    UNUSUAL,
+    Setup,
     Space,
     StepRecipe,
+    StepTrigger,
     essential_step_triggers,
     rarer_step_triggers,
     realistic_step_triggers,
 )
 
 from .conditions import Conditions
+from .drift import Drift
 from .generate import build_trajectory, plain_recipes, step_recipes
 from .simplify import TrajectorySimplifier
 
 MAX_STEPS = 100_000  # in a stored trajectory
 _STEPS_PER_JUDGEMENT = 16
 _LEAST_RARER = 4
+_SUMMED = 1024  # elements
+_IN_SHADOW = 3  # times as dear as a rule of ours
+_QUANTISED, _QUANTISED_STEPS = 4096, 6  # elements: optimizers leave the state of smaller tensors in full precision
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,11 @@ class TrajectorySource:
     space: Space
     shares_signatures: bool = False  # for a subject that compiles each one
     conventions: tuple[str, ...] = ()
+    has_8_bit_state: bool = False
+    drift: Drift | None = None  # for a subject whose small updates may have to add up
+
+    def _sizes(self, elements: int) -> tuple[int, ...]:
+        return (elements // 64, 64) if 2 in self.space.ranks else (elements,)
 
     def _case(self, fmt: Format, recipe: StepRecipe, seed: int) -> Case:
         return build_trajectory(self.optimizer, fmt, replace(recipe, seed=seed), self.conventions).case
@@ -63,18 +77,35 @@ class TrajectorySource:
         draws = (Draw(self._case(fmt, each, each.seed), each.trigger.names[:1]) for each in recipes)
         return Reach(draws, {each.names[0] for each in triggers})
 
+    def _realistic_triggers(self) -> list[StepTrigger]:
+        triggers = realistic_step_triggers(self.space)
+        if not self.has_8_bit_state:
+            return triggers
+        # After a first step the allowance says little of such an optimizer. So the accuracy test takes all else too.
+        triggers += [StepTrigger(Setup("unusual settings and decay", (), UNUSUAL), scale=0.02)]
+        triggers += [
+            StepTrigger(Setup(f"the event '{each}'", (), DEFAULTS), scale=0.0, event=each) for each in self.space.events
+        ]
+        sizes = self._sizes(_QUANTISED)
+        return [replace(each, setup=replace(each.setup, sizes=sizes), steps=_QUANTISED_STEPS) for each in triggers]
+
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         fmt, seed = FORMATS[dtype], f"{budget.seed} {self.optimizer.name} {dtype} accuracy"
-        recipes = plain_recipes(self.space, realistic_step_triggers(self.space), seed)
+        recipes = plain_recipes(self.space, self._realistic_triggers(), seed)
         for number, recipe in enumerate(recipes[: budget.signatures if self.shares_signatures else None]):
             case = partial(lambda recipe, number: self._case(fmt, recipe, recipe.seed + number), recipe)
             yield Series(recipe.trigger.setup.name, case, shows_resolution=number < 2)
+        if self.drift is not None and fmt.accumulator is not fmt:
+            usual = {name: values[0] for name, values in self.space.hyperparameters.items()}
+            like = Trajectory(self.optimizer.name, dtype, (), usual, conventions=self.conventions)
+            yield from self.drift.series(like, self._sizes(_SUMMED), zlib.crc32(seed.encode()))
 
     def essential_triggers(self, dtype: str) -> set[str]:
         return {name for each in essential_step_triggers(self.space, FORMATS[dtype]) for name in each.names}
 
     def cost(self, case: Case) -> float:
-        return 1.5 * (1 + Trajectory.of(case).steps // _STEPS_PER_JUDGEMENT)
+        cost = 1.5 * (1 + Trajectory.of(case).steps // _STEPS_PER_JUDGEMENT)
+        return cost * _IN_SHADOW if self.optimizer.is_users else cost
 
     def simplify(self, probe: Probe) -> None:
         TrajectorySimplifier(self.optimizer, self.space, probe).run()
