@@ -82,7 +82,8 @@ def fit_factory(
         first = "takes the parameters first, and " if needs_params else ""
         raise UsageError(
             f"The factory {origin_of(factory)}({', '.join(parameters)}) doesn't fit {title}: {error}. A {framework} "
-            f"factory {first}may name {', '.join(hyperparameters) or 'the hyperparameters given'}.{renames}"
+            f"factory {first}may name {', '.join(hyperparameters) or 'the hyperparameters given'}.{renames} "
+            "Give any other a default, or beside your own reference state it: limits=Limits(options={...})."
         ) from None
     defaults = {name: x.default for name, x in parameters.items() if name in named and x.default is not x.empty}
     bound = {name: defaults[name] for name in defaults if isinstance(factory, partial) and name in factory.keywords}

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffcheck.core.case import Unsupported
-from diffcheck.errors import UsageError, require_known
+from diffcheck.errors import Refused, UsageError, require_known
 from diffcheck.ops.declaration import CATALOGUE
 from diffcheck.optim import OPTIMIZERS
 from diffcheck.optim.hyperparameters import conflict
@@ -84,7 +83,7 @@ def _refusal(optimizer: OwnOptimizer, dtype: str, rank: int) -> str:
     run = Trajectory(optimizer.name, dtype, (Track(before[0, ...], gradients, np.zeros(2, bool)),), optimizer.defaults)
     try:
         evaluate(Steps(Model(optimizer), run, with_updates=False), started_from(run, [before]))
-    except Unsupported as error:
+    except Refused as error:
         return str(error)
     return ""
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .finding import Finding
 
 _EMBEDDED_ELEMENTS = 2**22  # a larger array is read from the fixture's file, beside the script
-_STANDARD = "base64 copy faulthandler functools importlib os pathlib subprocess sys tempfile zlib".split()
+_STANDARD = "base64 contextlib copy faulthandler functools importlib os pathlib subprocess sys tempfile zlib".split()
 _GUARDED_VIEW = '''
 
 buffers = []

@@ -22,7 +22,7 @@ class Shadowed(NamedTuple):
     scalars: Format  # in which Python's numbers are taken to round
 
 
-# Gives the parameters after each step, and the updates. It raises `Unsupported` where the reference raises.
+# Gives the parameters after each step, and the updates.
 StepShadow: TypeAlias = Callable[[Shadowed], tuple[list[Array], list[Array]]]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from diffcheck.core.case import Case, Unsupported
+from diffcheck.core.case import Case
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import Kind, Mismatch, Verdict
+from diffcheck.errors import Refused
 from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.precision import STRICT, Precision
@@ -131,7 +132,7 @@ class Steps(Formula):
         try:
             return optimizer.shadow(Shadowed(self._run, params, gradients, FORMATS[self._model.scalars]))
         except Exception as error:
-            raise Unsupported(f"the reference raises {summary(error).removeprefix('Unsupported: ')}") from error
+            raise Refused(f"the reference raises {summary(error).removeprefix('Unsupported: ')}") from error
 
     def results(self, xp: Namespace, case: Case, arrays: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
         optimizer, tracks = self._model.optimizer, by_tensor(arrays)

@@ -132,6 +132,8 @@ def test_the_command_prints_a_table_and_keeps_the_curves(tmp_path):
     ("arguments", "status", "printed"),
     [
         ("adam --set betas=0.8,0.9 --set amsgrad=true --scenario noisy", 0, "1 passed"),
+        ("sgd", 0, "The reference shares 1 of the 1 failures"),
+        ("sgd --scenario limits", 1, "the hyperparameters are the cause"),
         ("adam --set betas", 2, "NAME=VALUE"),
         ("adam --set lr=fast", 2, "'fast' is no valid lr"),
         ("--scenario sprase", 2, "Did you mean sparse"),
@@ -146,6 +148,7 @@ def test_the_commands_arguments(arguments, status, printed):
 def factories(torch, tmp_path, monkeypatch):
     (tmp_path / "factories.py").write_text(
         "import torch\n"
+        "def overshoots(params, lr=1e-3): return torch.optim.SGD(params, lr * 1e14)\n"
         "def takes_anything(params, lr=0.01, clip=None): return torch.optim.SGD(params, lr)\n"
         "def refuses(params): raise ValueError('only vectors')\n"
     )
@@ -209,3 +212,9 @@ def test_one_optimizers_pass_does_not_cover_for_another(factories, monkeypatch):
     monkeypatch.setitem(OPTIMIZERS, "sgd", replace(OPTIMIZERS["sgd"], bindings={}))
     result = CliRunner().invoke(main, ["stability", "adam", "sgd", "--backends=torch", "--scenario=noisy"])
     assert (result.exit_code, "sgd has no torch binding" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(("like", "blamed"), [(["--like=sgd"], "implementation is the cause"), ([], "exploded")])
+def test_with_no_scenario_named_a_failure_counts_unless_the_reference_shares_it(like, blamed, factories):
+    result = CliRunner().invoke(main, ["stability", "factories:overshoots", "--steps=20", *like])
+    assert (result.exit_code, blamed in result.output) == (1, True), result.output

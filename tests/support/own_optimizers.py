@@ -24,12 +24,12 @@ def stochastically(x, bits=16, generator=None):
     return ((x.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
 
 
-def through_float8(x, largest=448):
-    scale = x.abs().max().clamp_min(1e-30) / largest
+def through_float8(x):
+    scale = x.abs().max().clamp_min(1e-30) / 448
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
 
-def through_5_bits(x):
+def truncated(x):
     fraction, exponent = x.frexp()
     return torch.ldexp((fraction * 8).trunc() / 8, exponent)
 
@@ -61,8 +61,6 @@ class Fused(Plain):
                 root = (v / (1 - b2**t) + eps).sqrt() if self.fault == "eps" else v.sqrt() / (1 - b2**t) ** 0.5 + eps
                 m = torch.addcdiv(m * b1, g, root, value=1 - b1)
                 w = w - (lr * group["weight_decay"] * w).add(m, alpha=lr / (1 - b1**t))
-                if self.fault == "tail" and p.numel() > 8:
-                    w = torch.where(torch.arange(p.numel()).view(p.shape) < 8, w, p)
                 if self.squeeze and p.numel() >= 4096:
                     m, v = self.squeeze(m), self.squeeze(v)
                 s.update(m=m, v=v, master=w)
@@ -73,4 +71,4 @@ def fused(**settings):
     return type("Fused", (Fused,), {k: staticmethod(v) if callable(v) else v for k, v in settings.items()})
 
 
-Sound, WithEpsInside = fused(), fused(fault="eps")
+Sound = fused()

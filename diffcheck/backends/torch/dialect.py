@@ -98,7 +98,9 @@ _LOAD = """
     parts[0].load_state_dict(parts[0].state_dict() | {"state": state})"""
 _RESTORE = """
         if step + 1 {}:
-            saved, parts = copy.deepcopy([part.state_dict() for part in parts]), construct(params)
+            saved, parts = [part.state_dict() for part in parts], construct(params)
+            with contextlib.suppress(NotImplementedError):
+                saved = copy.deepcopy(saved)
             for part, state in zip(parts, saved):
                 part.load_state_dict(state)"""
 _HALVE = """

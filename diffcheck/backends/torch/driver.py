@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -58,7 +59,9 @@ class Driver:
     def restore(self) -> None:
         if not all(hasattr(part, "state_dict") for part in self._parts):
             raise Unsupported("the optimizer has no state_dict()")
-        saved, self._parts = copy.deepcopy([part.state_dict() for part in self._parts]), self._construct()
+        saved, self._parts = [part.state_dict() for part in self._parts], self._construct()
+        with suppress(NotImplementedError):  # quantised tensors that can be saved needn't know how to clone themselves
+            saved = copy.deepcopy(saved)
         for part, state in zip(self._parts, saved, strict=True):
             part.load_state_dict(state)
 

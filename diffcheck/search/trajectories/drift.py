@@ -29,6 +29,7 @@ from diffcheck.strategies.realistic import STEPWISE
 _PARAMETER = Slot(Role.PARAMETER, "", 0)
 _STEPS = 192
 _OF_THE_SPACING = 0.28  # an update's size. Rounding to nearest loses all below a half.
+_SWAMPED = 0.19  # of the sum. With a little more noise than this, the accuracy test has no statistics.
 _SCALES = (-10, 12)  # powers of two that keep a parameter well inside float16
 
 
@@ -70,6 +71,8 @@ def measured_sum(run: Trajectory, outcome: Outcome, standard: Subject) -> Measur
     spacing = np.fmax(np.ldexp(run.format.roundoff, np.frexp(path[1:])[1]), run.format.subnormal)
     further = np.abs(np.diff(path, axis=0)) / spacing % 1  # the chance of rounding to the further neighbour
     total = _Sum(path[-1:], np.sqrt((further * (1 - further) * spacing**2).sum(0)))
+    if not np.linalg.norm(total.spread) < _SWAMPED * np.linalg.norm(path[-1] - path[0]):
+        return None  # or a parameter that never moved would count as exact
     reading = Reading(widen(after[-1:]), path[-1:], run.format, path[:1])
     return Measurement(run.case, {SUM_OF_UPDATES: reading}, total, run.case, STRICT)
 

@@ -8,6 +8,7 @@ import numpy as np
 from diffcheck.core.case import Outcome
 from diffcheck.core.slot import Role, Slot
 from diffcheck.findings.excuses import REFERENCE
+from diffcheck.optim.storage import EIGHT_BITS
 from diffcheck.optim.trajectory import Trajectory
 from diffcheck.oracle.allowance import evaluate, widen
 from diffcheck.oracle.measurement import Baseline, Maker, Measurement, Reading, rounded_run
@@ -48,6 +49,8 @@ def measured(
     rivals: dict[tuple[str, int], Maker] = {(REFERENCE, 0): cache(partial(_as_rival, run, theirs, before))}
     steps, given = Steps(sound, run, with_updates=False), started_from(run, [before])
     reading = Reading(widen(after), evaluate(steps, given)[_PARAMETER], run.format, widen(before))
+    if EIGHT_BITS in sound.precision.storage:  # no state has been stored yet, so the allowance judges that step well
+        reading.truth[0] = np.nan
     rivals |= {
         (name, number): cache(partial(rounded_run, Steps(model, run, False), given, model.precision, STEPWISE))
         for number, (name, model) in enumerate(faulty)

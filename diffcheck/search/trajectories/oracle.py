@@ -4,9 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
+import numpy as np
+
 from diffcheck.core.case import Case, Focus, Outcome, Unsupported
 from diffcheck.core.slot import SUM_OF_UPDATES, Role, Slot
 from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict
+from diffcheck.errors import Refused
 from diffcheck.findings.deviation import StepDeviation
 from diffcheck.findings.excuses import REFERENCE, REFERENCE_NAN
 from diffcheck.optim.declaration import Optimizer
@@ -34,10 +37,17 @@ from .drift import measured_sum
 from .explain import matching_variants
 from .measure import measured, moved_alike
 
+_OF_A_SUM = 4  # steps that are also judged one by one
 _NOT_ADDING_UP = (
     "each update is smaller than the spacing of the parameter, and only master weights or unbiased stochastic rounding "
     "let such updates add up"
 )
+
+
+def _is_finite(outcome: Outcome | Exception) -> bool:
+    return isinstance(outcome, Outcome) and all(
+        x is not None and np.isfinite(x).all() for x in outcome.results.values()
+    )
 
 
 def _models(sound: Model, deviations: Sequence[StepDeviation]) -> list[tuple[str, Model]]:
@@ -84,15 +94,17 @@ class StepOracle(Triage[Optimizer]):
         known = [each for each in self.deviations if each.applies(run) and (self.subject.is_users or not self.strict)]
         try:
             measurement = measured(run, outcome, sound, _models(sound, known), partial(self.run_reference, case))
-        except Unsupported:
+        except Refused:
             return None
         if measurement is not None and not self.subject.is_users:
             measurement.known = lambda each: next((d.name for d in known if d.excuses and d.excuses(each)), None)
         return measurement
 
     def _by_elements(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Assessment:
-        judging = _Judging(self, case, Trial(self.subject, case, self._repeats))
-        run = Trajectory.of(case)
+        trial, run = Trial(self.subject, case, self._repeats), Trajectory.of(case)
+        if run.summed and _is_finite(trial.first):  # so many steps are dear, and are there for their sum
+            return self.assess(replace(with_steps(run, range(min(run.steps, _OF_A_SUM))), summed=False).case)
+        judging = _Judging(self, case, trial)
         is_long = run.steps > LONG_RUN  # its samples are dear
         assessment = judging.assess(GLANCE_SAMPLES // 2 if is_long and not quick else GLANCE_SAMPLES)
         if is_long and isinstance(first := next(iter(assessment.errors), None), StepMismatch):
@@ -144,7 +156,7 @@ class _Judging:
         self._samples = samples
         try:
             verdict = self._verdict()
-        except Unsupported as refusal:  # of a user's reference
+        except Refused as refusal:
             return Assessment(self._case, Verdict(Status.UNSUPPORTED, reason=str(refusal)))
         if self._oracle.reference is not None and (undefined := self._expectations[self._run.tight].undefined):
             verdict.excused.append((REFERENCE_NAN, undefined))
@@ -153,7 +165,7 @@ class _Judging:
     def _verdict(self) -> Verdict:
         crashes = isinstance(self._trial.first, Exception) and not isinstance(self._trial.first, Unsupported)
         if crashes and isinstance(theirs := self._theirs(), Exception):
-            raise Unsupported(f"the reference raises {summary(theirs).removeprefix('Unsupported: ')}")
+            raise Refused(f"the reference raises {summary(theirs).removeprefix('Unsupported: ')}")
         verdict = self._judged(tight=self._run.tight)
         is_in_doubt = verdict.status is Status.UNDECIDED and verdict.has_doubts and self._samples >= QUICK_SAMPLES
         # A mild deviation would leave case after case undecided, and go unreported.

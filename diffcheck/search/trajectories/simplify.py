@@ -38,7 +38,7 @@ EVENTS: tuple[tuple[str, Callable[[Trajectory], Trajectory]], ...] = (
     ("with a parameter group for each tensor", lambda run: replace(run, grouped=False)),
     ("after the state is saved and restored", lambda run: replace(run, restore_before=0)),
     ("when the state is saved and restored at each step", lambda run: replace(run, restores_always=False)),
-    ("after lr is changed in param_groups", lambda run: replace(run, halve_lr_before=0)),
+    ("after lr is changed", lambda run: replace(run, halve_lr_before=0)),
     ("when a gradient is None", _without_missing),
 )
 
