@@ -237,7 +237,9 @@ def test_the_catalogues_optimizers_take_the_declarations_too():
 
 def test_updates_too_small_to_be_summed_are_reported_as_not_tested():
     limits = Limits(options={"lr": 1e-12})
-    report = check_optimizer(torch.optim.SGD, "sgd", precision="master-weights", dtypes="bfloat16", examples=1, limits=limits)
+    report = check_optimizer(
+        torch.optim.SGD, "sgd", precision="master-weights", dtypes="bfloat16", examples=1, limits=limits
+    )
     assert any(GROW in each for each in report.not_tested)
 
 

@@ -56,7 +56,9 @@ class JaxStepShadow:
 
         def step(*arrays: Any) -> Any:
             params, gradients = list(arrays[:count]), list(arrays[count : 2 * count])
-            updates, state = transformation.update(gradients, structure.unflatten(arrays[2 * count :]), params)
+            updates, state = transformation.update(
+                gradients, jax.tree.unflatten(structure, arrays[2 * count :]), params
+            )
             return [*optax.apply_updates(params, updates), *updates, *jax.tree.leaves(state)]
 
         return _Function(init, run, types), _Function(step, run, [*types, *types, *leaves])

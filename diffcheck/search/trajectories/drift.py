@@ -69,7 +69,8 @@ def measured_sum(run: Trajectory, outcome: Outcome, standard: Subject) -> Measur
     if (after := outcome.results[_PARAMETER]) is None or (path := _path(standard, run)) is None:
         return None
     spacing = np.fmax(np.ldexp(run.format.roundoff, np.frexp(path[1:])[1]), run.format.subnormal)
-    further = np.abs(np.diff(path, axis=0)) / spacing % 1  # the chance of rounding to the further neighbour
+    # The chance that a step rounds to the further neighbour. By the mean step, since a reference may round to half too.
+    further = np.minimum(np.abs(np.diff(path, axis=0)).mean(0) / spacing, 0.5)
     total = _Sum(path[-1:], np.sqrt((further * (1 - further) * spacing**2).sum(0)))
     if not np.linalg.norm(total.spread) < _SWAMPED * np.linalg.norm(path[-1] - path[0]):
         return None  # or a parameter that never moved would count as exact
@@ -85,7 +86,7 @@ class Drift:
     def series(self, like: Trajectory, shape: Shape, seed: int) -> Iterator[Series]:
         """`like` has the dtype and the hyperparameters. The parameters' size is chosen to suit the updates."""
         path = _path(self.standard, _drifting(like, shape, GROWING, 1.0, seed))
-        update = math.nan if path is None else float(np.median(np.abs(np.diff(path, axis=0))))
+        update = math.nan if path is None else float(np.median(np.abs(np.diff(path, axis=0)).mean(0)))
         wanted = update / (_OF_THE_SPACING * 2 * like.format.roundoff)
         scale = 2.0 ** np.clip(round(math.log2(wanted)), *_SCALES) if 0 < wanted < math.inf else 1.0
         for way in (GROWING, SHRINKING, RESTORING):
