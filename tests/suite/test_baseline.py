@@ -37,7 +37,8 @@ def raising(text):
     return sine(value)
 
 
-SOUND, FAR_OUT = sine(), sine(far_out)
+SOUND, FAR_OUT, TWO_FAULTS = sine(), sine(far_out), sine(far_out, lambda x, g: -g)
+RECORDED = {}
 
 
 @pytest.fixture
@@ -57,6 +58,14 @@ def run(monkeypatch, tmp_path):
     del backends()["toy"]
 
 
+def record(run, sin, name="old.json"):
+    """Tests that start from the same baseline share its run."""
+    if sin not in RECORDED:
+        RECORDED[sin] = run(sin)[2]
+    Path(name).write_text(json.dumps(RECORDED[sin]))
+    return RECORDED[sin]
+
+
 def new_symptoms(results):
     return {symptom for each in results["findings"] if not each["known"] for symptom in each["symptoms"]}
 
@@ -68,11 +77,10 @@ def edited(change, source="old.json"):
 
 
 def test_known_findings_pass_under_any_seed_and_the_results_are_the_next_baseline(run):
-    faulty = sine(far_out, lambda x, g: -g)
-    assert new_symptoms(run(faulty, saves="old.json")[2]) == {"wrong output", "wrong gradient of x"}
-    shutil.rmtree("diffcheck-findings")  # the one file is enough
+    assert new_symptoms(record(run, TWO_FAULTS)) == {"wrong output", "wrong gradient of x"}
+    shutil.rmtree("diffcheck-findings", ignore_errors=True)  # the one file is enough
     for seed in (0, 2):
-        status, printed, _ = run(faulty, "--baseline=old.json", f"--seed={seed}", saves="old.json")
+        status, printed, _ = run(TWO_FAULTS, "--baseline=old.json", f"--seed={seed}", saves="old.json")
         assert status == 0 and "0 new findings, 2 known from the baseline, 0 fixed." in printed, printed
     status, printed, results = run(FAR_OUT, "--baseline=old.json", "--markdown=summary.md")
     assert status == 0 and [each["title"] for each in results["fixed"]] == ["wrong gradient of x"]
@@ -89,7 +97,7 @@ def test_known_findings_pass_under_any_seed_and_the_results_are_the_next_baselin
     ids=["nan", "crash"],
 )
 def test_another_symptom_in_the_same_op_fails(run, old, new, symptom):
-    run(old, saves="old.json")
+    record(run, old)
     assert old is FAR_OUT or run(old, "--baseline=old.json", "--seed=1")[0] == 0
     status, printed, results = run(new, "--baseline=old.json", "--seed=1")
     assert (status, new_symptoms(results)) == (1, {symptom}), printed
@@ -104,7 +112,7 @@ def test_the_accuracy_test_runs_behind_a_fault_that_is_in_every_case(run):
 
 
 def test_a_known_symptom_fails_once_it_has_spread_or_its_own_case_is_fixed(run):
-    run(FAR_OUT, saves="old.json")
+    record(run, FAR_OUT)
     status, printed, _ = run(sine(lambda x, y: far_out(x, 2 * y)), "--baseline=old.json")
     assert status == 1 and "the baseline has this symptom in" in printed
     status, printed, _ = run(sine(lambda x, y: np.where(x == 0, np.float32(1), y)), "--baseline=old.json")
@@ -112,17 +120,16 @@ def test_a_known_symptom_fails_once_it_has_spread_or_its_own_case_is_fixed(run):
 
 
 def test_a_finding_in_another_dtype_excuses_nothing(run):
-    faulty = sine(slope=lambda x, g: -g)
-    run(faulty, saves="old.json")
-    status, printed, _ = run(faulty, "--baseline=old.json", "--dtypes=float64")
+    record(run, FAR_OUT)
+    status, printed, _ = run(FAR_OUT, "--baseline=old.json", "--dtypes=float64")
     assert status == 1 and "1 of the baseline's findings lie outside this run" in printed
 
 
 def test_a_hunt_goes_on_past_what_is_known(run):
-    run(FAR_OUT, saves="old.json")
+    record(run, FAR_OUT)
     hunting = ("--baseline=old.json", "--time=0.3", "--seed=1")
     assert run(FAR_OUT, *hunting)[0] == 0
-    assert new_symptoms(run(sine(far_out, lambda x, g: -g), *hunting)[2]) == {"wrong gradient of x"}
+    assert new_symptoms(run(TWO_FAULTS, *hunting)[2]) == {"wrong gradient of x"}
 
 
 def as_the_first_release_wrote(results):
@@ -153,7 +160,7 @@ def test_the_first_releases_own_file_is_a_baseline(cli):
 
 
 def test_shards_merge_only_with_the_same_baseline(run):
-    run(sine(far_out, lambda x, g: -g), saves="old.json")
+    record(run, TWO_FAULTS)
     for shard in (1, 2):
         assert run(FAR_OUT, "--baseline=old.json", f"--shard={shard}/2", saves=f"{shard}.json")[0] == 0
     merged = CliRunner().invoke(main, ["merge", "1.json", "2.json"])
@@ -163,7 +170,7 @@ def test_shards_merge_only_with_the_same_baseline(run):
 
 
 def test_a_damaged_or_foreign_baseline_is_refused(run):
-    run(FAR_OUT, saves="good.json")
+    record(run, FAR_OUT, "good.json")
 
     def refusal(*flags):
         status, printed, _ = run(SOUND, *flags)
@@ -185,7 +192,7 @@ def test_a_damaged_or_foreign_baseline_is_refused(run):
         assert says in refusal("--baseline=old.json")
     for path, says in (
         ("missing.json", "can't be read"),
-        (next(Path("diffcheck-findings").glob("*.json")), "not results of diffcheck"),
+        (next(RELEASED.glob("fixtures/*/*.json")), "not results of diffcheck"),
         (RELEASED / "results" / "check.json", "results of `diffcheck check`"),
         (next((RELEASED / "stability").glob("*.json")), "results of `diffcheck stability`"),
         (RELEASED / "results" / "run.json", "no check on toy"),
