@@ -66,6 +66,8 @@ def tally(prepared: Prepared, checks: Sequence[Check], report: Report) -> None:
     (report.problems if len(refusals) == len(prepared.dtypes) else report.not_tested).extend(refusals)
     report.not_tested += _refused(reasons)
     _cut_short(prepared, checks, report)
+    if skipped := [dtype for dtype in prepared.dtypes if all(each.dtype != dtype for each in checks)]:
+        report.not_tested.append(f"{' and '.join(skipped)}, since the search stopped at its findings")
     oracle = prepared.search.oracle
     for name in (each for each in oracle.subject.callings if each in oracle.require and not report.findings):
         if checks and not any(name in each.triggers for each in checks):

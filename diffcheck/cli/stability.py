@@ -53,6 +53,7 @@ def stability(
     from diffcheck.optim.hyperparameters import completed
     from diffcheck.report.stability import show_stability, stability_json
     from diffcheck.stability.api import StabilityReport, check_stability
+    from diffcheck.stability.trial import storable
 
     outputs = Outputs.taken_from(settings)
     given = dict(map(_hyperparameter, values)) | ({} if lr is None else {"lr": lr})
@@ -74,7 +75,7 @@ def stability(
     show_stability(report.results)
     if outputs.json is not None:
         write_text(outputs.json, stability_json(report.results, settings, given))
-    outputs.write(None, [result.record() for result in report.results])
+    outputs.write(None, [result.record() | {"settings": storable(settings | given)} for result in report.results])
     judged = set()
     for (name, _, _), each in zip(entrants, reports, strict=True):
         if any(result.passed or result.failed for result in each.results):

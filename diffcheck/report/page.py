@@ -8,7 +8,10 @@ from importlib.metadata import version
 from typing import Any
 
 from diffcheck.errors import UsageError
+from diffcheck.oracle.allowance import FAILS_AT
 from diffcheck.running import registry
+from diffcheck.search.symptoms import symptom_in
+from diffcheck.stability.trial import UNSUPPORTED
 from diffcheck.strategies.formats import FORMATS
 
 from .records import Record
@@ -17,10 +20,11 @@ from .results import Results, target
 STATES = {
     "finding": "new finding",
     "open": "no verdict",
-    "known": "known deviation",
+    "known": "warning",
     "passed": "passed",
     "untested": "not tested",
 }
+_RANKS = {"wrong ": 1, "the ": 1, "breaks ": 1, "inaccurate ": 2}  # by how a symptom begins; all others come first
 
 
 def _paths() -> list[str]:
@@ -72,17 +76,27 @@ class _Op:
         return [(name, judged[name], others[name]) for name in sorted({*judged, *others})]
 
     @property
-    def errors(self) -> dict[str, dict[str, list[Any]]]:
-        """By dtype and backend, on the first path that ran."""
-        series: dict[str, dict[str, list[Any]]] = defaultdict(dict)
-        for check in (each for each in self.checks if each["errors"]):
-            series[check["dtype"]].setdefault(check["backend"], check["errors"])
+    def errors(self) -> dict[str, dict[str, Record]]:
+        """By dtype and backend: the errors on the first path that ran, and the failures on all."""
+        series: dict[str, dict[str, Record]] = defaultdict(dict)
+        for check in (each for each in self.checks if each["errors"] or each.get("failures")):
+            own = series[check["dtype"]].setdefault(check["backend"], {"errors": [], "failures": []})
+            own["errors"] = own["errors"] or check["errors"]
+            own["failures"] += check.get("failures", [])
         return series
+
+
+def _urgency(group: list[Record]) -> tuple[int, bool, int]:
+    """What breaks a run comes before what is merely imprecise, then what fails in float32, then in more checks."""
+    symptoms = [symptom_in(each["title"], each.get("detail", {}).get("failure", "")) for each in group]
+    ranks = (next((rank for start, rank in _RANKS.items() if each.startswith(start)), 0) for each in symptoms)
+    return min(ranks), all(each["dtype"] != "float32" for each in group), -len(group)
 
 
 def _run_view(results: Results) -> Record:
     groups = [
-        [each | {"anchor": f"finding-{number}"} for each in group] for number, group in enumerate(results.groups(), 1)
+        [each | {"anchor": f"finding-{number}-{place}"} for place, each in enumerate(group, 1)]
+        for number, group in enumerate(sorted(results.groups(), key=_urgency), 1)
     ]
     findings = [each for group in groups for each in group] + [each for each in results.findings if each["known"]]
     records = [*results.checks, *findings]
@@ -101,7 +115,28 @@ def _run_view(results: Results) -> Record:
         ops[finding["name"]].findings.append(finding)
     rows = [(op, [op.cell(backend, dtype) for backend in backends for dtype in dtypes]) for op in ops.values()]
     tally = Counter(cell["state"] for _, cells in rows for cell in cells)
-    return {"results": results, "groups": groups, "backends": backends, "dtypes": dtypes, "rows": rows, "tally": tally}
+    warnings = sorted({(name, op.name): op.anchor for op in ops.values() for name in op.deviations}.items())
+    view = {"results": results, "groups": groups, "backends": backends, "dtypes": dtypes}
+    return view | {"rows": rows, "tally": tally, "warnings": warnings}
+
+
+def _stability_view(trials: Sequence[Record]) -> Record:
+    scenarios = defaultdict(list)
+    for trial in trials:
+        scenarios[trial["scenario"]].append(trial)
+    failed = [each for each in trials if not each["passed"] and each["cause"] != UNSUPPORTED]
+    shared = sum(each.get("blame") in ("hyperparameters", "dtype") for each in failed)
+    passed = sum(each["passed"] for each in trials)
+    state = "finding" if len(failed) > shared else "known" if failed else "passed" if passed else "open"
+    verdict = f"Stability: {len(failed)} of {len(trials)} trials failed"
+    verdict += f", {shared} of them as the reference does." if shared else "."
+    said = (", ".join(f"{name}={value}" for name, value in each.get("settings", {}).items()) for each in trials)
+    return {
+        "scenarios": scenarios,
+        "state": state,
+        "verdict": verdict,
+        "settings": list(filter(None, dict.fromkeys(said))),
+    }
 
 
 def page(
@@ -114,15 +149,22 @@ def page(
     import jinja2
     from plotly.offline import get_plotlyjs
 
-    scenarios = defaultdict(list)
-    for trial in trials:
-        scenarios[trial["scenario"]].append(trial)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("diffcheck.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    stability = _stability_view(trials) if trials else None
+    verdicts = (
+        [("passed" if results.is_clean else "finding" if results.errors else "open", results.verdict)]
+        if results
+        else []
+    )
+    verdicts += [(stability["state"], stability["verdict"])] if stability else []
     return environment.get_template("report.html").render(
+        banner=verdicts
+        and (min((state for state, _ in verdicts), key=list(STATES).index), " ".join(x for _, x in verdicts)),
         run=results and _run_view(results),
-        scenarios=scenarios,
+        stability=stability,
+        fails_at=FAILS_AT,
         comparison=comparison,
         model=model,
         states=STATES,

@@ -39,6 +39,7 @@ def check_record(check: "Check") -> Record:
         "conventions": sorted(check.conventions),
         "closeness": round(check.closeness, 3),
         "errors": [[decade, *(float(f"{x:.3g}") for x in pair)] for decade, pair in sorted(check.errors.items())],
+        "failures": [list(each) for each in sorted(check.failures.items())],
         "accuracy": [_accuracy_record(row) for row in check.accuracy],
         "unsupported": check.refusal or None,
         "inconclusive": check.inconclusive or None,

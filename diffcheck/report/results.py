@@ -100,6 +100,9 @@ class Results:
         earlier["closeness"] = max(earlier["closeness"], check["closeness"])
         closest_last = sorted([*earlier["errors"], *check["errors"]], key=lambda row: (row[0], row[1] / row[2]))
         earlier["errors"] = list({row[0]: row for row in closest_last}.values())
+        earlier["failures"] = sorted(
+            map(list, dict([*check.get("failures", ()), *earlier.get("failures", ())]).items())
+        )
         if check.get("accuracy"):
             earlier["accuracy"] = check["accuracy"]
         earlier["unsupported"] = earlier["unsupported"] and check["unsupported"]

@@ -45,6 +45,7 @@ class _Check(_Target):
     conventions: list[str]
     closeness: float
     errors: list[tuple[int, _Positive, _Positive]]
+    failures: NotRequired[list[tuple[int, str]]]
     accuracy: NotRequired[list[_Accuracy]]
     symptoms: NotRequired[dict[str, _Count]]
     unsupported: str | None
@@ -108,11 +109,14 @@ class _Trial(TypedDict):
     passed: bool
     cause: str | None
     step: int | None
+    blame: NotRequired[str | None]
     detail: str
     losses: list[float | str]
 
 
 class _Stability(TypedDict):
+    settings: NotRequired[dict[str, Any]]
+    hyperparameters: NotRequired[dict[str, Any]]
     results: list[_Trial]
 
 
@@ -148,7 +152,9 @@ def load(paths: list[Path]) -> tuple[dict[Path, Results], list[Record]]:
     for path in paths:
         document = _document(path)
         if document.pop("format") == stability.FORMAT:
-            trials += storable(document["results"])  # a bare Infinity is read here, but a browser would refuse it
+            settings = document.get("settings", {}) | document.get("hyperparameters", {})
+            # A bare Infinity is read here, but a browser would refuse it.
+            trials += storable([each | {"settings": settings} for each in document["results"]])
         elif document["shard"] and document["shard"][0] > document["shard"][1]:
             raise UsageError(f"{path}: damaged results: there is no such shard. Run again with --json.")
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from diffcheck.core.case import Case
 from diffcheck.core.verdict import JUDGED, Status, Verdict
 from diffcheck.findings.finding import Finding
+from diffcheck.findings.wording import title
 from diffcheck.strategies.formats import is_float
 
 from .accuracy.resolution import Accuracy
@@ -36,6 +37,8 @@ class Check:
     closeness: float = 0.0  # the largest error over its allowance among the cases that passed or were undecided
     # By the decade of the largest input: the relative error that came closest to its allowance, and that allowance.
     errors: dict[int, tuple[float, float]] = field(default_factory=dict)
+    # Likewise the first failure. A NaN or a broken invariant has no such error.
+    failures: dict[int, str] = field(default_factory=dict)
     accuracy: list[Accuracy] = field(default_factory=list)
     unmeasured: list[str] = field(default_factory=list)  # what the accuracy test had to leave out
     untold: list[str] = field(default_factory=list)  # results that no case could tell from all zeros
@@ -59,6 +62,8 @@ class Check:
             self.refusals[verdict.reason] += 1
         else:
             (self.triggers if verdict.status in JUDGED else self.unjudged).update(triggers)
+        if verdict.mismatches:
+            self.failures.setdefault(math.floor(math.log10(_magnitude(case) or 1)), title(verdict.mismatches[0]))
         # Where an element cancels, an error relative to it says nothing.
         error, allowed = verdict.worst or (0, 0)
         if 1e-300 < error < 1e300 and 1e-300 < allowed < 1 and (size := _magnitude(case)):

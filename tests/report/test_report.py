@@ -32,6 +32,7 @@ def drops_the_tail(x):
 def shouts(x):
     raise ValueError({HOSTILE!r})
 """
+DTYPES = ("float32", "bfloat16", "float16")
 PADDLE = "[PRECISION] in [device=cpu, op=op{0}, tensor=, dtype=fp32], numel=4, max={1:e}, min={1:e}, mean={1:e}\n"
 
 
@@ -51,7 +52,7 @@ def saved(tmp_path_factory):
         ("compare", "a.log", "b.log", "--html=compare.html"),
     ):
         result = subprocess.run([sys.executable, "-m", "diffcheck", *arguments], cwd=folder, capture_output=True)
-        assert (result.returncode, result.stderr) == (1, b"")
+        assert (result.returncode, result.stderr) == (int(arguments[0] != "stability"), b"")
     return folder
 
 
@@ -94,6 +95,7 @@ def test_the_matrix_is_filtered_and_leads_to_its_details(visit, browser):
     assert len(shown_rows(browser)) == 4
     find(".filters .passed input").click()
     assert [row[:9] for row in shown_rows(browser)] == ["</script>"]
+    assert not any(each.is_displayed() for each in browser.find_elements("css selector", ".matrix td.passed"))
     find(".matrix .finding a").click()
     assert "got 3, expected 2" in find(".card:target").text
     find(".filters .passed input").click()
@@ -102,6 +104,75 @@ def test_the_matrix_is_filtered_and_leads_to_its_details(visit, browser):
     find(".matrix tr:not([hidden]) [data-dtype=bfloat16]").click()
     assert "mask: " in find("details:target[open]").text
     assert find("details:target .scatterlayer .point") and find("details:target option:checked").text == "bfloat16"
+
+
+@pytest.mark.slow
+def test_the_filter_holds_after_back(visit, browser):
+    visit("run.html")(".filters .passed input").click()
+    visit("tail.html")
+    browser.back()
+    assert browser.find_element("css selector", ".matrix tr[hidden]") and len(shown_rows(browser)) == 1
+
+
+@pytest.fixture(scope="module")
+def several(saved):
+    """A page with a lost accuracy, a wrong value in three dtypes and a NaN, whose names sort the other way."""
+    results = json.loads((saved / "run.json").read_text())
+    (first, *_), check = results["findings"], next(each for each in results["checks"] if each["errors"])
+    found = [
+        ("a", "float32", "inaccurate output"),
+        *(("b", x, "wrong output") for x in DTYPES),
+        ("c", "float16", "non-finite output"),
+    ]
+    results["findings"] = [
+        first
+        | {"name": name, "dtype": dtype, "title": title, "detail": first["detail"] | {"headline": f"{name} {dtype}"}}
+        for name, dtype, title in found
+    ]
+    failed = {"errors": [[0, 1e-8, 1e-7]], "failures": [[1, "non-finite output"]]}
+    results["checks"] = [check | {"name": name, "dtype": dtype} | failed for name, dtype, _ in found]
+    (saved / "several.json").write_text(json.dumps(results))
+    assert report(saved / "several.json", "--html", saved / "several.html").exit_code == 0
+
+
+@pytest.mark.slow
+def test_findings_are_ranked_and_each_cell_opens_its_own(several, visit, browser):
+    find = visit("several.html")
+    ranked = [each.text for each in browser.find_elements("css selector", ".index td:nth-child(2)")]
+    assert ranked == ["c", "b", "a"] and "3 findings" in find(".verdict").text and "5 cells" in find(".filters").text
+    for dtype in DTYPES:
+        find(f".matrix tbody tr:nth-child(2) [data-dtype={dtype}]").click()
+        assert find("details:target[open] summary").text.endswith(f"b {dtype}")
+
+
+@pytest.mark.slow
+def test_a_chart_shows_failures_and_their_line_and_repeats_no_label(several, visit, browser):
+    find = visit("several.html")
+    find(".matrix tbody th a").click()
+    assert find("details:target .scatterlayer .point")
+    traces = {
+        each["name"]: each for each in browser.execute_script("return document.querySelector(':target .chart').data")
+    }
+    assert traces["fails above"]["y"] == [4e-7] and traces["failed"]["text"] == ["non-finite output"]
+    assert [each.text for each in browser.find_elements("css selector", ":target .xtick")] == ["1e0", "1e1"]
+
+
+@pytest.mark.slow
+def test_accuracy_and_what_a_failure_left_untested(visit, saved):
+    find = visit("run.html")
+    find(".matrix [href='#op-3']").click()
+    assert "gradient of x" in find(":target .accuracy").text and "%" in find(":target .accuracy").text
+    assert "float16, since the search stopped" in visit("shouts.html")("#summary").get_attribute("textContent")
+
+
+@pytest.mark.slow
+def test_failed_trials_keep_the_banner_from_green(visit, saved):
+    run = ("run", "relu", "--backends=numpy", "--dtypes=float32", "-n0", "--effort=quick", "--json=clean.json")
+    subprocess.run([sys.executable, "-m", "diffcheck", *run], cwd=saved, check=True, capture_output=True)
+    report(saved / "clean.json", saved / "stability.json", "--html", saved / "both.html")
+    find = visit("both.html")
+    assert "passed" not in find(".verdict").get_attribute("class") and "trials failed" in find(".verdict").text
+    assert "lr=0.01" in find(".settings").text
 
 
 @pytest.mark.slow
@@ -150,7 +221,7 @@ def test_a_models_page_plots_excess_against_depth(visit, browser, saved, torch):
 
 def test_a_notebook_shows_a_report_as_a_table():
     def shouts(x):
-        raise ValueError(HOSTILE)
+        raise ValueError(HOSTILE[:-1])
 
     table = ElementTree.fromstring(diffcheck.check(shouts, "tanh", framework="numpy")._repr_html_())
     head, error, *others = ["".join(row.itertext()) for row in table]

@@ -11,15 +11,27 @@ const logAxis = (text) => axis(text, { type: "log", exponentformat: "e" });
 const charts = {
   errors(byDtype, element) {
     const series = byDtype[element.parentElement.querySelector("select").value];
-    const traces = Object.entries(series).flatMap(([backend, rows]) => {
-      const color = COLOURS[backend], common = { x: rows.map((row) => row[0]), legendgroup: backend };
-      const y = (column) => rows.map((row) => row[column]);
+    const failsAt = Number(document.body.dataset.failsAt);
+    const traces = Object.entries(series).flatMap(([backend, { errors, failures }]) => {
+      const color = COLOURS[backend] ?? "#7a4fb5", common = { x: errors.map((row) => row[0]), legendgroup: backend };
+      const line = (name, factor, color, dash) => (
+        { ...common, y: errors.map((row) => row[2] * factor), name, mode: "lines", line: { color, width: 1, dash, shape: "hvh" } });
+      const crosses = { x: failures.map((row) => row[0]), y: failures.map(() => 0.97), text: failures.map((row) => plain(row[1])) };
       return [
-        { ...common, y: y(1), name: plain(backend), mode: "markers", marker: { color, size: 7 } },
-        { ...common, y: y(2), name: "its allowance", mode: "lines", line: { color, width: 1, dash: "dot", shape: "hvh" } },
+        { ...common, y: errors.map((row) => row[1]), name: plain(backend), mode: "markers", marker: { color, size: 7 } },
+        line("its allowance", 1, color, "dot"),
+        line("fails above", failsAt, RED, "dash"),
+        { ...crosses, legendgroup: backend, name: "failed", yaxis: "y2", mode: "markers", hoverinfo: "text", marker: { symbol: "x", size: 11, color: RED } },
       ];
     });
-    return [traces, { xaxis: axis("largest input", { tickprefix: "1e", tickformat: "d" }), yaxis: logAxis("relative error") }];
+    // Ticks between two whole numbers would repeat their labels.
+    const decades = traces.flatMap((trace) => trace.x), dtick = Math.max(1, Math.ceil((Math.max(...decades) - Math.min(...decades)) / 10));
+    return [traces, {
+      xaxis: axis("largest input", { tickprefix: "1e", tickformat: "d", tick0: 0, dtick }),
+      yaxis: logAxis("relative error"),
+      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+      showlegend: true,
+    }];
   },
 
   picture({ shape, rows, columns, ratios }) {
@@ -110,19 +122,26 @@ function reveal(anchor, dtype) {
   }
 }
 reveal(location.hash.slice(1));
-for (const link of document.querySelectorAll(".matrix a")) {
+for (const link of document.querySelectorAll(".matrix a, .index a, #warnings a")) {
   link.addEventListener("click", () => reveal(link.hash.slice(1), link.dataset.dtype));
 }
 
-document.querySelector(".filters")?.addEventListener("input", () => {
+function filter() {
   const name = document.getElementById("name-filter").value.trim().toLowerCase();
   const states = [...document.querySelectorAll(".filters :checked")].map((box) => box.value);
   for (const row of document.querySelectorAll(".matrix tbody tr")) {
-    const link = row.querySelector("th a");
-    row.hidden = !link.textContent.toLowerCase().includes(name) || !states.some((state) => row.querySelector(`.${state}`));
+    const link = row.querySelector("th a"), cells = [...row.querySelectorAll("td")];
+    const shown = cells.filter((cell) => states.includes(cell.className));
+    for (const cell of cells) cell.style.visibility = shown.includes(cell) ? "" : "hidden";
+    row.hidden = !link.textContent.toLowerCase().includes(name) || !shown.length;
     document.getElementById(link.hash.slice(1)).hidden = row.hidden;
   }
-});
+}
+if (document.querySelector(".filters")) {
+  document.querySelector(".filters").addEventListener("input", filter);
+  // After Back, a browser restores the fields without an input event.
+  for (const event of ["pageshow", "popstate"]) addEventListener(event, () => setTimeout(filter));
+}
 
 for (const button of document.querySelectorAll(".repro button")) {
   button.addEventListener("click", async () => {
