@@ -122,7 +122,7 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
         write_text(html, page(comparison={"names": [a, b], "text": comparison, "curve": comparison.curve()}))
     if comparison.differing:
         raise Exit(FINDINGS)
-    if comparison.gaps:
+    if not comparison.is_decided:
         raise Exit(WRONG_USAGE)
     if comparison.unvouched == [a, b]:
         click.echo("Neither log says where its run ended, so a cut at the same line of both wouldn't show.", err=True)

@@ -20,8 +20,9 @@ from .hooks import all_hooks
 from .log import read_trace
 from .measure import namespace
 from .native import catalogue_op, known_taint, set_name
+from .results import Results
 from .settings import Options, read_settings
-from .tracer import NOTHING_CHECKED, Results, Tracer, activated, running
+from .tracer import NOTHING_CHECKED, Tracer, activated, running
 from .watched import Watched
 
 __all__ = ["NonFiniteError", "check_numerics", "read_trace", "trace", "traced"]
@@ -84,7 +85,11 @@ class Trace(Results):
             stack.callback(self._tracer.unread.clear)
             if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
                 self._settle()
+                with activated(None):
+                    for watcher in self._watchers:
+                        watcher.end_block()
                 self._tracer.close(is_finished=True)
+                self._tracer.warn_of_skipped_steps()
                 self._tracer.warn_of_idle_filters()
                 if self._warns_if_idle:
                     self._warn_if_idle()
@@ -104,7 +109,7 @@ class Trace(Results):
         self._raise_caught()
         with activated(None):
             for watcher in self._watchers:
-                watcher.check_parameters(afresh=True)
+                watcher.end_step()
             if not self._tracer.saw_backward:
                 self._tracer.report(self._tracer.unread_trails())
 

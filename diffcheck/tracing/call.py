@@ -19,7 +19,10 @@ from .measure import Kind
 if TYPE_CHECKING:
     from .blame import Trail
 
+_MOST_SOURCES = 1000  # of one result; ops that a filter leaves out would pile them up without end
+
 Taint: TypeAlias = Mapping[Kind, "Trail"]  # how each kind of value came to be in an array; empty if it is finite
+Sources: TypeAlias = tuple[int, ...]  # the numbers of the latest records that an array comes from, at level 3
 
 
 class Site(NamedTuple):
@@ -37,6 +40,7 @@ class Operand:
     name: str | None = None
     taint: Taint = field(default_factory=dict)
     is_constant: bool = False  # a number in the program's text
+    sources: Sources = ()
 
 
 class Script(NamedTuple):
@@ -66,6 +70,10 @@ class Call:
     rerun: Rerun | None = None
     device: str | None = None  # where it ran, if its arrays are copies on the host
     takes_false_first: bool = False  # the order of a `where`'s cases
+
+    @property
+    def sources(self) -> Sources:
+        return tuple(dict.fromkeys(number for each in self.operands for number in each.sources))[:_MOST_SOURCES]
 
 
 @cache

@@ -17,11 +17,14 @@ if TYPE_CHECKING:
 
 
 class Watcher(Protocol):
-    """Sees every op that its framework runs."""
+    """Sees what it can of the ops that its framework runs in a block."""
 
     def watching(self) -> AbstractContextManager[None]: ...
 
-    def check_parameters(self, *, afresh: bool = False) -> None: ...
+    def end_step(self) -> None:
+        """The user has ended a step, or the block is about to end."""
+
+    def end_block(self) -> None: ...
 
 
 class Hooks:
@@ -32,6 +35,9 @@ class Hooks:
 
     def to_host(self, array: Tensor) -> Array:
         return np.array(array)
+
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        return sys.modules[self.package].asarray(array)
 
     def device_of(self, array: Tensor) -> str:
         return "cpu"

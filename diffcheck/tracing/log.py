@@ -18,7 +18,8 @@ from . import paddle
 from .record import Record, Summary
 
 FORMAT = "diffcheck-trace"
-VERSION = 1
+VERSION = 2
+_READS = (1, VERSION)  # version 1 lacks the fields for comparing, from `number` on
 MAX_LINE = 2**20  # characters; a record has a few hundred
 _HEADER_WIDTH = 88  # with room for any count of records
 
@@ -27,14 +28,16 @@ _TYPES: dict[str, tuple[type, ...]] = {
     name: types
     for names, types in (
         ("event op role dtype device", (str,)),
-        ("name module file gradient_of rule", (str, type(None))),
+        ("name module file gradient_of rule operand_dtype", (str, type(None))),
         ("elements nan inf", (int,)),
-        ("zeros overflow underflow step line", (int, type(None))),
-        ("min max mean scale", (float, int, type(None))),
-        ("shape inputs", (list, type(None))),
+        ("zeros overflow underflow step line number", (int, type(None))),
+        ("min max mean scale rms", (float, int, type(None))),
+        ("shape inputs sketch", (list, type(None))),
+        ("reads", (list,)),
     )
     for name in names.split()
 }
+_ENTRIES: dict[str, tuple[type, ...]] = {"shape": (int,), "reads": (int,), "sketch": (float, int)}
 
 
 def _open(path: Path) -> TextIO:
@@ -119,17 +122,19 @@ def _refuse(constant: str) -> None:
 _DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
+def _is_one_of(value: Any, types: tuple[type, ...]) -> bool:
+    return type(value) in types and not (type(value) in (int, float) and abs(value) > sys.float_info.max)
+
+
 def _checked(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError("it is not an object")
     fields = {name: value for name, value in document.items() if name in _TYPES}
     for name, value in fields.items():
-        kind = type(value)
-        if kind not in _TYPES[name] or (kind in (int, float) and abs(value) > sys.float_info.max):
+        entries = value if name in _ENTRIES and type(value) is list else ()
+        if not _is_one_of(value, _TYPES[name]) or not all(_is_one_of(each, _ENTRIES[name]) for each in entries):
             raise ValueError(f'"{name}" can\'t be {value!r:.40}')
-    if fields.get("shape") is not None:
-        fields["shape"] = tuple(fields["shape"])
-    return fields
+    return fields | {name: tuple(fields[name]) for name in _ENTRIES if fields.get(name) is not None}
 
 
 class LogReader:
@@ -161,9 +166,9 @@ class LogReader:
         (number, line), path, count = first, self.path, 0
         try:
             header = json.loads(line)
-            if (version := header.get("version")) != VERSION:
+            if (version := header.get("version")) not in _READS:
                 raise UsageError(
-                    f"{path}: format version {version!r}, but this diffcheck reads {VERSION}. Upgrade diffcheck."
+                    f"{path}: format version {version!r}, but this diffcheck reads 1 to {VERSION}. Upgrade diffcheck."
                 )
             for number, line in entries:
                 if len(line) >= MAX_LINE:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -13,7 +14,7 @@ from diffcheck.strategies.formats import Array, format_name
 from .hooks import hooks_of
 from .record import Summary
 
-_CHUNK = 2**18  # elements that are widened to float64 at a time
+CHUNK = 2**18  # elements that are widened to float64 at a time
 _FLOAT16_OVERFLOWS_AT, _FLOAT16_UNDERFLOWS_AT = 65520.0, 2.0**-25  # halfway to the next value: ties round to even
 
 
@@ -64,14 +65,19 @@ def first_index(array: Tensor) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmin(is_finite), is_finite.shape)))
 
 
+def wide_chunks(array: Tensor) -> Iterator[Tensor]:
+    """Its values in float64, row by row whatever its layout."""
+    xp, flat = namespace(array), _real(array).reshape(-1)
+    for start in range(0, len(flat), CHUNK):
+        yield xp.asarray(flat[start : start + CHUNK], dtype=xp.float64)
+
+
 def summarise(array: Tensor, name: str | None = None, device: str | None = None) -> Summary:
     xp, dtype, size = namespace(array), format_name(array.dtype), math.prod(array.shape)
-    flat = _real(array).reshape(-1)
     nan = inf = zeros = overflow = underflow = 0
     low, high, share = math.inf, -math.inf, 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, size, _CHUNK):
-            values = xp.asarray(flat[start : start + _CHUNK], dtype=xp.float64)
+        for values in wide_chunks(array):
             least, most = float(xp.min(values)), float(xp.max(values))
             if not (math.isfinite(least) and math.isfinite(most)):
                 nan += int(xp.count_nonzero(xp.isnan(values)))

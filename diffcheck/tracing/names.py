@@ -4,6 +4,7 @@ from functools import cache
 
 ROLES = ("forward", "backward", "loss", "optimizer")
 FROM_OUTSIDE = "input"  # the op of an origin that the tracer didn't see
+LAST_RESULT = "result"  # the op of a record of the last tensor, in a block without a backward pass
 
 # Ours follow the array API standard, else torch.nn.functional. The others are ATen's, jax's, NumPy's and Paddle's.
 _SPELLINGS = {
@@ -52,6 +53,24 @@ MOVES = ALLOCATES.union(
 )
 HAS_POLE = frozenset("addcdiv divide log log10 log2 pow reciprocal rsqrt xlogy".split())  # infinite at an operand of 0
 SUMS = frozenset({"convolution", "matmul", "mean", "sum"})  # here a mask's -inf stops being a mask
+
+# How an op may enlarge the rounding errors of its operands.
+ADDS = frozenset("add cumsum gradient lerp loss mean output parameter result subtract sum".split())  # terms may cancel
+SUMS_UPSTREAM = frozenset(  # for the gradient of a bias, or of a norm's weight
+    "batch_norm_backward convolution_backward group_norm_backward layer_norm_backward".split()
+)
+SCALES = frozenset("divide multiply pow reciprocal rsqrt sqrt square".split())  # here they can't
+EXPONENTIALS = frozenset(  # an operand's absolute error becomes a relative one
+    """attention attention_backward cos exp exp2 expm1 log_softmax log_softmax_backward logsumexp sigmoid sin softmax
+    tan""".split()
+)
+NORMALISES = frozenset("addcdiv fused_adagrad fused_adam fused_adamw".split())  # Adam makes a full step of noise
+JUMPS = frozenset("ceil floor fmod frac heaviside masked_fill rem remainder round sgn sign trunc where".split())
+HAS_KINK = frozenset(  # their slopes jump
+    """abs adaptive_max_pool2d adaptive_max_pool3d clip hardsigmoid hardswish hardtanh leaky_relu masked_fill max
+    max_pool2d_with_indices max_pool3d_with_indices maximum min minimum prelu_kernel reduce_window_max relu sort
+    threshold top_k topk where""".split()
+)
 
 
 @cache

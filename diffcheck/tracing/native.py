@@ -16,7 +16,7 @@ from diffcheck.running.registry import find_backend
 from diffcheck.strategies.domain import Axis, option_value
 from diffcheck.strategies.formats import FORMATS, format_name
 
-from .call import Call, Operand, Rerun, Script, Site, Taint, calling_site
+from .call import Call, Operand, Rerun, Script, Site, Sources, Taint, calling_site
 from .hooks import hooks_of
 from .measure import is_inexact
 from .names import FROM_OUTSIDE
@@ -26,6 +26,7 @@ from .tracer import Tracer, active
 _SCRIPT = Script(f"{Script().imports}\nimport diffcheck")
 _taints: dict[int, Taint] = {}  # by the id of the array that owns the memory, for as long as that lives
 _names: dict[int, str] = {}
+_sources: dict[int, tuple[weakref.ref[Tracer], Sources]] = {}  # each tracer numbers its own records
 
 
 def owner_of(array: Tensor) -> Tensor:
@@ -48,6 +49,11 @@ def set_name(array: Tensor, name: str) -> None:
     _remember(_names, array, name)
 
 
+def _sources_of(tracer: Tracer, array: Tensor) -> Sources:
+    owner, sources = _sources.get(id(owner_of(array)), (None, ()))
+    return sources if owner and owner() is tracer else ()
+
+
 def operands_of(tracer: Tracer, values: Sequence[Any], site: Site) -> list[Operand]:
     """To be taken before the op runs, which may overwrite them."""
     operands = []
@@ -57,14 +63,17 @@ def operands_of(tracer: Tracer, values: Sequence[Any], site: Site) -> list[Opera
         elif hasattr(value, "dtype") and (is_inexact(value) or value.dtype.kind in "biu"):
             tracer.note_read(known := known_taint(value))
             name = _names.get(id(owner_of(value)))
-            operands.append(Operand(value, name, tracer.taint_of(value, known or {}, Call(FROM_OUTSIDE, site), name)))
+            taint = tracer.taint_of(value, known or {}, Call(FROM_OUTSIDE, site), name)
+            operands.append(Operand(value, name, taint, sources=_sources_of(tracer, value)))
     return operands
 
 
 def observe(tracer: Tracer, call: Call, result: Tensor, name: str | None = None) -> None:
     tracer.counts[call.op, call.site.role, format_name(result.dtype)] += 1
     if is_inexact(result):
-        taint = tracer.observe(call, result, name or _names.get(id(owner_of(result))))
+        taint, sources = tracer.observe(call, result, name or _names.get(id(owner_of(result))))
+        if sources:
+            _remember(_sources, result, (weakref.ref(tracer), sources))
         if result.size < owner_of(result).size:  # the rest of the memory is as it was
             taint = {**(known_taint(result) or {}), **taint}
         if taint or known_taint(result):

@@ -5,17 +5,25 @@ from dataclasses import dataclass
 
 from .align import Pair
 from .log import LogReader
-from .names import FILLS
+from .names import FILLS, LAST_RESULT
+from .outcome import JUDGE_THE_MODEL
 from .record import Record
 
 _LEAST_SHARE = 0.5  # of each log's records, that must have a partner
 _LONGEST_ENDING = 0.1  # of the pairs: ops that only one run has, at the end of a whole log
+_IF_UNSEEN = {
+    "compile": (
+        "torch.compile ran eagerly, so the compiled code was never run. "
+        f"Judge it with {JUDGE_THE_MODEL}, or trace the program without it."
+    ),
+    "jax": "jax code ran that the tracer didn't see. Wrap it in diffcheck.traced.",
+}
 
 
 def can_pair(record: Record) -> bool:
     """Each precision has its own casts and constants, and each kind of optimizer its own temporaries."""
     is_temporary = record.role == "optimizer" and record.name is None and record.op != "parameter"
-    return not (record.op == "cast" or record.op in FILLS or is_temporary)
+    return not (record.op == "cast" or record.op in FILLS or is_temporary or record.event == "unseen")
 
 
 @dataclass
@@ -27,6 +35,7 @@ class _Side:
     step: int | None = None  # of the latest record
     first_own_step: int | None = None  # the first step of which nothing was paired
     step_is_paired: bool = False
+    unseen: Record | None = None
 
     def note(self, record: Record, has_partner: bool) -> None:
         if record.step != self.step:
@@ -45,12 +54,15 @@ class _Side:
 
 
 class Overlap:
-    def __init__(self, logs: Sequence[LogReader]) -> None:
-        self._sides = [_Side(log) for log in logs]
+    def __init__(self, logs: Sequence[LogReader], *, follows_results: bool) -> None:
+        """Unless the caller follows each result that has no partner, no log may end with one."""
+        self._sides, self._follows_results = [_Side(log) for log in logs], follows_results
 
     def note(self, pair: Pair) -> None:
         for side, record in zip(self._sides, pair, strict=True):
-            if record and can_pair(record):
+            if record and record.event == "unseen":
+                side.unseen = side.unseen or record
+            elif record and can_pair(record) and (all(pair) or record.op != LAST_RESULT):
                 side.note(record, has_partner=all(pair))
 
     def gaps(self) -> Iterator[str]:
@@ -62,9 +74,12 @@ class Overlap:
                 yield side.log.loss
             elif side.log.is_unfinished:
                 yield f"{path} is of a run that failed, was stopped or is still going. Let it finish, or give --steps."
-            if not side.paired or other.log.is_partial:
+            if unseen := side.unseen:
+                line = f", from {unseen.file} line {unseen.line}" if unseen.file else ""
+                yield f"In {path}{line}: {_IF_UNSEEN.get(unseen.op, 'code ran that the tracer could not see.')}"
+            if not side.paired or other.log.is_partial or side.unseen or other.unseen:
                 continue  # that explains whatever this one has alone
-            if side.ending > (_LONGEST_ENDING * side.paired if other.log.is_whole else 0):
+            if side.ending > (_LONGEST_ENDING * side.paired if other.log.is_whole and self._follows_results else 0):
                 yield (
                     f"{path} has {side.ending} more records after the last that it shares with {other_path}, which "
                     "may be cut short. Log the same steps of both runs, to their ends."

@@ -39,7 +39,7 @@ class Summary:
 class Record(Summary):
     """A summary of one op's result, with where the op ran."""
 
-    event: str  # origin, echo, reached, range or tensor
+    event: str  # origin, echo, reached, range, tensor or unseen
     op: str
     role: str
     step: int | None
@@ -50,6 +50,12 @@ class Record(Summary):
     rule: str | None = None  # "file:line" in a backward rule or hook of the user's
     scale: float | None = None  # the loss scale in force
     inputs: tuple[Summary, ...] = ()  # of an origin
+    # The rest is for comparing two runs, and is there only at level 3.
+    number: int | None = None  # its place in the log, from 0
+    reads: tuple[int, ...] = ()  # the numbers of the records that its operands come from
+    operand_dtype: str | None = None  # the narrowest, if narrower than the result's
+    rms: float | None = None
+    sketch: tuple[float, ...] | None = None
 
     def place(self) -> str:
         parts = [self.op, self.role + (f" (the gradient of {self.gradient_of})" if self.gradient_of else "")]

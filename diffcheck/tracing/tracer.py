@@ -3,23 +3,26 @@
 import logging
 import os
 import threading
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from diffcheck.native.namespace import Tensor
+from diffcheck.strategies.formats import FORMATS, format_name
 
 from .blame import Origin, Trail, blame
-from .call import Call, Taint, warn
+from .call import Call, Site, Sources, Taint, warn
 from .error import NonFiniteError, explain
 from .log import LogWriter, fields_of
 from .measure import Kind, first_index, is_inexact, kinds_in, summarise
-from .record import Record
+from .record import Record, Summary
 from .repro import save_repro, with_copies
+from .scaling import Scaler
 from .settings import Settings
+from .sketch import sketch_of
 
 KEPT_RECORDS = 1000
 NOTHING_CHECKED = "diffcheck checked nothing"
@@ -65,6 +68,21 @@ def note_check() -> None:
         tracer.has_checked = True
 
 
+class Seen(NamedTuple):
+    """What a framework is to remember of an array, and to pass on when it is an operand."""
+
+    taint: Taint
+    sources: Sources
+
+
+def _narrowest_operand(call: Call, dtype: str) -> str | None:
+    """An input that was rounded before the block shows nowhere else."""
+    names = (format_name(each.array.dtype) for each in call.operands if each.array is not None and not each.is_constant)
+    known = [name for name in (dtype, *names) if name in FORMATS]
+    narrowest = max(known, key=lambda name: FORMATS[name].roundoff, default=dtype)
+    return None if narrowest == dtype else narrowest
+
+
 class Tracer:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -72,12 +90,16 @@ class Tracer:
         self.counts: Counter[tuple[str, str, str]] = Counter()
         self.findings = 0
         self.step = 0
+        self._emitted = 0
         self.counts_steps = True  # until the user does
         self.saw_backward = False
         self.has_checked = False  # whether anything was looked at that could have raised
         self.has_filtered = False  # whether a filter has left anything out
+        self.unjudged: list[str] = []  # why finding nothing is no verdict, though something was checked
         self._warned: set[str] = set()
+        self._unseen: set[str] = set()
         self.scale: float | None = None
+        self.scaler = Scaler()
         self.watches = settings.steps[0] == 0  # whether this step is in the window
         # Results that are not finite, and that no op has read. In code without a loss, they are the outputs.
         self.unread: dict[int, Taint] = {}
@@ -117,24 +139,25 @@ class Tracer:
         """Whether `observe` has a use for a result that is known to be finite."""
         return self.settings.level >= 2 or bool(self._unmatched)
 
-    def observe(self, call: Call, result: Tensor, name: str | None = None) -> Taint:
+    def observe(self, call: Call, result: Tensor, name: str | None = None) -> Seen:
         """Takes note of one result of an op, and says how what it holds came to be there."""
         kinds, is_wanted, level = kinds_in(result), self.wants(call, name), self.settings.level
         taint = blame(call, result, kinds, lambda: self._origin(call, result, name, is_wanted)) if kinds else {}
         live = [trail for trail in taint.values() if not trail.is_idle]
         born = [each for trail in live for each in (trail.origin, *trail.rivals) if not each.is_logged]
-        is_origin = any(each.record.op == call.op for each in born)
+        own = [each.record for each in born if each.record.op == call.op]
         for origin in born:
             self._log_origin(origin)
         if live and self.settings.immediate:
             self.report(live)
-        if is_wanted and not is_origin and is_inexact(result) and (level >= 2 or (level and live)):
+        if is_wanted and not own and is_inexact(result) and (level >= 2 or (level and live)):
             record = self._record("echo" if live else "tensor", call, result, name)
             if not live and (record.overflow or record.underflow):
                 record.event = "range"
             if record.event != "tensor" or level == 3:
                 self._emit(record)
-        return taint
+                own = [record]
+        return Seen(taint, tuple(each.number for each in own if each.number is not None) or call.sources)
 
     def taint_of(self, array: Tensor, known: Taint, call: Call, name: str | None) -> Taint:
         """What `array` holds now. Whatever `known` doesn't account for is put down to `call`."""
@@ -175,6 +198,22 @@ class Tracer:
         if is_new:
             logger.warning("\n".join(lines))
 
+    def note_unseen(self, what: str, site: Site) -> None:
+        """Logs that code has run otherwise than written, or unwatched. `compare` then gives no verdict."""
+        if self.settings.level == 3 and what not in self._unseen:
+            self._unseen.add(what)
+            nothing = Summary("", None, 0, 0, 0, None, None, None, None)
+            self._emit(Record(**fields_of(nothing), **site._asdict(), event="unseen", op=what, step=self.step))
+
+    def note_unjudged(self, message: str) -> None:
+        if message not in self.unjudged:
+            self.unjudged.append(message)
+            warn(message)
+
+    def warn_of_skipped_steps(self) -> None:
+        if not self.findings and (doubt := self.scaler.doubt()):
+            self.note_unjudged(doubt)
+
     def note_unread(self, taint: Taint) -> None:
         if any(not trail.is_idle for trail in taint.values()):
             self.unread[id(taint)] = taint
@@ -198,7 +237,7 @@ class Tracer:
     def warn_of_idle_filters(self) -> None:
         if self._unmatched:
             unmatched = ", ".join(sorted(map(str, self._unmatched)))
-            self._warn_once(f"only_ops: no op matched {unmatched}. The op counts list the names.")
+            self.warn_once(f"only_ops: no op matched {unmatched}. The op counts list the names.")
 
     @property
     def window_is_ahead(self) -> bool:
@@ -219,9 +258,9 @@ class Tracer:
 
     def warn_if_nothing_was_checked(self) -> None:
         if not self.has_checked:
-            self._warn_once(f"{NOTHING_CHECKED}: {self.why_nothing_was_checked()}")
+            self.warn_once(f"{NOTHING_CHECKED}: {self.why_nothing_was_checked()}")
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
@@ -229,7 +268,11 @@ class Tracer:
     def _record(self, event: str, call: Call, array: Tensor, name: str | None) -> Record:
         fields = fields_of(summarise(array, name, call.device)) | call.site._asdict()
         scale = self.scale if call.site.role == "backward" or call.op == "loss" else None
-        return Record(**fields, event=event, op=call.op, step=self.step, scale=scale)
+        record = Record(**fields, event=event, op=call.op, step=self.step, scale=scale)
+        if self.settings.level == 3:
+            record.reads, record.operand_dtype = call.sources, _narrowest_operand(call, record.dtype)
+            record.rms, record.sketch = sketch_of(array, may_hold_mask=call.site.role in ("forward", "loss"))
+        return record
 
     def _origin(self, call: Call, result: Tensor, name: str | None, is_wanted: bool) -> Origin:
         record = self._record("origin", call, result, name)
@@ -246,38 +289,10 @@ class Tracer:
         origin.is_logged = True
 
     def _emit(self, record: Record) -> None:
+        record.number = self._emitted if self.settings.level == 3 else None
+        self._emitted += 1
         self.records.append(record)
         if self._log:
             self._log.write(record)
         elif self.settings.level == 3 or (self.settings.level and record.event in ("origin", "range")):
             logger.warning("%s", record)
-
-
-class Results:
-    """What a user may read of a tracer."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self._warns_at_end = False
-
-    def _warn_if_idle(self) -> None:
-        if not self._tracer.window_is_ahead:
-            self._tracer.warn_if_nothing_was_checked()
-        elif not self._warns_at_end:  # a later call may yet reach those steps, so wait until there can be none
-            self._warns_at_end = True
-            weakref.finalize(self, self._tracer.warn_if_nothing_was_checked)
-
-    @property
-    def records(self) -> deque[Record]:
-        """The latest thousand records. The log has them all."""
-        return self._tracer.records
-
-    @property
-    def counts(self) -> Counter[tuple[str, str, str]]:
-        """How often each (op, role, dtype) ran."""
-        return self._tracer.counts
-
-    @property
-    def findings(self) -> int:
-        """How often a NaN or Inf has done harm. Level 0 raises each time."""
-        return self._tracer.findings

@@ -1,4 +1,3 @@
-import itertools
 import tracemalloc
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from trace_helpers import marked
 
 import diffcheck
 from diffcheck.cli import main
-from diffcheck.tracing import align
+from diffcheck.tracing import align, flow
 from diffcheck.tracing.compare import compare_logs
 from diffcheck.tracing.log import LogWriter
 from diffcheck.tracing.record import Record
@@ -158,10 +157,11 @@ def test_alignment_survives_repeats_extra_ops_and_another_window(tmp_path, monke
 
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
     monkeypatch.setattr(align, "LOOK_AHEAD", 40)
+    monkeypatch.setattr(flow, "REMEMBERED", 40)
     peaks = []
     for count in (300, 3000):
-        write(tmp_path / "a", itertools.repeat(record("exp"), count))
-        write(tmp_path / "b", itertools.repeat(record("exp", 2.0), count))
+        for log, value in (("a", 1.0), ("b", 2.0)):  # from other lines, so that each difference has to be followed
+            write(tmp_path / log, (record("exp", value, number=at, file=log) for at in range(count)))
         tracemalloc.start()
         assert compare_logs(tmp_path / "a", tmp_path / "b").differing == count
         peaks.append(tracemalloc.get_traced_memory()[1])

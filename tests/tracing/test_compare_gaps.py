@@ -141,7 +141,11 @@ def test_an_op_that_only_one_whole_log_has_at_its_end(compare, logged):
             x = x + 1
         return np.sqrt(x) if extra else x
 
-    assert compare(logged(lambda block: program(block, True)), logged(lambda b: program(b, False))).exit_code == AGREE
+    longer, shorter = logged(lambda block: program(block, True)), logged(lambda block: program(block, False))
+    result = compare(longer, shorter)
+    assert (result.exit_code, "Only A has this result" in result.output) == (NO_VERDICT, True)
+    assert "sqrt, forward" in result.output and "check_model" in result.output
+    assert compare(old_log(["add"] * 20 + ["sqrt"]), old_log(["add"] * 20)).exit_code == NO_VERDICT
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt(), RuntimeError(), SystemExit(1)], ids=repr)

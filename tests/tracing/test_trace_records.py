@@ -108,7 +108,7 @@ def log(tmp_path):
 
 def test_a_log_is_strict_json_with_a_header(log):
     lines = [json.loads(line, parse_constant=pytest.fail) for line in log.read_text().splitlines()]
-    assert lines[0] == {"format": "diffcheck-trace", "version": 1, "level": 3, "records": 7}
+    assert lines[0] == {"format": "diffcheck-trace", "version": 2, "level": 3, "records": 7}
     assert (lines[2]["file"], lines[2]["line"]) == (__file__, marked("square"))
 
 
@@ -155,8 +155,10 @@ def test_a_log_as_windows_saves_it(log):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade"),
         (lambda text: text.replace('"nan":0', '"nan":"0"', 1), "line 2: damaged"),
+        (lambda text: text.replace('"sketch":[', '"sketch":["0",', 1), "line 2: damaged"),
+        (lambda text: text.replace('"reads":[]', '"reads":[[]]', 1), "line 2: damaged"),
         (lambda text: text.replace('"nan":0,', "", 1), "line 2: damaged"),
         (lambda text: text.replace('"scale":null', '"scale":NaN', 1), "line 2: damaged"),
         (lambda text: text.replace('"scale":null', '"scale":1e999', 1), "line 2: damaged"),

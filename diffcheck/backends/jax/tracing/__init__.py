@@ -7,8 +7,10 @@ from typing import Any
 
 from diffcheck.errors import UsageError
 from diffcheck.native.namespace import Tensor
-from diffcheck.tracing.hooks import Hooks
+from diffcheck.tracing.hooks import Hooks, Watcher
 from diffcheck.tracing.tracer import Tracer
+
+from .unwatched import JaxWatcher
 
 
 class JaxHooks(Hooks):
@@ -19,6 +21,9 @@ class JaxHooks(Hooks):
 
         check_jax_array(array, op, name)
         return True
+
+    def watcher(self, tracer: Tracer) -> Watcher:
+        return JaxWatcher(tracer)
 
     def traced(self, function: Callable[..., Any], tracer: Tracer, joins_block: bool) -> Callable[..., Any]:
         try:

@@ -16,6 +16,7 @@ from diffcheck.tracing.tracer import active, note_check
 
 from .replay import device_of
 from .sites import CHECK_SCOPE
+from .unwatched import note_checked
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -47,6 +48,7 @@ def call_back_if_spoilt(checked: Sequence[Any], callback: Callable[..., None], *
 
 def check_jax_array(x: Any, op: str, name: str | None) -> None:
     call = Call(op, calling_site("forward"))
+    note_checked([x])
 
     def check(array: Any, is_compiled: bool) -> None:
         on_device = replace(call, device=None if is_compiled else device_of(array))

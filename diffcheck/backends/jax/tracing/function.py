@@ -1,13 +1,12 @@
 """`traced`: calls a jax function as it is, checks its outputs, and replays it op by op only when there is a reason."""
 
-import inspect
 import re
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -16,27 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffcheck.tracing.blame import harmful
-from diffcheck.tracing.call import Call, Site, calling_site, is_users
+from diffcheck.tracing.call import Call, Operand, Site, calling_site, is_users
 from diffcheck.tracing.checks import Catcher, run_in_callback
 from diffcheck.tracing.measure import Kind, kinds_in
 from diffcheck.tracing.names import FROM_OUTSIDE, op_name
-from diffcheck.tracing.tracer import Results, Tracer, activated, active, running
+from diffcheck.tracing.results import Results
+from diffcheck.tracing.tracer import Tracer, activated, active, running
 
 from . import JaxHooks
 from .check import call_back_if_spoilt, is_inexact, spoilt_leaves
 from .replay import Replay, Value, device_of
 from .sites import Place
+from .state import Arguments, Named, loss_scale_in, named_leaves
+from .unwatched import note_checked
 
 _ONLY_WHEN_COMPILED = "an output (which is finite when replayed op by op, so look to the compiler or a side effect)"
 _NOT_REPLAYED = "an output (of a function that can't be staged again, so the origin is jax's first guess)"
+_NOT_REPEATED = "an output or a state (to find the origin, pass all state as arguments, in arrays or nnx modules)"
 
 Program = tuple[Any, list[Value]]  # a jaxpr, and its inputs
-
-
-def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator="."), leaf) for path, leaf in jax.tree.leaves_with_path(tree)
-    ]
 
 
 class Traced(Results):
@@ -46,41 +43,61 @@ class Traced(Results):
         self._function, self._joins_block = function, joins_block
         self._donates = True  # until a call shows otherwise
         self._harmless: set[tuple[int, Kind]] = set()  # outputs that a replay has shown to hold a mask
+        self._tells_of_skips = False
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = active.tracer if self._joins_block and active.tracer else self._tracer
-        given = kept = (args, kwargs)
-        arrays = [x for x in jax.tree.leaves(given) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
-        if self._donates and tracer.watches and arrays:  # the replay needs the inputs, and a donated one is gone
-            copies = {id(x): x.copy() for x in arrays}
-            kept = jax.tree.map(lambda x: copies.get(id(x), x), given)
+        arguments = Arguments(self._function, (args, kwargs), copies=self._donates and tracer.watches)
         with activated(None), running(tracer), Catcher(None) as catcher:
             result = self._function(*args, **kwargs)
             JaxHooks().wait_for_callbacks()
-        outputs = _named_leaves(result)
+        outputs = named_leaves(result) + arguments.updates()
+        note_checked([leaf for _, leaf in outputs])
         if any(isinstance(leaf, jax.core.Tracer) for _, leaf in outputs):
-            self._check_when_run(tracer, given, outputs)
+            self._check_when_run(tracer, arguments, outputs)
             return result
-        self._donates = any(x.is_deleted() for x in arrays)
-        self._check(tracer, lambda: self._stage(kept), outputs, calling_site("forward"), catcher.failed_check, kept)
+        self._donates = arguments.were_donated
+        is_stuck = tracer.watches and self._follow_scaler(tracer, arguments, result)
+        stage, site = partial(self._stage, arguments), calling_site("forward")
+        self._check(tracer, stage, outputs, site, catcher.failed_check, arguments, must_replay=is_stuck)
         if tracer is self._tracer:
             self._warn_if_idle()
         return result
 
-    def _stage(self, given: tuple[Any, Any]) -> Program | None:
+    def _follow_scaler(self, tracer: Tracer, arguments: Arguments, result: Any) -> bool:
+        """Whether a step was skipped that a lower scale won't save. Its outputs may well be finite."""
+        if (new := loss_scale_in(result)) is None or (old := loss_scale_in(arguments.as_before())) is None:
+            return False
+        scale = float(np.max(old.scale))  # under pmap, each device has one
+        if np.any(new.fin_steps) or np.max(new.scale) > scale:
+            tracer.scaler.note_step()
+            return False
+        if np.max(new.scale) == scale and new.backoff_factor < 1 and scale > (new.minimum_scale or 0):
+            return False  # it was only passed through
+        tracer.scaler.note_skip(scale)
+        if tracer is self._tracer and not self._tells_of_skips:  # only when there is no further call is it known
+            self._tells_of_skips = True
+            weakref.finalize(self, tracer.warn_of_skipped_steps)
+        return tracer.scaler.is_stuck or scale <= 1
+
+    def _stage(self, arguments: Arguments) -> Program | None:
         """None if the function can't be replayed: it needs concrete values, or its inputs are gone or mutable."""
-        leaves, structure = jax.tree.flatten(given)
+        leaves = arguments.kept
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
-        if any(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted() for x in leaves):
+        are_gone = any(
+            isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted() for x in leaves
+        )
+        if are_gone or not arguments.can_repeat:
             return None
 
         def of_arrays(*arrays: Any) -> list[Any]:  # whatever is not an array stays a Python value, as if static
             filled = dict(enumerate(leaves)) | dict(zip(positions, arrays, strict=True))
-            args, kwargs = jax.tree.unflatten(structure, filled.values())
-            return [x if is_inexact(x) else 0 for x in jax.tree.leaves(self._function(*args, **kwargs))]
+            args, kwargs = given = jax.tree.unflatten(arguments.structure, filled.values())
+            results, after = jax.tree.leaves(self._function(*args, **kwargs)), jax.tree.leaves(given)
+            return [x if is_inexact(x) else 0 for x in (*results, *(after[at] for at in arguments.changed))]
 
         try:
             with activated(None), Catcher(None):
@@ -89,19 +106,14 @@ class Traced(Results):
             return None
         if any(isinstance(each, jax.Ref) for each in jaxpr.consts):
             return None
-        names = {id(leaf): name for name, leaf in _named_leaves(self._by_parameter(given))}
+        names = arguments.names(arguments.as_before())
         return jaxpr, [Value(jnp.asarray(leaves[i]), name=names.get(id(leaves[i]))) for i in positions]
 
-    def _by_parameter(self, given: tuple[Any, Any]) -> Any:
-        with suppress(TypeError, ValueError):  # not every callable has a signature
-            return dict(inspect.signature(self._function).bind(*given[0], **given[1]).arguments)
-        return {"args": given[0], **given[1]}
-
-    def _check_when_run(self, tracer: Tracer, given: tuple[Any, Any], outputs: list[tuple[str, Any]]) -> None:
+    def _check_when_run(self, tracer: Tracer, arguments: Arguments, outputs: Named) -> None:
         """The caller is itself being transformed, so there are no values yet."""
         if any(type(leaf).__name__ in ("JVPTracer", "LinearizeTracer") for _, leaf in outputs):
             warnings.warn("grad(traced(f)) sees only the forward pass. Write traced(grad(f)).", stacklevel=3)
-        jaxpr, inputs = self._stage(given) or (None, [])
+        jaxpr, inputs = self._stage(arguments) or (None, [])
         names, site = [name for name, _ in outputs], calling_site("forward")
         input_names = [each.name for each in inputs]
         leaves = [leaf if is_inexact(leaf) else 0 for _, leaf in outputs]
@@ -122,16 +134,18 @@ class Traced(Results):
         self,
         tracer: Tracer,
         stage: Callable[[], Program | None],
-        outputs: list[tuple[str, Any]],
+        outputs: Named,
         site: Site,
         failed_check: Callable[[], None] | None = None,
-        given: tuple[Any, Any] | None = None,
+        arguments: Arguments | None = None,
+        *,
+        must_replay: bool = False,
     ) -> None:
         try:
             spoilt = spoilt_leaves([leaf for _, leaf in outputs]) if tracer.watches else set()
             replayed = None
             wants_all = tracer.settings.level or tracer.settings.immediate
-            if tracer.watches and (wants_all or failed_check or spoilt - self._harmless):
+            if tracer.watches and (wants_all or must_replay or failed_check or spoilt - self._harmless):
                 findings, replay, program = tracer.findings, Replay(tracer), stage()
                 replayed = replay.run(*program, Place(call=(site.file, site.line))) if program else None
                 if failed_check and tracer.findings == findings:  # the replay didn't come upon it
@@ -140,12 +154,13 @@ class Traced(Results):
                 for position, (name, leaf) in enumerate(outputs):
                     if not any((position, kind) in spoilt for kind in Kind):
                         if tracer.settings.level == 3 and is_inexact(leaf):
-                            call = Call("output", site, device=device_of(leaf))
+                            read = Operand(None, sources=replayed[position].sources if replayed else ())
+                            call = Call("output", site, [read], device=device_of(leaf))
                             tracer.arrive("an output", call, np.asarray(leaf), name or None, {})
                     elif replayed:
                         self._blame_output(tracer, replay, replayed[position], position, name, leaf, site)
                     else:
-                        self._guess_origin(tracer, given, position, name, leaf, site)
+                        self._guess_origin(tracer, arguments, position, name, leaf, site)
             if tracer.watches and not tracer.has_filtered and any(is_inexact(leaf) for _, leaf in outputs):
                 tracer.note_check()
             if replayed is not None and tracer is self._tracer:
@@ -165,12 +180,13 @@ class Traced(Results):
             taint = tracer.taint_of(array, {}, replace(call, op=FROM_OUTSIDE), name or None)
             tracer.arrive(_ONLY_WHEN_COMPILED, call, array, name or None, taint)
         elif taint := harmful(known):
-            tracer.arrive("an output", call, array, name or None, taint)
+            if value.is_applied or not all(map(tracer.scaler.handles, taint.values())):
+                tracer.arrive("an output", call, array, name or None, taint)
         else:
             self._harmless |= {(position, kind) for kind in known}
 
     def _guess_origin(
-        self, tracer: Tracer, given: tuple[Any, Any] | None, position: int, name: str, leaf: Any, site: Site
+        self, tracer: Tracer, arguments: Arguments | None, position: int, name: str, leaf: Any, site: Site
     ) -> None:
         """Without a replay there is only jax's own switch, which stops at the first such value, harmless or not."""
         array, origin = np.asarray(leaf), Call(FROM_OUTSIDE, site, device=device_of(leaf))
@@ -179,13 +195,15 @@ class Traced(Results):
             self._harmless.add((position, Kind.MINUS_INF))
             return
         try:
-            if given and not self._donates:
+            if arguments and arguments.can_repeat and not self._donates:
+                args, kwargs = arguments.as_before()
                 with activated(None), Catcher(None), jax.debug_nans(True), jax.debug_infs(Kind.NAN not in kinds):
-                    self._function(*given[0], **given[1])
+                    self._function(*args, **kwargs)
         except FloatingPointError as error:
             op = re.search(r"encountered in (?:jit\()?(\w+)", str(error))
             frame = [each for each in traceback.extract_tb(error.__traceback__) if is_users(each.filename)][-1:]
             if op and frame:
                 origin = replace(origin, op=op_name(op[1]), site=Site("forward", frame[0].filename, frame[0].lineno))
         taint = tracer.taint_of(array, {}, origin, name or None)
-        tracer.arrive(_NOT_REPLAYED, replace(origin, op="output", site=site), array, name or None, taint)
+        what = _NOT_REPEATED if arguments and not arguments.can_repeat else _NOT_REPLAYED
+        tracer.arrive(what, replace(origin, op="output", site=site), array, name or None, taint)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.extend.core import primitives
 
 from diffcheck.backends.jax.jaxprs import POINTWISE, Equation, Interpreter, bind
 from diffcheck.strategies.formats import Array, format_name
-from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Taint
+from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Sources, Taint
 from diffcheck.tracing.measure import is_inexact, kinds_in
 from diffcheck.tracing.names import FROM_OUTSIDE, op_name
 from diffcheck.tracing.repro import arguments
@@ -34,6 +34,9 @@ class Value:
     name: str | None = None
     follows_gradient: bool = False
     is_literal: bool = False
+    sources: Sources = ()
+    is_filled: bool = False  # it comes of literals alone, and so is no state
+    is_applied: bool = False  # a gradient's NaN or Inf has been added to a parameter or an optimizer's state
 
 
 def on_host(array: Any) -> Array | None:
@@ -84,12 +87,21 @@ def _rerun(equation: Equation, inputs: Sequence[Value], position: int) -> Rerun:
 
 def _merged(values: Sequence[Value], array: Any) -> Value:
     taint = {kind: trail for each in reversed(values) for kind, trail in each.taint.items()}
-    return Value(array, taint, None, any(each.follows_gradient for each in values))
+    sources = tuple(number for each in values for number in each.sources)
+    follows_gradient, is_applied = any(x.follows_gradient for x in values), any(x.is_applied for x in values)
+    return Value(array, taint, None, follows_gradient, sources=sources, is_applied=is_applied)
+
+
+def _is_applied(op: str, site: Site, inputs: Sequence[Value]) -> bool:
+    meets_state = any(not (each.follows_gradient or each.is_filled) and np.ndim(each.array) for each in inputs)
+    is_update = op in ("add", "subtract") and site.role == "optimizer" and meets_state
+    return is_update or any(each.is_applied for each in inputs)
 
 
 class Replay(Interpreter[Value]):
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._sites = tracer, Sites()
+        self._has_scale = False
         self._plans: dict[tuple[Any, ...], list[Planned]] = {}
 
     def _constant(self, array: Any, *, is_literal: bool) -> Value:
@@ -140,7 +152,7 @@ class Replay(Interpreter[Value]):
         order = -1 if equation.params["reverse"] else 1
         for step in steps[::order]:
             take = partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
-            slices = [Value(take(each.array), each.taint, each.name, each.follows_gradient) for each in inputs[whole:]]
+            slices = [replace(each, array=take(each.array), is_literal=False) for each in inputs[whole:]]
             results = self.run(body, [*constants, *carry, *slices], place, residual)
             carry = results[:carried]
             rows.append(results[carried:])
@@ -167,8 +179,11 @@ class Replay(Interpreter[Value]):
         tracer, op = self._tracer, op_name(equation.primitive.name)
         follows_gradient = any(each.follows_gradient for each in inputs)
         site = self._sites.of(place, op, follows_gradient)
+        if place.scaler:
+            site = self._follow_scaler(op, site, inputs, place.scaler)
+        is_filled = all(each.is_literal or each.is_filled for each in inputs)
         results = [
-            Value(array, follows_gradient=follows_gradient or site.role == "backward")
+            Value(array, follows_gradient=follows_gradient or site.role == "backward", is_filled=is_filled)
             for array in _bind(equation, [each.array for each in inputs])
         ]
         for position, result in enumerate(results):
@@ -180,13 +195,26 @@ class Replay(Interpreter[Value]):
                 rerun = _rerun(equation, inputs, position) if tracer.settings.repro else None
                 is_pointwise = equation.primitive.name in POINTWISE
                 call = Call(op, site, operands, is_pointwise, rerun, device_of(result.array), takes_false_first=True)
-                result.taint = tracer.observe(call, array)
+                result.taint, result.sources = tracer.observe(call, array)
+                result.is_applied = bool(result.taint) and _is_applied(op, site, inputs)
             elif not tracer.has_checked and is_inexact(array):
                 tracer.wants(Call(op, site), None)  # finite is a verdict too
         return results
+
+    def _follow_scaler(self, op: str, site: Site, inputs: list[Value], function: str) -> Site:
+        """flax's DynamicScale multiplies the loss by its scale, and later tests each gradient."""
+        tracer, first = self._tracer, inputs[0] if inputs else Value(None)
+        if function == "loss_wrapper" and op in ("cast", "multiply") and not np.ndim(first.array):
+            if not self._has_scale:
+                tracer.scale, self._has_scale = float(first.array), True
+            return site._replace(role="backward")
+        if op == "is_finite" and first.taint and not all(map(tracer.scaler.handles, first.taint.values())):
+            call = Call("gradient", site._replace(role="backward"), device=device_of(first.array))
+            tracer.arrive(tracer.scaler.place_of_harm("a gradient"), call, np.asarray(first.array), None, first.taint)
+        return site
 
     def _operand(self, value: Value, site: Site) -> Operand:
         array = on_host(value.array)
         if value.is_literal:
             return Operand(array, is_constant=True)
-        return Operand(array, value.name, self.taint_of(value, site))
+        return Operand(array, value.name, self.taint_of(value, site), sources=value.sources)

@@ -13,6 +13,7 @@ from diffcheck.tracing.call import Site, is_users
 CHECK_SCOPE = "diffcheck_check_numerics"
 
 _OPTAX = re.compile(r"[/\\]optax[/\\](losses)?")
+_SCALER = re.compile(r"[/\\]flax[/\\]training[/\\]dynamic_scale\.py$")
 _RUNS_RULE = re.compile(r"process_custom_(jvp|vjp)_call")
 _PREPARES = ("broadcast_in_dim", "convert_element_type")
 _OURS_OR_JAXS = ("", "checkpoint", "rematted_computation", CHECK_SCOPE)
@@ -28,6 +29,7 @@ class Place:
     library_function: str | None = None  # the jitted function of jax's that the user called
     custom_call: tuple[str, int] | None = None  # where the function was called whose custom rule this is part of
     is_residual: bool = False
+    scaler: str | None = None  # the function of flax's DynamicScale whose own op this is
 
     def within(self, equation: JaxprEqn) -> "Place":
         traceback = equation.source_info.traceback
@@ -35,15 +37,17 @@ class Place:
         depth = next((depth for depth, frame in enumerate(frames) if is_users(frame.file_name)), None)
         optax = [match for frame in frames[:depth] if (match := _OPTAX.search(frame.file_name))]
         role = ("loss" if any(match[1] for match in optax) else "optimizer") if optax else None
+        scaler = next((x.function_name.rpartition(".")[2] for x in frames[:depth] if _SCALER.search(x.file_name)), None)
         stack = f"{self.stack}/{equation.source_info.name_stack}"
         name = equation.params.get("name") if equation.primitive.name == "jit" else None
         if traceback is None or depth is None:  # inside a jitted library function, whose equations know no caller
-            return Place(stack, self.call, role or self.library_role, self.library_function, self.custom_call)
+            role, scaler = role or self.library_role, scaler or self.scaler
+            return Place(stack, self.call, role, self.library_function, self.custom_call, scaler=scaler)
         user = frames[depth]
         call = (user.file_name, user.line_num, traceback.raw_frames()[1][depth])
         outside = dropwhile(lambda frame: not _RUNS_RULE.search(frame.function_name), frames)
         custom_call = next(((each.file_name, each.line_num) for each in outside if is_users(each.file_name)), None)
-        return Place(stack, call, role, name, custom_call)
+        return Place(stack, call, role, name, custom_call, scaler=scaler)
 
     @property
     def is_recomputed(self) -> bool:

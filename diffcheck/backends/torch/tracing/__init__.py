@@ -16,6 +16,11 @@ class TorchHooks(Hooks):
 
         return to_numpy(array)
 
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        import torch
+
+        return torch.from_numpy(array).to(beside.device)
+
     def device_of(self, array: Tensor) -> str:
         return str(array.device)
 

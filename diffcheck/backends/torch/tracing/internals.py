@@ -1,6 +1,7 @@
 """Every private API of torch that the tracer alone uses."""
 
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,8 @@ _OVERWRITES = frozenset("bernoulli copy exponential fill normal random uniform z
 _HAS_SCRATCH = frozenset("attention ctc_loss efficient_attention_forward log_sigmoid_forward".split())
 _LIST_OPS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _POINTWISE = frozenset({"cast", "copy", "masked_fill", "where"})  # without the tag in some version
+# These use torch.compile only to capture the functions that they are given.
+_COMPILES_FOR_ITSELF = re.compile(r"[/\\]torch[/\\](_higher_order_ops|nn[/\\]attention)[/\\]")
 
 # The formulas of these nodes notice a dispatch mode, and then take another way that rounds differently.
 NODES_THAT_NOTICE = frozenset("CumprodBackward0 MaskedFillBackward1 ProdBackward0 ProdBackward1".split())
@@ -124,6 +127,7 @@ def function_name(node: Any) -> str:
 class _Hooks(threading.local):
     around: Callable[..., Any] | None = None
     on_function: Callable[[Node], None] | None = None
+    on_compiled: Callable[[], None] | None = None
 
 
 _hooks, _lock = _Hooks(), threading.Lock()
@@ -131,7 +135,10 @@ _changes, _users = ExitStack(), 0  # to the whole process, undone when the last 
 
 
 def _change_process() -> None:
+    from torch._dynamo import eval_frame
+
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    from_stance = eval_frame._callback_from_stance
 
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return _hooks.around(run, *args, **kwargs) if _hooks.around else run(*args, **kwargs)
@@ -142,6 +149,13 @@ def _change_process() -> None:
         if _hooks.on_function:
             _hooks.on_function(node)
 
+    # Each call of a compiled function asks what the stance makes of its compiler. A disabled one has none.
+    def noticed(compiler: Any) -> Any:
+        if compiler and _hooks.on_compiled and not _COMPILES_FOR_ITSELF.search(sys._getframe(2).f_code.co_filename):
+            _hooks.on_compiled()
+        return from_stance(compiler)
+
+    _changes.enter_context(patch.object(eval_frame, "_callback_from_stance", noticed))
     _changes.enter_context(patch.object(torch.autograd.function.BackwardCFunction, "__init__", init_node))
     # A compiled function that meets a dispatch mode runs eagerly too, but then stays so for good, or raises.
     _changes.enter_context(torch.compiler.set_stance("force_eager"))
@@ -168,3 +182,13 @@ def eager_with_hooks(around: Callable[..., Any], on_function: Callable[[Node], N
         with _lock:
             if not (_users := _users - 1):
                 _changes.close()
+
+
+@contextmanager
+def noticing_compiled_calls(notice: Callable[[], None]) -> Iterator[None]:
+    """Inside `eager_with_hooks`: `notice` is called whenever this thread runs a compiled function eagerly."""
+    outer, _hooks.on_compiled = _hooks.on_compiled, notice
+    try:
+        yield
+    finally:
+        _hooks.on_compiled = outer

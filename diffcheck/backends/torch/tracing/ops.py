@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from diffcheck.backends.torch.dispatch import tensors_in
 from diffcheck.strategies.formats import format_name
-from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Taint
+from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Sources, Taint
 from diffcheck.tracing.names import FILLS, FROM_OUTSIDE
 from diffcheck.tracing.repro import arguments
 from diffcheck.tracing.tracer import Tracer
@@ -91,6 +92,20 @@ def _rerun(func: Any, facts: OpFacts, given: Arguments, inputs: list[torch.Tenso
 class OpObserver:
     def __init__(self, tracer: Tracer, memory: Memory) -> None:
         self._tracer, self._memory = tracer, memory
+        self._sources: WeakKeyDictionary[torch.UntypedStorage, Sources] = WeakKeyDictionary()
+
+    def sources_of(self, tensor: torch.Tensor) -> Sources:
+        return self._sources.get(tensor.untyped_storage(), ())
+
+    def reading(self, op: str, site: Site, tensor: torch.Tensor) -> Call:
+        """A check of the tensor, such as that of a loss."""
+        return Call(op, site, [Operand(None, sources=self.sources_of(tensor))])
+
+    def _observe(self, call: Call, result: torch.Tensor, name: str | None = None) -> Taint:
+        taint, sources = self._tracer.observe(call, result, name)
+        if sources:
+            self._sources[result.untyped_storage()] = sources
+        return taint
 
     def taint_of(self, tensor: torch.Tensor, site: Site) -> Taint:
         known = self._memory.taint(tensor) or {}
@@ -114,7 +129,7 @@ class OpObserver:
                 taint: Taint = {}
                 if self._tracer.sees_finite_results or not (self._stays_finite(facts, part, dense) or is_finite(dense)):
                     call = self._call(func, facts, part, site, before, position)
-                    taint = self._tracer.observe(call, dense.detach(), self._memory.name(dense))
+                    taint = self._observe(call, dense.detach(), self._memory.name(dense))
                     if not position:  # further results are often unused
                         self._tracer.note_unread(taint)
                 elif not self._tracer.has_checked:
@@ -138,8 +153,8 @@ class OpObserver:
         """A piece of the backward pass whose steps weren't seen."""
         for result in results:
             self._tracer.counts[op, site.role, format_name(result.dtype)] += 1
-            call = Call(op, site, [Operand(each, taint=self.taint_of(each, site)) for each in inputs])
-            self._memory.set_taint(result, self._tracer.observe(call, result), in_place=False)
+            operands = [Operand(x, taint=self.taint_of(x, site), sources=self.sources_of(x)) for x in inputs]
+            self._memory.set_taint(result, self._observe(Call(op, site, operands), result), in_place=False)
 
     def _before_writing(self, facts: OpFacts, given: Arguments, site: Site) -> dict[int, Operand]:
         """What the op is about to overwrite. Only a repro is worth a copy of it."""
@@ -161,8 +176,10 @@ class OpObserver:
             if isinstance(value, torch.Tensor) and (dense := readable(value)) is not None:
                 operand = before.get(id(value)) or Operand(dense.detach())
                 # Of its tensor arguments, a fill takes only the shape.
-                if id(value) not in before and (facts.name not in FILLS or facts.written):
-                    operand.taint = self.taint_of(dense, site)
+                if facts.name not in FILLS or facts.written:
+                    operand.sources = self.sources_of(dense)
+                    if id(value) not in before:
+                        operand.taint = self.taint_of(dense, site)
                 operand.name = self._memory.name(dense)
                 operands.append(operand)
                 inputs.append(value)

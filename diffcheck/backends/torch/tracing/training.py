@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from diffcheck.backends.torch.dispatch import Dispatch, tensors_in
 from diffcheck.strategies.formats import format_name
-from diffcheck.tracing.blame import Trail, harmful
+from diffcheck.tracing.blame import harmful
 from diffcheck.tracing.call import Call, Site, calling_site
+from diffcheck.tracing.names import LAST_RESULT
+from diffcheck.tracing.outcome import JUDGE_THE_MODEL
 from diffcheck.tracing.tracer import Tracer, active
 
 from .internals import (
@@ -21,12 +24,18 @@ from .internals import (
     eager_with_hooks,
     facts_of,
     hide_mode_from,
+    noticing_compiled_calls,
     on_plain_tensors,
     running_node,
 )
 from .ops import OpObserver, is_finite
 from .sites import SCALER, Locator
-from .tensors import Memory, unwrapped
+from .tensors import Memory, measurable, unwrapped
+
+_RAN_EAGERLY = (
+    "torch.compile runs eagerly while diffcheck traces, so a fault of the compiled code won't show. "
+    f"Judge that with {JUDGE_THE_MODEL}."
+)
 
 
 def _graph(roots: Iterable[Any]) -> dict[Node, str]:
@@ -48,6 +57,8 @@ class TorchWatcher:
         self._follows_backward = False  # and no optimizer or forward pass has run since
         self._has_gradients = self._updated_by_hand = False  # in this step
         self._stepped: set[int] = set()  # the optimizers and scalers that have had their turn in this step
+        self._overflowed: bool | None = None  # whether a gradient has, since a scaler last looked; None without any
+        self._last_result: tuple[torch.Tensor, Site] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -55,9 +66,21 @@ class TorchWatcher:
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
             eager_with_hooks(self._backward, self._meet_function),
+            noticing_compiled_calls(self._meet_compiled),
             Dispatch(self._dispatch),
         ):
             yield
+
+    def end_step(self) -> None:
+        self.check_parameters(afresh=True)
+        last, self._last_result = self._last_result, None
+        if last and not self._tracer.saw_backward:
+            with on_plain_tensors():
+                call = self._observer.reading(LAST_RESULT, last[1]._replace(module=None), last[0])
+                self._tracer.arrive("the last result", call, last[0], None, {})
+
+    def end_block(self) -> None:
+        pass
 
     @on_plain_tensors()
     def check_parameters(self, *, afresh: bool = False) -> None:
@@ -69,7 +92,8 @@ class TorchWatcher:
                     afresh and self._memory.is_part_of_leaf(dense) and not is_finite(dense)
                 )
                 taint = harmful(self._observer.taint_of(dense, site)) if is_suspect else {}
-                self._tracer.arrive("a parameter", Call("parameter", site), dense, self._memory.name(dense), taint)
+                call = self._observer.reading("parameter", site, dense)
+                self._tracer.arrive("a parameter", call, dense, self._memory.name(dense), taint)
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer = self._tracer
@@ -82,7 +106,20 @@ class TorchWatcher:
         result = self._observer.run(func, facts, (args, kwargs), site) if facts.computes else func(*args, **kwargs)
         if (typed := next(tensors_in((result, *args)), None)) is not None:
             tracer.counts[facts.name, site.role, format_name(typed.dtype)] += 1
+        if tracer.settings.level == 3 and not tracer.saw_backward:
+            self._keep_if_last(result, site)
         return result
+
+    def _keep_if_last(self, result: Any, site: Site) -> None:
+        """A view has no record of its own, and two runs may end with different ops."""
+        for tensor in islice(tensors_in([result]), 1):
+            if (dense := measurable(tensor)) is not None and self._observer.sources_of(dense):
+                self._last_result = dense.detach(), site
+
+    def _meet_compiled(self) -> None:
+        if active.tracer is self._tracer and self._tracer.watches:
+            self._tracer.note_unseen("compile", calling_site("forward"))
+            self._tracer.warn_once(_RAN_EAGERLY)
 
     def _meet_function(self, node: Node) -> None:
         if active.tracer is self._tracer and torch.is_grad_enabled():
@@ -94,6 +131,8 @@ class TorchWatcher:
         if site.module == SCALER:
             if site.role == "backward" and facts.name == "multiply":
                 self._tracer.scale = float(args[1])
+            elif facts.name == "amp_foreach_non_finite_check_and_unscale":
+                self._count_scaled_step()
             elif facts.name == "amp_update_scale" and self._has_gradients:  # it may have skipped the optimizer
                 self._stepped.add(0)
                 self._follows_backward = False
@@ -110,6 +149,13 @@ class TorchWatcher:
                 if self._stepped or self._updated_by_hand:
                     self._next_step()
         return site
+
+    def _count_scaled_step(self) -> None:
+        overflowed, self._overflowed = self._overflowed, None
+        if overflowed:
+            self._tracer.scaler.note_skip(self._tracer.scale or 1.0)
+        elif overflowed is not None:
+            self._tracer.scaler.note_step()
 
     def _next_step(self) -> None:
         self._stepped.clear()
@@ -181,10 +227,8 @@ class TorchWatcher:
         taint = {} if is_finite(dense) else self._observer.taint_of(dense, call.site)
         if call.op == "loss" and dense.numel() > 1:  # an output, differentiated along a given direction
             taint = harmful(taint)
-        if not (taint and all(map(self._scaler_handles, taint.values()))):
-            self._tracer.arrive(what, call, dense, name, taint)
-
-    def _scaler_handles(self, trail: Trail) -> bool:
-        """A GradScaler overflows on purpose, skips that step and tries a lower scale."""
-        origin = trail.origin
-        return origin.is_overflow and (origin.record.scale or 0) > 1
+        if call.op == "gradient":
+            self._overflowed = self._overflowed or bool(taint)
+        if not (taint and all(map(self._tracer.scaler.handles, taint.values()))):
+            call = self._observer.reading(call.op, call.site, dense)
+            self._tracer.arrive(self._tracer.scaler.place_of_harm(what), call, dense, name, taint)
