@@ -3,6 +3,7 @@
 python benchmarks/trace_memory.py torch|jax|compare
 """
 
+import itertools
 import math
 import resource
 import subprocess
@@ -52,11 +53,13 @@ def jax_steps():
 
 
 def write_log(path, records, dtype):
-    log = LogWriter(path, 3)
+    log, places = LogWriter(path, 3), itertools.count()
     for number in range(records):
         value = 1.0 + number % 97
         where = {"role": "forward", "step": number // 2000, "module": f"layers.{number // 20 % 100}", "file": __file__}
         for op in ("cast", f"op_{number % 20}")[dtype == "float32" or number % 3 > 0 :]:
+            place, sketch = next(places), tuple(round(value / each, 7) for each in range(3, 20))
+            where |= {"number": place, "reads": (place - 1,), "rms": value / 2, "sketch": sketch}
             log.write(Record(dtype, (8, 64), 512, 0, 0, 0, -value, value, 0.0, event="tensor", op=op, **where))
     log.close()
 

@@ -37,7 +37,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     )
     for name in names.split()
 }
-_ENTRIES: dict[str, tuple[type, ...]] = {"shape": (int,), "reads": (int,), "sketch": (float, int)}
+_ENTRIES: dict[str, set[type]] = {"shape": {int}, "reads": {int}, "sketch": {float, int}}
 
 
 def _open(path: Path) -> TextIO:
@@ -122,8 +122,8 @@ def _refuse(constant: str) -> None:
 _DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
-def _is_one_of(value: Any, types: tuple[type, ...]) -> bool:
-    return type(value) in types and not (type(value) in (int, float) and abs(value) > sys.float_info.max)
+def _are_numbers(values: list[Any], types: set[type]) -> bool:
+    return types.issuperset(map(type, values)) and max(map(abs, values), default=0) <= sys.float_info.max
 
 
 def _checked(document: Any) -> dict[str, Any]:
@@ -131,8 +131,9 @@ def _checked(document: Any) -> dict[str, Any]:
         raise ValueError("it is not an object")
     fields = {name: value for name, value in document.items() if name in _TYPES}
     for name, value in fields.items():
-        entries = value if name in _ENTRIES and type(value) is list else ()
-        if not _is_one_of(value, _TYPES[name]) or not all(_is_one_of(each, _ENTRIES[name]) for each in entries):
+        kind = type(value)
+        is_valid = kind in _TYPES[name] and not (kind in (int, float) and abs(value) > sys.float_info.max)
+        if not is_valid or (kind is list and name in _ENTRIES and not _are_numbers(value, _ENTRIES[name])):
             raise ValueError(f'"{name}" can\'t be {value!r:.40}')
     return fields | {name: tuple(fields[name]) for name in _ENTRIES if fields.get(name) is not None}
 
