@@ -1,6 +1,7 @@
 """Errors that are the caller's to fix."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,16 @@ def exit_as_error() -> Iterator[None]:
         yield
     except SystemExit as stop:
         raise Exited(f"it called sys.exit({'' if stop.code is None else repr(stop.code)})") from stop
+
+
+def printable(text: str) -> str:
+    """Text from a file, for a terminal, which would obey the control characters in it."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def out_of_memory(error: BaseException, where: str = "this machine") -> str:
+    cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return f"{where} ran out of memory ({cause}). Use fewer workers, or smaller sizes or options."
 
 
 def require_known(what: str, name: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from diffcheck.core.protocols import Budget
-from diffcheck.errors import Exited, UsageError, exit_as_error
+from diffcheck.errors import Exited, UsageError, exit_as_error, out_of_memory
 from diffcheck.running.recorder import recorder
 from diffcheck.search.triage import quietly
 
@@ -45,6 +45,8 @@ def running_user_code(out: str | os.PathLike[str] | None) -> Iterator[None]:
             yield
     except Exited as error:
         raise UsageError(f"Your code ended the check: {error}. Have it return, or raise an error.") from error
+    except MemoryError as error:
+        raise UsageError(f"The check can't go on: {out_of_memory(error)}") from error
 
 
 def check(
@@ -97,7 +99,8 @@ def assert_correct(fn: Any, like: str | Spec | Callable[..., Any], **settings: A
     __tracebackhide__ = True
     report = check(fn, like, **settings)
     if not report.ok:
-        raise AssertionError(f"\n{report}")
+        # pytest's summary shows the first line, and for a finding that is its headline.
+        raise AssertionError(str(report) if report.findings else f"no verdict: {report.problems[0]}\n{report}")
     if report.warnings:
         try:
             warnings.warn("\n".join([repr(report), *report.warning_lines]), stacklevel=2)

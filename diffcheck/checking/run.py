@@ -1,14 +1,14 @@
 """Runs the searches of one check: its stored cases first, then each dtype, and then on while there is time."""
 
+import copy
 import itertools
 import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from diffcheck.core.protocols import Budget
@@ -17,7 +17,7 @@ from diffcheck.findings import fixture
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.store import fixture_paths
 from diffcheck.search.check import Check
-from diffcheck.search.explore import Reported, examples_by_dtype, explore
+from diffcheck.search.explore import Reported, Search, examples_by_dtype, explore
 from diffcheck.search.replay import replay_case
 
 from . import scope
@@ -102,26 +102,55 @@ def folder_for(out: str | os.PathLike[str] | None) -> Path | None:
     return Path(out) if out is not None else scope.active[-1].folder if scope.active else None
 
 
+@contextmanager
+def _reporting_if_interrupted(report: Report) -> Iterator[list[Check]]:
+    """The KeyboardInterrupt gets a `report` of the rounds so far. With a subclass, Python would exit with 1."""
+    rounds: list[Check] = []
+    try:
+        yield rounds
+    except KeyboardInterrupt as stop:
+        for checked in rounds:
+            report.checks.append(checked)
+            report.findings += checked.findings
+            report.counts.update({str(status): count for status, count in checked.counts.items()})
+        report.problems.append("the check was interrupted")
+        stop.report = report  # type: ignore[attr-defined]
+        if report.findings:
+            stop.add_note(str(report))
+        raise
+
+
 def run_check(planned: Sequence[Prepared], budget: Budget, out: str | os.PathLike[str] | None) -> Report:
     test, folder = scope.active[-1] if scope.active and out is None else None, folder_for(out)
+    first, reported = planned[0].search.oracle, Reported()
+    report = Report(f"{first.subject.callee.origin} as {first.name} on {first.subject.backend}")
 
     def keep(finding: Finding) -> None:
         if test is not None:
             test.findings.append(finding)
         elif folder is not None:
-            finding.save(folder)
+            try:
+                finding.save(folder)
+            except UsageError as error:
+                report.notes.append(f"Findings were not saved in {folder}. {error}")
 
-    first, reported = planned[0].search.oracle, Reported()
-    report = Report(f"{first.subject.callee.origin} as {first.name} on {first.subject.backend}")
-    with ExitStack() as running:
+    with _reporting_if_interrupted(report) as rounds, ExitStack() as running:
         for prepared in planned:
             running.enter_context(prepared.search.oracle.subject)
         if folder is not None:
             _replay_first(planned, folder, report, reported)
         turns = _turns(planned, replace(budget, shrinking_ends=budget.deadline + _LEAST_TO_SHRINK), report)
-        run = partial(
-            explore, reported=reported, on_finding=keep, on_progress=running.enter_context(progress(report.subject))
-        )
+        show = running.enter_context(progress(report.subject))
+
+        def on_progress(check: Check, part: str) -> None:
+            if not rounds or rounds[-1] is not check:
+                rounds.append(check)
+            show(check, part)
+
+        def run(search: Search, dtype: str, its_budget: Budget) -> Check:
+            # A copy, since it will absorb later rounds, which `rounds` lists too.
+            return copy.copy(explore(search, dtype, its_budget, reported, keep, on_progress))
+
         checks = _take_turns(turns, budget.deadline, reported, run)
     for prepared in planned:
         tally(prepared, [each for turn, each in zip(turns, checks, strict=False) if turn[0] is prepared], report)

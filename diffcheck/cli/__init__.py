@@ -5,7 +5,8 @@ from typing import Any
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import Exited, UsageError, exit_as_error
+from diffcheck.errors import Exited, UsageError, exit_as_error, out_of_memory, printable
+from diffcheck.running.signals import TERMINATED, terminating_as_interrupt
 from diffcheck.suite.defaults import project_defaults
 
 from .catalogue import list_ops, run
@@ -21,11 +22,23 @@ _COMMANDS = (run, list_ops, check_function, replay, export, merge, report, stabi
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        with terminating_as_interrupt() as terminated:
+            try:
+                return self._invoke(context)
+            except Exit as stop:
+                if terminated.is_set() and stop.exit_code == INTERRUPTED:
+                    raise Exit(TERMINATED) from None
+                raise
+
+    def _invoke(self, context: click.Context) -> Any:
         try:
             with exit_as_error():  # our own commands end with click's Exit
                 return super().invoke(context)
         except UsageError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            raise Exit(WRONG_USAGE) from None
+        except MemoryError as error:
+            click.echo(f"Error: {out_of_memory(error)}", err=True)
             raise Exit(WRONG_USAGE) from None
         except Exited as error:
             click.echo(f"Error: Your code ended the command: {error}. Have it return, or raise an error.", err=True)

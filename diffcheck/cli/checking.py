@@ -1,18 +1,23 @@
 """The commands for a user's own function: `check`, `export` and `replay`."""
 
 import shlex
+import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, printable
 from diffcheck.running.registry import backends, path_names
 from diffcheck.suite.selection import import_user_module, imported, seconds
 
-from .options import CLEAN, FINDINGS, WRONG_USAGE, module_option, out_option, require_option, strict_option
+from .options import CLEAN, FINDINGS, INTERRUPTED, WRONG_USAGE, module_option, out_option, require_option, strict_option
 from .outputs import Outputs, output_options
+
+if TYPE_CHECKING:
+    from diffcheck.checking.report import Report
 
 _seed = click.option("--seed", type=int, default=0, show_default=True)
 _like = click.option(
@@ -45,6 +50,16 @@ def _subject(function: str | None, like: str | None) -> Any:
             raise UsageError(f"Beside the problem {like}, give the file that defines ModelNew, not {function!r}.")
         return Path(function)
     return imported(function)
+
+
+def _folder_with_findings(report: "Report", out: Path) -> Path:
+    """`out`, or a temporary folder if they can't be saved there."""
+    try:
+        for finding in report.findings:
+            finding.save(out)
+    except UsageError:
+        return Path(tempfile.mkdtemp(prefix="diffcheck-findings-"))
+    return out
 
 
 @click.command("check")
@@ -83,6 +98,7 @@ def check_function(
 ) -> None:
     """Check your own function, or your optimizer's factory."""
     from diffcheck import Spec, check, check_optimizer
+    from diffcheck.checking.report import Report
     from diffcheck.optim import is_optimizer
     from diffcheck.report.results import results_of
 
@@ -108,20 +124,26 @@ def check_function(
         raise UsageError("--path is for ops. An optimizer's factory chooses its own.")
     if is_optimizer(like) and settings.pop("inputs") is not None:
         raise UsageError("--inputs is for ops. An optimizer's gradients are drawn.")
-    if is_optimizer(like) and settings.pop("backward") is None:
-        report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
-    else:
-        report = check(
-            _subject(function, like), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings
-        )
+    is_interrupted = False
+    try:
+        if is_optimizer(like) and settings.pop("backward") is None:
+            report = check_optimizer(imported(function), str(like), conventions=conventions, out=out, **settings)
+        else:
+            report = check(
+                _subject(function, like), Spec(spec, imported(reference)) if spec else _op(like), out=out, **settings
+            )
+    except KeyboardInterrupt as stop:
+        report = getattr(stop, "report", Report(function, problems=["the check was interrupted before it began"]))
+        is_interrupted = True
     click.echo(report)
     flags = [f"--{name}={value}" for name, value in (given | {"spec": spec, "reference": reference}).items() if value]
     flags += [f"--module={module}" for module in modules] + (["--isolate"] if settings["isolate"] else [])
+    folder = _folder_with_findings(report, Path(out))
     for finding in report.findings:
-        click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(out)), *flags])}")
+        click.echo(f"replay: {shlex.join(['diffcheck', 'replay', str(finding.save(folder)), *flags])}")
     if any(vars(outputs).values()):
-        outputs.write(results_of(report, settings["seed"], Path(out)))
-    raise Exit(CLEAN if report.ok else FINDINGS)
+        outputs.write(replace(results_of(report, settings["seed"], folder), interrupted=is_interrupted))
+    raise Exit(INTERRUPTED if is_interrupted else CLEAN if report.ok else FINDINGS)
 
 
 @click.command()
@@ -180,11 +202,11 @@ def replay(
                 stored, file, function, like=like, strict=strict, timeout=10.0 if isolate else None, **settings
             )
         except UsageError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {printable(str(error))}", err=True)
             status = WRONG_USAGE
             continue
-        click.echo(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else ""))
+        click.echo(printable(f"{file}: {replayed.status}" + (f"\n{replayed.finding}\n" if replayed.finding else "")))
         if reason := replayed.why_no_verdict(stored):
-            click.echo(f"  no verdict: {reason}")
+            click.echo(f"  no verdict: {printable(reason)}")
         status = max(status, FINDINGS if reason or replayed.status is Status.FAILED else CLEAN)
     raise Exit(status)

@@ -1,11 +1,30 @@
 """What several commands have in common."""
 
-import click
+from pathlib import Path
 
+import click
+from click.core import ParameterSource
+
+from diffcheck.errors import UsageError
 from diffcheck.running.registry import backends
 from diffcheck.suite.selection import DEFAULT_OUT
 
 CLEAN, FINDINGS, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+def _tried(context: click.Context, option: click.Parameter, folder: str) -> str:
+    """A sound kernel still passes in a checkout that is read-only, and stored cases can be replayed from one."""
+    from diffcheck.findings.store import fixture_paths, require_writable
+
+    try:
+        require_writable(Path(folder), is_folder=True)
+    except UsageError as error:
+        has_fixtures = Path(folder).is_dir() and fixture_paths(Path(folder))
+        if context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE and not has_fixtures:
+            raise
+        click.echo(f"Warning: findings will be shown, but can't be saved there. {error}", err=True)
+    return folder
+
 
 module_option = click.option("--module", "modules", multiple=True, help="Import this module, for its ops.")
 strict_option = click.option("--strict/--no-strict", help="Count known deviations as findings.")
@@ -15,7 +34,9 @@ require_option = click.option(
     metavar="PROPERTY",
     help="Fail without it: rounded-once; for your own op also keeps-nan, backward-twice or fresh-outputs.",
 )
-out_option = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")
+out_option = click.option(
+    "--out", default=DEFAULT_OUT, callback=_tried, show_default=True, help="Folder for fixtures and repros."
+)
 backends_option = click.option(
     "--backends", help=f"{', '.join(backends())}, separated by commas.  [default: those installed]"
 )

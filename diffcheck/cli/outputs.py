@@ -1,14 +1,15 @@
 """The files that a command can write its results to, and the commands that start from saved ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, printable
 
 if TYPE_CHECKING:
     from diffcheck.report.records import Record
@@ -53,11 +54,14 @@ class Outputs:
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> "Outputs":
         """What would keep them from being written is an error now, and not after the run."""
+        from diffcheck.findings.store import require_writable
+
         outputs = cls(*(options.pop(name, None) for name in _HELP))
         paths = [each.absolute() for each in vars(outputs).values() if each is not None]
         for path in paths:
             if paths.count(path) > 1 or not next(each for each in path.parents if each.exists()).is_dir():
                 raise UsageError(f"{path} is named twice, or lies below a file. Choose another place.")
+            require_writable(path)
         if outputs.html is not None:
             from diffcheck.report.page import require_libraries
 
@@ -69,11 +73,12 @@ class Outputs:
         from diffcheck.report.page import page
         from diffcheck.report.results import Results
 
-        for path, text in ((self.json, Results.to_json), (self.junit, junit), (self.markdown, markdown)):
-            if path is not None and results is not None:
-                write_text(path, text(results))
-        if self.html is not None:
-            write_text(self.html, page(results, trials))
+        with ExitStack() as writing:  # one that fails doesn't keep the others from being written
+            if (html := self.html) is not None:
+                writing.callback(lambda: write_text(html, page(results, trials)))
+            for path, text in ((self.markdown, markdown), (self.junit, junit), (self.json, Results.to_json)):
+                if path is not None and results is not None:
+                    writing.callback(write_text, path, text(results))
 
 
 _files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -86,6 +91,14 @@ def _load(files: Sequence[Path], outputs: Outputs) -> tuple[dict[Path, "Results"
         if path is not None and path.resolve() in map(Path.resolve, files):
             raise UsageError(f"{path} holds the results, and would be overwritten. Choose another name.")
     return load(list(files))
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_printable(key): _printable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 @click.command()
@@ -101,7 +114,7 @@ def merge(files: tuple[Path, ...], **options: Any) -> None:
     if trials or not runs:
         raise UsageError("Only results of `diffcheck run` can be merged. Leave out those of `diffcheck stability`.")
     results = merged(runs)
-    show(results)
+    show(replace(results, **{each.name: _printable(getattr(results, each.name)) for each in fields(results)}))
     outputs.write(results)
     raise Exit(0 if results.is_clean else 1)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, printable
 
 from .options import FINDINGS, WRONG_USAGE
 from .outputs import Outputs, output_options, write_text
@@ -115,7 +115,7 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
     if html is not None and html.resolve() in (a.resolve(), b.resolve()):
         raise UsageError(f"{html} is one of the logs, and would be overwritten. Choose another name.")
     comparison = compare_logs(a, b, loss_scale, tolerance, keeps_curve=html is not None)
-    click.echo(comparison)
+    click.echo(printable(str(comparison)))
     if html is not None:
         from diffcheck.report.page import page
 

@@ -246,7 +246,7 @@ def _steps(optimizer: Optimizer, subject: StepSubject, run: Trajectory, dialect:
     missing = [(number, int(step)) for number, track in enumerate(run.tracks) for step in track.missing.nonzero()[0]]
     lines = [
         dialect.steps(optimizer, subject, run),
-        f"dtype, hyperparameters = {run.dtype!r}, {subject.keywords(run)!r}",
+        f"dtype, hyperparameters = {run.dtype!r}, {literal(subject.keywords(run))}",
         f"start = {listed([track.param for track in run.tracks])}",
         f"gradients = {listed([track.gradients for track in run.tracks])}  # by tensor, then step",
         f"steps, missing = {run.steps}, {missing}",

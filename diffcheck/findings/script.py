@@ -37,7 +37,11 @@ class Verbatim(str):
 
 
 def literal(value: Any) -> str:
-    if isinstance(value, float) and not math.isfinite(value):
+    if type(value) in (tuple, list):
+        return repr(type(value)(Verbatim(literal(each)) for each in value))
+    if type(value) is dict:
+        return repr({key: Verbatim(literal(each)) for key, each in value.items()})
+    if isinstance(value, float | np.floating) and not math.isfinite(value):
         return "np.nan" if math.isnan(value) else f"{value}".replace("inf", "np.inf")
     return repr(value)
 

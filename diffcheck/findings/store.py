@@ -1,15 +1,21 @@
 """Writes findings to disk: atomically, and never over a different one."""
 
 import itertools
+import json
 import os
+import shutil
+import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from diffcheck.errors import UsageError
 
 from . import fixture
+
+_RESULTS = b'{"format": "diffcheck-results"'
 
 
 @dataclass(frozen=True)
@@ -18,17 +24,45 @@ class Files:
     contents: Mapping[str, bytes]  # by suffix
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise UsageError(f"Can't write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, or whatever a descriptor such as standard output stands for."""
+    return path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A link is followed, and a stream is written to. Neither is replaced."""
+    with _writing(path):
+        if _is_stream(path):
+            with path.open("ab") as stream:
+                stream.write(content)
+            return
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            with suppress(OSError):  # there is no older file, or its file system has no modes
+                shutil.copymode(target, partial)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path, *, is_folder: bool = False) -> None:
+    """Tries it before a long run, and leaves nothing behind."""
+    with _writing(path):
+        if is_folder or not _is_stream(path):
+            target = Path(os.path.realpath(path))
+            nearest = next(each for each in ([target] if is_folder else []) + list(target.parents) if each.exists())
+            os.rmdir(tempfile.mkdtemp(".partial", ".", nearest))
 
 
 def _holds(path: Path, stem: str) -> bool:
@@ -49,5 +83,20 @@ def save(folder: Path, files: Files) -> Path:
     return path
 
 
+def may_be_fixture(path: Path) -> bool:
+    """False for what else may lie in a folder. A fixture that is damaged must not be passed over."""
+    if path.name.startswith("._") or (path.exists() and not path.is_file()):  # macOS keeps attributes in ._NAME
+        return False
+    try:
+        with path.open("rb") as file:
+            content = file.read(fixture.MAX_JSON_BYTES)
+        if content.startswith(_RESULTS):  # they may be longer than that
+            return False
+        document = json.loads(content)
+    except (OSError, ValueError, RecursionError):
+        return True
+    return isinstance(document, dict) and (document.get("format") == fixture.FORMAT or "upstream" in document)
+
+
 def fixture_paths(path: Path) -> list[Path]:
-    return sorted(path.rglob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
+    return sorted(filter(may_be_fixture, path.rglob("*.[jJ][sS][oO][nN]"))) if path.is_dir() else [path]

@@ -34,6 +34,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return _FULL.search(f"{type(error).__name__}: {error}") is not None
 
 
+def is_of_the_host(error: BaseException) -> bool:
+    """Python's own MemoryError, or NumPy's. CuPy's subclass is about the GPU."""
+    return isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError"
+
+
 def loses_the_context(message: str) -> bool:
     return _STICKY.search(message) is not None
 

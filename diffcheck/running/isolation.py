@@ -18,6 +18,7 @@ from diffcheck.errors import UsageError
 from .blame import is_deliberate, place_of
 from .gpu_errors import ContextLost, loses_the_context
 from .registry import backends
+from .signals import end_with_parent
 from .subject import Subject
 
 UNASKED_TIMEOUT = 600.0  # seconds, where a subject is isolated although its user didn't ask for that
@@ -39,6 +40,7 @@ def _serve(sent: Subject | bytes, pipe: Any, parents_end: Any) -> None:
     parents_end.close()  # or this process would never learn that its parent is gone
     subject = sent if isinstance(sent, Subject) else pickle.loads(sent)
     faulthandler.disable()
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for backend in backends().values():
         backend.after_fork()

@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from diffcheck.core.protocols import Budget, Draw, Oracle, Source
 from diffcheck.core.verdict import Assessment, Key, Kind, Mismatch, Status, Verdict
+from diffcheck.errors import out_of_memory
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.picture import picture
 from diffcheck.oracle.judge import crash
-from diffcheck.running.gpu_errors import ContextLost, is_out_of_memory
+from diffcheck.running.gpu_errors import ContextLost, is_of_the_host, is_out_of_memory
 from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .accuracy.survey import Survey
@@ -29,7 +30,7 @@ _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywh
 _REFUSALS_THAT_SETTLE_IT = 8
 _TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
-_OUT_OF_MEMORY = "the GPU ran out of memory ({}). Use fewer workers, or smaller sizes."
+_NOT_SHRUNK = "the check was interrupted, so the case is not shrunk"
 
 
 def share(dtype: str) -> int:
@@ -154,11 +155,13 @@ class _Exploration:
 
     def _write_up(self, found: Assessment, draw: Draw | None = None, symptoms: tuple[str, ...] = ()) -> None:
         self._listeners.on_progress(self._check, "shrinking")
-        shrunk = shrink(*self._search, found, draw, self._budget.shrinking_ends)
-        finding, diagnosis = (
-            self._search.oracle.write_up(shrunk),
-            diagnose(*self._search, shrunk, found, self._budget.shrinking_ends),
-        )
+        try:
+            shrunk = shrink(*self._search, found, draw, self._budget.shrinking_ends)
+            finding = self._search.oracle.write_up(shrunk)
+            diagnosis = diagnose(*self._search, shrunk, found, self._budget.shrinking_ends)
+        except KeyboardInterrupt:
+            self.keep(replace(self._search.oracle.write_up(found), diagnosis=(*symptoms, _NOT_SHRUNK)))
+            raise
         if shrunk.case.tight:
             diagnosis = (_TIGHT, *diagnosis)
         self._reported.add([*found.errors, *shrunk.errors])
@@ -193,10 +196,11 @@ def explore(
             exploration.keep(lost_context_finding(oracle, lost))
             reported.findings = _MAX_FINDINGS  # nothing more can run
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error) and not isinstance(error, MemoryError):
                 raise
             check.is_out_of_memory = True
-            check.inconclusive = _OUT_OF_MEMORY.format(str(error).strip().partition("\n")[0][:200])
+            is_host = check.device == "cpu" or is_of_the_host(error)
+            check.inconclusive = out_of_memory(error, "this machine" if is_host else "the GPU")
         check.excused |= {excuse: oracle.write_up(each, excuse) for excuse, each in exploration.smallest.items()}
     check.missed = sorted(exploration.aims - set(check.triggers))
     if check.findings or check.inconclusive:

@@ -1,14 +1,10 @@
 """What the oracles of ops and optimizers share. Each tells new failures from those that have an excuse."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, TypeVar
-
-import numpy as np
 
 from diffcheck.core.case import Case
 from diffcheck.core.verdict import Assessment, Key, Status, Verdict
@@ -23,16 +19,9 @@ from diffcheck.strategies.formats import FORMATS
 
 from .accuracy.verdict import judged_alone
 from .pool import Evidence
+from .quiet import quietly as quietly
 
 Declared = TypeVar("Declared", Op, Optimizer)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Overflow is the point of many cases, and a user's warning filters must not turn it into a crash."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        yield
 
 
 @dataclass(frozen=True)

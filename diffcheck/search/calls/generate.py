@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,13 +41,22 @@ class Dealt:
     choices: tuple[int, ...]  # what makes Hypothesis build the recipe again
 
 
+_TOO_BIG = re.compile("array is too big|Maximum allowed")  # in NumPy's words
+
+
 def output_shapes(op: Op, case: Case) -> dict[Slot, Shape]:
     forward = with_usual_ids(op.domain, case.with_upstream())
     if op.rows and is_large(op, forward):
         return {OUTPUT: Blocks(op, forward).output_shape()}
     if (shapes := op.shapes(forward)) is not None:
         return shapes
-    return {slot: each.shape for slot, each in evaluate(op, forward).items() if slot.role is Role.OUTPUT}
+    try:
+        return {slot: each.shape for slot, each in evaluate(op, forward).items() if slot.role is Role.OUTPUT}
+    except (MemoryError, OverflowError, ValueError) as error:
+        if not case.options or (isinstance(error, ValueError) and not _TOO_BIG.match(str(error))):
+            raise
+        options = ", ".join(f"{name}={value!r}" for name, value in case.options.items())
+        raise Refused(f"{op.name} with {options} is too large to compute ({error}). Give smaller options.") from None
 
 
 def value_of(each: Input, array: Array, layout: str) -> Value:
