@@ -5,8 +5,8 @@ runs, forward and backward; the real tensors only get its results, rounded. So a
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ from diffcheck.strategies.formats import Array, Format, format_of
 
 from .dispatch import Dispatch, mapped, named_arguments, tensors_in, without_function_modes, written_arguments
 from .modes import plain_modes, without_mkldnn
-from .rounding import Rounding, is_exact
+from .rounding import Rounding, is_exact, name_of
 
 _SIMULATED = "The allowance simulates rounding in each ATen op of the reference, forward and backward."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
@@ -75,7 +75,7 @@ def _kind_of(value: Any) -> Any:
     return value if isinstance(value, torch.dtype | bool) else type(value)
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if func is torch.ops.aten.native_batch_norm.default:  # its schema doesn't admit to the running statistics
         return list(tensors_in(args[3:5]))
     return list(
@@ -83,7 +83,7 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[t
     )
 
 
-def _ignores_values(func: Any) -> bool:
+def ignores_values(func: Any) -> bool:
     name = func.overloadpacket.__name__
     return bool(name.startswith("new_") or name.endswith("_like"))
 
@@ -98,6 +98,15 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             given = [each.dtype for each in tensors_in(args) if format_of(each.dtype).is_computed]
             return [kwargs.get("dtype") or reduce(torch.promote_types, given or [torch.get_default_dtype()])]
     return _real_dtypes[key]
+
+
+def widened_call(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], wide: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def widened(value: Any) -> Any:
+        return _widest(value) if isinstance(value, torch.dtype) else mapped(wide, value)
+
+    return tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
 
 
 def _follow_choices(case: Case, func: Any, args: Any, kwargs: Any, result: Any, fmt: Format) -> None:
@@ -132,11 +141,12 @@ class _WholeConstants(TorchFunctionMode):
         return whole.to(result.dtype).requires_grad_(result.requires_grad)
 
 
-class _Run:
+class ShadowRun:
     """One forward pass, and its backward."""
 
-    def __init__(self, case: Case, notes: list[str]) -> None:
-        self._case, self._rounder = case, active_rounder()
+    def __init__(self, case: Case, notes: list[str], narrow: set[str] | None = None) -> None:
+        """Given `narrow`, an op that has no float64 version runs on the real tensors, and is listed there."""
+        self._case, self._rounder, self._narrow = case, active_rounder(), narrow
         self._rounding = None if self._rounder is None else Rounding(self._rounder, notes)
         self._constants, self._notes = _WholeConstants(), notes
         self._copies = WeakKeyDictionary[torch.UntypedStorage, _Copy]()
@@ -192,24 +202,28 @@ class _Run:
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         with without_function_modes():
-            return self._widely(func, args, kwargs)
+            if self._narrow is None:
+                return self._widely(func, args, kwargs)
+            if func.namespace == "aten":  # a custom kernel might misread float64
+                with suppress(RuntimeError):
+                    return self._widely(func, args, kwargs)
+            result = func(*args, **kwargs)
+            self._narrow.add(name_of(func))
+            return result
 
     def _widely(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operands, written = list(tensors_in([*args, *kwargs.values()])), _written(func, args, kwargs)
+        operands, written = list(tensors_in([*args, *kwargs.values()])), written_by(func, args, kwargs)
         dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
         dtypes = dtypes or [torch.float64]  # it gives a Python number
         wide = {id(each): self.wide(each) for each in operands}
-        floor = None if _ignores_values(func) else floor_of(map(self._floor, operands))
+        floor = None if ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
 
         is_cast = func is torch.ops.aten._to_copy.default and operands[0].is_floating_point()
         if is_cast and self._rounder is not None and not _real_format(dtypes[0]).is_computed:
             self._rounder.jumps.add(Jump.QUANTISES)
 
-        def widened(value: Any) -> Any:
-            return _widest(value) if isinstance(value, torch.dtype) else mapped(lambda each: wide[id(each)], value)
-
-        call = (tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()})
+        call = widened_call(args, kwargs, lambda each: wide[id(each)])
         with _defaulting_to(torch.float64):
             result = func(*call[0], **call[1]) if self._rounding is None else self._rounded(func, call, fmt, operands)
         if self._case.choices and func.overloadpacket.__name__ in _CHOOSING:
@@ -272,7 +286,7 @@ class TorchShadow:
 
     @plain_modes()
     def _rule(self, case: Case, inputs: Mapping[str, Tensor], *, real_dtypes: bool) -> Rule:
-        run = _Run(case, self._notes)
+        run = ShadowRun(case, self._notes)
         default = torch.get_default_dtype() if real_dtypes and case.dtype != "float64" else torch.float64
 
         def real(array: Tensor, fmt: Format, dtype: torch.dtype | None = None) -> torch.Tensor:
