@@ -62,6 +62,8 @@ def require_writable(path: Path, *, is_folder: bool = False) -> None:
         if is_folder or not _is_stream(path):
             target = Path(os.path.realpath(path))
             nearest = next(each for each in ([target] if is_folder else []) + list(target.parents) if each.exists())
+            if not nearest.is_dir():
+                raise UsageError(f"Can't write {path}: {nearest} is a file. Choose a folder.")
             os.rmdir(tempfile.mkdtemp(".partial", ".", nearest))
 
 
