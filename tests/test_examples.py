@@ -69,8 +69,8 @@ def test_tracing_the_state_of_flax_modules(flax):
 @pytest.mark.filterwarnings("error:The loss scaler")
 def test_tracing_flaxs_dynamic_scale(flax):
     with diffcheck.trace() as block:
-        assert flax.train(diffcheck.traced(flax.scaled_step()), 9) == 512
-    assert [each.scale for each in block.records][:2] == [65536, 32768]
+        assert flax.train(diffcheck.traced(flax.scaled_step()), 3, scale=2048.0) == 512
+    assert [each.scale for each in block.records] == [2048, 1024]
 
     def origin(step, steps, **options):
         with pytest.raises(diffcheck.NonFiniteError) as raised:

@@ -107,7 +107,7 @@ def test_ctrl_c_while_shrinking(command):
 
 def ended_by(number, *arguments):
     """The signal goes to the command alone, once its kernel runs. That kernel's process must end too."""
-    start = "import diffcheck.cli as c, diffcheck.running.signals as s; s.GRACE = 1; c.main()"
+    start = "import diffcheck.cli as c, diffcheck.running.signals as s; s.GRACE = 2; c.main()"
     with subprocess.Popen([sys.executable, "-c", start, *arguments], stdout=subprocess.PIPE, text=True) as process:
         while not Path("pid").exists() and process.poll() is None:
             time.sleep(0.05)
@@ -129,7 +129,7 @@ def ended_by(number, *arguments):
     "arguments",
     [
         ("check", "lost:waits", *FLAGS, "--isolate", "--timeout=500"),
-        ("run", "a_waiting_op", "--module=waiting", "--backends=numpy", "--dtypes=float32", "-n1"),
+        ("run", "a_waiting_op", "--module=waiting", "--backends=numpy", "--dtypes=float32", "-n0"),
     ],
     ids=["check", "run"],
 )
@@ -198,11 +198,12 @@ def test_escape_codes_in_a_file_are_spelt_out(command):
     assert results()["notes"] == [code]
 
 
-def test_an_option_with_an_infinity_in_a_repro(python, tmp_path):
+def test_an_option_with_an_infinity_in_a_repro():
     spec = diffcheck.Spec("x[...]", lambda x, bounds: np.clip(x, *bounds), options={"bounds": [(0.0, np.inf)]})
     script = diffcheck.check(lambda x, bounds: x, spec, **QUICK).findings[0].repro()
-    (tmp_path / "repro.py").write_text(script.replace("subject = None", "subject = lambda x, bounds: x.clip(*bounds)"))
-    assert python("repro.py").returncode == 0
+    with pytest.raises(SystemExit) as stop:
+        exec(script.replace("subject = None", "subject = lambda x, bounds: x.clip(*bounds)"), {})
+    assert stop.value.code == 0
     assert literal({"a": [(np.float32("-inf"),), "inf"]}) == "{'a': [(-np.inf,), 'inf']}"
 
 

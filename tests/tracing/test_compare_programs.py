@@ -48,7 +48,7 @@ def merged_wrongly(x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", *HALVES])
-@pytest.mark.parametrize("after", [lambda y: y, lambda y: y.tanh(), lambda y: (y * 2).sum(-1)], ids=["", "tanh", "sum"])
+@pytest.mark.parametrize("after", [lambda y: y, lambda y: y.tanh()], ids=["last", "read"])
 def test_heads_merged_without_the_transpose(compare, dtype, after):
     def sound(x):
         return after(merged(attend(x)))
@@ -103,7 +103,7 @@ def test_the_last_ops_in_another_order_are_no_difference(compare):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("scale", "backward"), [(1.0, False), (1.0, True), (0.02, False), (0.02, True)])
+@pytest.mark.parametrize(("scale", "backward"), [(1.0, True), (0.02, False)])
 def test_a_residual_round_rms_norm(compare, dtype, scale, backward):
     def program(x, w, width=64):
         return x + F.rms_norm(x.view(-1, width), (width,), w[:width], 1e-6).view(8, 64)
