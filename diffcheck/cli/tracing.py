@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import UsageError
+from diffcheck.errors import UsageError, printable
 
 from .options import FINDINGS, WRONG_USAGE
 from .outputs import Outputs, output_options, write_text
@@ -115,14 +115,14 @@ def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None,
     if html is not None and html.resolve() in (a.resolve(), b.resolve()):
         raise UsageError(f"{html} is one of the logs, and would be overwritten. Choose another name.")
     comparison = compare_logs(a, b, loss_scale, tolerance, keeps_curve=html is not None)
-    click.echo(comparison)
+    click.echo(printable(str(comparison)))
     if html is not None:
         from diffcheck.report.page import page
 
         write_text(html, page(comparison={"names": [a, b], "text": comparison, "curve": comparison.curve()}))
     if comparison.differing:
         raise Exit(FINDINGS)
-    if comparison.gaps:
+    if not comparison.is_decided:
         raise Exit(WRONG_USAGE)
     if comparison.unvouched == [a, b]:
         click.echo("Neither log says where its run ended, so a cut at the same line of both wouldn't show.", err=True)
