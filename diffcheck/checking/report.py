@@ -44,7 +44,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         """For a notebook."""
-        rows = [(each.severity, str(each)) for each in (*self.findings, *self.warnings)]
+        rows: list[tuple[str, str]] = [(each.severity, str(each)) for each in (*self.findings, *self.warnings)]
         rows += [("no verdict", each) for each in self.problems]
         rows += [("ok", evidence(self.accuracy))] if self.ok and self.accuracy else []
         rows += [*(("note", each) for each in self.notes), *(("not tested", each) for each in self.not_tested)]

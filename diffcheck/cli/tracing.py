@@ -1,9 +1,6 @@
 """`diffcheck trace` and `diffcheck compare`."""
 
 import math
-import runpy
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +13,7 @@ from diffcheck.errors import UsageError, printable
 
 from .options import FINDINGS, WRONG_USAGE
 from .outputs import Outputs, output_options, write_text
+from .scripts import PASSES_ARGUMENTS_ON, run_script, script_arguments
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,9 +25,8 @@ def _names(flag: str, what: str) -> Callable[[F], F]:
     return click.option(flag, metavar="NAMES", multiple=True, callback=lambda _, __, given: given or None, help=what)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("script", type=_FILE)
-@click.argument("arguments", metavar="[ARGUMENT]...", nargs=-1)
+@click.command(context_settings=PASSES_ARGUMENTS_ON)
+@script_arguments
 @click.option(
     "--level",
     type=click.IntRange(0, 3),
@@ -54,30 +51,18 @@ def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any
     from diffcheck.tracing.settings import read_settings
     from diffcheck.tracing.tracer import Tracer
 
-    tracer, status = Tracer(read_settings(**options)), 0
+    tracer = Tracer(read_settings(**options))
     block = api.Trace(tracer, warns_if_idle=False)
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
     try:
-        with block:
-            runpy.run_path(str(script), run_name="__main__")
+        status = run_script(script, arguments, block, api.NonFiniteError)
     except api.NonFiniteError as error:
         click.echo(f"NonFiniteError: {error}", err=True)
         status = 1
-    except SystemExit as stop:
-        if stop.code not in (None, 0):
-            click.echo(f"Error: {script} exited with {stop.code!r}", err=True)
-            status = 2
-    except UsageError:
-        raise
-    except Exception as error:
-        traceback.print_exception(error)
-        status = 2
     if counts:
         _print_counts(block.counts)
     if not (status or block.findings or tracer.has_checked):
         raise UsageError(f"Nothing in {script} was checked: {tracer.why_nothing_was_checked()}")
-    raise Exit(1 if block.findings else status)
+    raise Exit(1 if block.findings else WRONG_USAGE if tracer.unjudged else status)
 
 
 def _print_counts(counts: Counter[tuple[str, str, str]]) -> None:

@@ -14,7 +14,7 @@ from diffcheck.errors import UsageError, exit_as_error
 from diffcheck.findings.store import write_atomically
 from diffcheck.report.page import page, require_libraries
 from diffcheck.running.registry import backends, require_available
-from diffcheck.search.triage import quietly
+from diffcheck.search.quiet import quietly
 
 from .hooks import ModelHooks
 from .report import AuditReport, ModelReport

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any
 
 from diffcheck.errors import UsageError
 from diffcheck.oracle.allowance import FAILS_AT

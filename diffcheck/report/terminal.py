@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from diffcheck.errors import printable
 from diffcheck.running import registry
 from diffcheck.search.accuracy.resolution import percent
 
@@ -76,8 +77,8 @@ def _closing_lines(results: Results) -> list[str]:
 def show(results: Results) -> None:
     console = Console(highlight=False)
     for text in [*results.messages(), *results.problems]:
-        console.print(Text(text + "\n"), soft_wrap=True)
+        console.print(Text(printable(text) + "\n"), soft_wrap=True)
     if results.checks:
         console.print(_table(results))
     for line in _closing_lines(results):
-        console.print(Text(line), soft_wrap=True)
+        console.print(Text(printable(line)), soft_wrap=True)

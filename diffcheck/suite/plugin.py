@@ -12,6 +12,7 @@ import pytest
 
 from diffcheck.errors import UsageError
 from diffcheck.findings.deviation import all_deviations
+from diffcheck.findings.store import may_be_fixture
 from diffcheck.report import baseline
 from diffcheck.report.records import Record
 from diffcheck.report.results import Results
@@ -19,6 +20,7 @@ from diffcheck.report.results import target as target_of
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.recorder import recorder
 from diffcheck.running.registry import backends, path_names
+from diffcheck.running.signals import terminating_as_interrupt
 
 from .collector import Collector
 from .defaults import project_defaults
@@ -106,6 +108,7 @@ def pytest_configure(config: pytest.Config) -> None:
         stderr, watching = os.dup(2), ExitStack()  # pytest captures nothing at this point
         watching.callback(os.close, stderr)
         watching.enter_context(recorder.watching(selection.out, stderr))
+        watching.enter_context(terminating_as_interrupt())
         config.add_cleanup(watching.close)
     if worker is None:
         results = config.stash[RESULTS] = Results(selection.seed, selection.settings, selection.shard)
@@ -199,5 +202,5 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 
 def pytest_collect_file(parent: pytest.Collector, file_path: Path) -> FixtureFile | None:
-    is_regression = file_path.suffix == ".json" and file_path.parent.name == "regressions"
+    is_regression = file_path.suffix == ".json" and file_path.parent.name == "regressions" and may_be_fixture(file_path)
     return FixtureFile.from_parent(parent, path=file_path) if is_regression else None

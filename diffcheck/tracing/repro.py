@@ -88,7 +88,7 @@ def _outcome(rerun: Rerun, arrays: Sequence[Tensor]) -> list[Kind]:
         return []
 
 
-def _halves(arrays: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def halves(arrays: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The arrays with some axes of one length cut in two. Which of them are the same dimension is found by trying."""
     for length in sorted({size for each in arrays for size in each.shape if size > 1}, reverse=True):
         axes = [(i, axis) for i, each in enumerate(arrays) for axis, size in enumerate(each.shape) if size == length]
@@ -107,7 +107,7 @@ def _shrunk(rerun: Rerun, arrays: list[Tensor]) -> list[Tensor]:
     wanted = _outcome(rerun, arrays)[:1]
     budget = iter(range(_MOST_RERUNS))
     while wanted and rerun.checks_shapes:
-        tried = (each for each, _ in zip(_halves(arrays), budget, strict=False))
+        tried = (each for each, _ in zip(halves(arrays), budget, strict=False))
         if (smaller := next((each for each in tried if wanted[0] in _outcome(rerun, each)), None)) is None:
             break
         arrays = smaller

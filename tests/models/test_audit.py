@@ -151,6 +151,12 @@ def test_repeats_are_sampled():
     assert report.cases == 7 and "passed over: 93" in str(report)
 
 
+@pytest.mark.slow
+def test_compiled_code_is_said_to_run_eagerly():
+    compiled = torch.compile(lambda x: x.exp(), backend="eager")
+    assert "compiled code: it ran without torch.compile" in str(audited(lambda: compiled(torch.ones(3))))
+
+
 def test_a_block_without_an_op_is_no_pass():
     with diffcheck.audit() as block:
         assert not block.report.ok

@@ -9,7 +9,7 @@ import torch
 
 from diffcheck.backends.torch.dispatch import mapped, named_arguments, tensors_in
 from diffcheck.backends.torch.shadow import written_by
-from diffcheck.backends.torch.tracing.ops import _spelt
+from diffcheck.backends.torch.tracing.ops import spelt
 from diffcheck.findings.script import Verbatim
 from diffcheck.tracing.repro import arguments
 
@@ -76,7 +76,7 @@ class RealCall:
     def text(self, function: str | None = None) -> str:
         named = self.with_tensors(list(map(Verbatim, self.names)))
         own = f"{self.func.__name__}.apply" if isinstance(self.func, type) else f"torch.ops.{self.func}"
-        return f"{function or own}({arguments(named.args, dict(named.kwargs), _spelt)})"
+        return f"{function or own}({arguments(named.args, dict(named.kwargs), spelt)})"
 
     def source(self) -> list[str]:
         """For a repro: lines that define `function`, which does what `run` does."""

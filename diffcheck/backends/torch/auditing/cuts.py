@@ -8,7 +8,7 @@ import torch
 
 from diffcheck.backends.torch.rounding import name_of
 from diffcheck.backends.torch.tracing.internals import facts_of
-from diffcheck.tracing.repro import _halves
+from diffcheck.tracing.repro import halves
 
 from .calls import RealCall
 
@@ -68,7 +68,7 @@ def smaller(call: RealCall) -> Iterator[RealCall]:
     if name in _BY_EQUAL_LENGTHS:
         yield from _by_equal_lengths(call, keeps_last=False)
     elif facts.is_pointwise or name in _INDEXED or (is_all_floats and "backward" not in name):
-        for cut in map(call.with_tensors, _halves(call.tensors)):
+        for cut in map(call.with_tensors, halves(call.tensors)):
             if name in _INDEXED and not all(each.is_cpu for each in cut.tensors):
                 try:  # an index out of range would end a GPU's context
                     cut.changed(torch.Tensor.cpu).run()

@@ -2,41 +2,42 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from diffcheck.backends.torch.dispatch import Dispatch, named_arguments, tensors_in, without_function_modes
-from diffcheck.backends.torch.models.sides import random_state_kept
 from diffcheck.backends.torch.modes import plain_modes
+from diffcheck.backends.torch.randomness import random_state_kept
 from diffcheck.backends.torch.rounding import is_contraction
 from diffcheck.backends.torch.shadow import ignores_values
+from diffcheck.backends.torch.tracing.graph import going_back_through, graph_of
 from diffcheck.backends.torch.tracing.internals import (
-    NODES_THAT_NOTICE,
     Node,
     OpFacts,
     eager_with_hooks,
     facts_of,
     function_class,
-    hide_mode_from,
+    noticing_compiled_calls,
     on_plain_tensors,
     running_node,
 )
-from diffcheck.backends.torch.tracing.ops import _each_of_lists
+from diffcheck.backends.torch.tracing.ops import each_of_lists
 from diffcheck.backends.torch.tracing.sites import Locator
 from diffcheck.backends.torch.tracing.tensors import Memory, readable
-from diffcheck.backends.torch.tracing.training import _graph
 from diffcheck.checking.progress import status_line
 from diffcheck.models.report import AuditReport
-from diffcheck.search.triage import quietly
+from diffcheck.search.quiet import quietly
 from diffcheck.tracing.call import Site
 
 from .calls import RealCall, results_of
 from .functions import CustomCall, around_forward
 from .judge import Judge
 
+_COMPILED = "it ran without torch.compile; check_model judges what the compiler makes"
 _CUSTOM_OP = "custom ops have no reference, so only a backward that was registered in Python is judged"
 
 
@@ -130,7 +131,7 @@ class _Watcher:
         calls = [(before, args, returned)]
         if facts.takes_lists:
             pairs = zip(
-                _each_of_lists((before.args, kwargs), None), _each_of_lists((args, kwargs), returned), strict=True
+                each_of_lists((before.args, kwargs), None), each_of_lists((args, kwargs), returned), strict=True
             )
             calls = [
                 (RealCall(func, tuple(old[0]), before.kwargs, 0), tuple(new[0]), result)
@@ -176,15 +177,14 @@ class _Watcher:
     def backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_judging:
             return run(roots, *args, **kwargs)
-        with torch.autograd.set_multithreading_enabled(False), ExitStack() as hooks:
-            for node, name in _graph(roots).items():
-                if name in NODES_THAT_NOTICE:
-                    self._judge.leave_out(name, "it would round differently if its ops were watched")
-                    for each in hide_mode_from(node, lambda results, upstream: None):
-                        hooks.enter_context(each)
+        with going_back_through(graph_of(roots), self._after_hidden_node):
             return run(roots, *args, **kwargs)
 
-    def judge_backwards(self, *_: Any) -> None:
+    def _after_hidden_node(self, results: Any, upstream: Any) -> None:
+        name = f"the backward of {self._locator.locate('').gradient_of}"
+        self._judge.leave_out(name, "it would round differently if its ops were watched")
+
+    def judge_backwards(self) -> None:
         while self._finished and not running_node():
             custom = self._finished.pop(0)
             assert custom.call is not None
@@ -213,6 +213,7 @@ def auditing(report: AuditReport) -> Iterator[None]:
             with (
                 register_optimizer_step_pre_hook(before_step),
                 eager_with_hooks(backward, watcher.meet_function),
+                noticing_compiled_calls(partial(judge.leave_out, "compiled code", _COMPILED)),
                 Dispatch(watcher.dispatch),
             ):
                 yield

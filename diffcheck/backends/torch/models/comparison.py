@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from diffcheck.backends.torch.modes import with_autograd
+from diffcheck.backends.torch.randomness import random_state_kept
 from diffcheck.checking.example.call import Arguments
 from diffcheck.checking.example.pairing import listed
 from diffcheck.checking.progress import status_line
@@ -15,7 +16,7 @@ from diffcheck.models.report import ModelReport
 from diffcheck.search.accuracy.resolution import COARSEST
 
 from .runs import Runs
-from .sides import Subject, random_state_kept
+from .sides import Subject
 from .taps import Tensors
 from .write_up import Run, WriteUp
 

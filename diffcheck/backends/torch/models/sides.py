@@ -1,7 +1,6 @@
 """The two models of a check. Both are borrowed: each run gets stand-ins for their parameters and buffers."""
 
 import copy
-import random
 import re
 import sys
 from collections import Counter
@@ -10,11 +9,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from diffcheck.backends.torch.modes import plain_modes
 from diffcheck.backends.torch.modules import ModuleOwner, compiled_parts, compiles_its_hooks, plain_name
+from diffcheck.backends.torch.randomness import random_states
 from diffcheck.checking.example.call import Arguments
 from diffcheck.models.places import ROOT, Call, Place, Side
 from diffcheck.oracle.judge import summary
@@ -26,25 +25,6 @@ from .recording import Crash, Recorded, Recorder, Recording, floor_of
 from .taps import ARRAYS, HALVES, OnEntry, Tensors
 
 _NO_BACKWARD = re.compile(rf"{ARRAYS.no_backward}|compatible with \.grad\(\)")
-
-
-def _gpus() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
-
-
-def _random_states() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(_gpus()):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def main_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
@@ -180,10 +160,10 @@ class Subject(Model):
 
     def first_random(self, arguments: Arguments) -> tuple[Recording, Place, Call] | None:
         """Where two forward passes that draw random numbers first differ, and whose own code made that value."""
-        before = _random_states()
+        before = random_states()
         with torch.no_grad():
             first = self.recorded(arguments, {}, Padding(None), 0)
-            if all(map(torch.equal, before, _random_states())):
+            if all(map(torch.equal, before, random_states())):
                 return None
             second = self.recorded(arguments, {}, Padding(None), 0)
         for place, each in first.places.items():

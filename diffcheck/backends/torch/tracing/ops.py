@@ -41,7 +41,7 @@ def _is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
-def _each_of_lists(given: Arguments, result: Any) -> Iterator[tuple[Arguments, Any]]:
+def each_of_lists(given: Arguments, result: Any) -> Iterator[tuple[Arguments, Any]]:
     """A foreach or fused call as one call for each of its tensors."""
     args, kwargs = given
     for index in range(count := len(args[0])):
@@ -56,7 +56,7 @@ def _written(facts: OpFacts, given: Arguments) -> list[torch.Tensor]:
     return list(tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in facts.written))
 
 
-def _spelt(value: Any) -> str | None:
+def spelt(value: Any) -> str | None:
     """A dtype, a layout, a memory format or a device."""
     if type(value).__module__ != "torch":
         return None
@@ -79,7 +79,7 @@ def _rerun(func: Any, facts: OpFacts, given: Arguments, inputs: list[torch.Tenso
         return (_written(facts, call) or list(tensors_in([result])))[output]
 
     def source(names: Sequence[str]) -> str:
-        call = f"torch.ops.{func}({arguments(*filled(names), _spelt)})"
+        call = f"torch.ops.{func}({arguments(*filled(names), spelt)})"
         if written := _written(facts, given):
             return f"({call}, {names[[id(each) for each in inputs].index(id(written[output]))]})[1]"
         return call if facts.returns_one else f"{call}[{output}]"
@@ -121,7 +121,7 @@ class OpObserver:
             for tensor in tensors_in((*given[0], *given[1].values())):
                 if (dense := measurable(tensor)) is not None:
                     self._tracer.note_read(self._memory.taint(dense))
-        for part, returned in _each_of_lists(given, result) if facts.takes_lists else ((given, result),):
+        for part, returned in each_of_lists(given, result) if facts.takes_lists else ((given, result),):
             outputs = _written(facts, part) if facts.written else list(tensors_in([returned]))
             for position, output in enumerate(outputs[:1] if facts.has_scratch else outputs):
                 if (dense := measurable(output)) is None or (not facts.written and _is_alias(dense, part)):

@@ -1,7 +1,7 @@
 """Follows a torch training loop: its steps, and its losses, gradients and parameters."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,13 +17,12 @@ from diffcheck.tracing.names import LAST_RESULT
 from diffcheck.tracing.outcome import JUDGE_THE_MODEL
 from diffcheck.tracing.tracer import Tracer, active
 
+from .graph import going_back_through, graph_of
 from .internals import (
-    NODES_THAT_NOTICE,
     Node,
     OpFacts,
     eager_with_hooks,
     facts_of,
-    hide_mode_from,
     noticing_compiled_calls,
     on_plain_tensors,
     running_node,
@@ -36,16 +35,6 @@ _RAN_EAGERLY = (
     "torch.compile runs eagerly while diffcheck traces, so a fault of the compiled code won't show. "
     f"Judge that with {JUDGE_THE_MODEL}."
 )
-
-
-def _graph(roots: Iterable[Any]) -> dict[Node, str]:
-    pending = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    nodes: dict[Node, str] = {}
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes[node] = node.name()
-            pending += [each for each, _ in node.next_functions]
-    return nodes
 
 
 class TorchWatcher:
@@ -179,7 +168,7 @@ class TorchWatcher:
     def _backward(self, run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         if active.tracer is not self._tracer:
             return run(roots, *args, **kwargs)
-        nodes = _graph(roots)
+        nodes = graph_of(roots)
         run = partial(self._run_graph, run, nodes)
         accumulators: list[Any] = [node for node, name in nodes.items() if name.endswith("::AccumulateGrad")]
         leaves = [each.variable for each in accumulators] if kwargs.get("accumulate_grad") else []
@@ -207,11 +196,7 @@ class TorchWatcher:
         return returned
 
     def _run_graph(self, run: Callable[..., Any], nodes: dict[Node, str], *args: Any, **kwargs: Any) -> Any:
-        # Node numbers and the active tracer belong to a thread, so a GPU's backward pass must run in this one too.
-        with torch.autograd.set_multithreading_enabled(False), ExitStack() as hooks:
-            for node in (node for node, name in nodes.items() if name in NODES_THAT_NOTICE):
-                for hook in hide_mode_from(node, self._after_hidden_node):
-                    hooks.enter_context(hook)
+        with going_back_through(nodes, self._after_hidden_node):
             return run(*args, **kwargs)
 
     def _after_hidden_node(self, results: Sequence[Any], upstream: Sequence[Any]) -> None:
