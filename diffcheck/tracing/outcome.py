@@ -18,6 +18,12 @@ def _magnitude(record: Record) -> float | None:
     return None if record.min is None or record.max is None else max(abs(record.min), abs(record.max))
 
 
+def _with_mean(record: Record) -> str:
+    """Two tensors may differ in nothing else that a log has."""
+    is_told = record.mean is None or record.min == record.max
+    return record.contents() + ("" if is_told else f", mean {record.mean:.4g}")
+
+
 @dataclass(frozen=True)
 class Difference:
     at: int  # the number of pairs so far
@@ -31,7 +37,7 @@ class Difference:
 
     def lines(self) -> list[str]:
         lines = [f"  {next(filter(None, self.pair[::-1])).place()}: {self.reason}"]
-        lines += [f"    {run}: {each.contents()}" for run, each in zip("AB", self.pair, strict=True) if each]
+        lines += [f"    {run}: {_with_mean(each)}" for run, each in zip("AB", self.pair, strict=True) if each]
         earlier = [(run, each) for run, each in zip("AB", self.born, strict=True) if each]
         return lines + [f"    before it, only in {run}: {each.place()}: {each.contents()}" for run, each in earlier]
 

@@ -130,11 +130,20 @@ def test_a_fault_in_every_layer_is_one_finding(check):
     assert f"likewise in 1 more: {MLP}.act" in report.findings[0].diagnosis
 
 
-def test_a_wrong_layer_is_an_error_although_a_zero_weight_hides_it():
+@pytest.mark.parametrize(("bug", "hiding"), [("swapped projections", "down"), ("gelu for silu", "up")])
+def test_a_wrong_layer_is_an_error_although_a_zero_weight_hides_it(bug, hiding):
     original, ids = tiny.decoder()
-    nn.init.zeros_(original.get_submodule(MLP).down.weight)
-    report = diffcheck.check_model(swapped(original), like=original, inputs=(ids,))
-    assert report.findings and report.findings[0].layer == f"{MLP}.gate", report
+    for each in original.get_submodule(f"{MLP}.{hiding}").parameters():
+        nn.init.zeros_(each)
+    report = diffcheck.check_model(BUGS[bug][0](original), like=original, inputs=(ids,))
+    assert report.findings and report.findings[0].layer == BUGS[bug][1], report
+
+
+def test_a_difference_that_cancels_is_a_warning():
+    torch.manual_seed(0)
+    original, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats=False)), torch.randn(64, 8)
+    report = diffcheck.check_model(changed(original, "0", bias=None), like=original, inputs=(x,))
+    assert report.ok and [each.layer for each in report.warnings] == ["0"], report
 
 
 def test_an_overflow_in_float16_names_its_layer():

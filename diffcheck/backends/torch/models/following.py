@@ -19,11 +19,14 @@ from .matching import Twin
 from .padding import Padding
 from .taps import Taps, Tensors, unseen
 
+_MASKS_FROM = 1e30
+
 
 @dataclass
 class Pairs:
     twins: dict[Place, Twin] = field(default_factory=dict)
     free: set[Place] = field(default_factory=set)  # that have no twin, and whose influence is followed
+    spoilt: dict[Place, float] = field(default_factory=dict)  # those of them that get random errors of this share
 
     def without(self, places: Collection[Place]) -> "Pairs":
         """A module whose output differs may do more with its input too, so that gradient is let go as well."""
@@ -93,6 +96,8 @@ class Following(Taps):
             if place in self.pairs.free:
                 self._observe(Observed(place, by, own.detach(), own.detach(), None, self.marks.of(own)))
                 self.marks.add(own, [place])
+                if place in self.pairs.spoilt and own.is_floating_point():
+                    new[leaf] = self._moved(own, self.pairs.spoilt[place])
                 if own.requires_grad:
                     own.register_hook(partial(self._mark, place))  # type: ignore[no-untyped-call]
             elif twin is not None and twin.recorded.values.numel() == own.numel():
@@ -105,12 +110,15 @@ class Following(Taps):
         if gradient is not None:
             self.marks.add(gradient, [place])
 
+    def _moved(self, values: torch.Tensor, share: float) -> torch.Tensor:
+        signs = torch.randint(2, values.shape, generator=self._generator).to(values.device) * 2 - 1
+        return torch.where(values.abs() < _MASKS_FROM, values * (1 + signs * share), values)
+
     def _like(self, own: torch.Tensor, got: torch.Tensor, twin: Twin, ignored: torch.Tensor | None) -> torch.Tensor:
         """The model's values in the original's dtype and layout."""
         forced = torch.empty_like(own).copy_(got)
         if self._nudge and forced.is_floating_point():
-            signs = torch.randint(2, own.shape, generator=self._generator).to(own.device) * 2 - 1
-            forced.copy_(torch.where(forced.abs() < 1e30, forced * (1 + signs * self._nudge), forced))
+            forced.copy_(self._moved(forced, self._nudge))
         if ignored is not None:
             forced.copy_(torch.where(ignored, own, forced))
         self.marks.add(forced, [Mark.FORCED, twin.recorded.floor])

@@ -75,9 +75,10 @@ def _with_copies(pairs: Pairs, places: Collection[Place]) -> set[Place]:
 
 
 def _made_up_for(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result], seed: int) -> list[Result]:
-    """A rewrite may move a scale from one module to the next. Then all is right again where the two differences meet.
+    """A rewrite may move a scale from one module to the next, or drop a bias that a softmax cancels.
 
-    So the original runs again, and keeps its own values wherever the model's differ.
+    So the original runs again, and keeps its own values wherever the model's differ. What follows must then be right,
+    and not merely because nothing there could show, as it can't behind a weight of 0.
     """
 
     def may_be(each: Result) -> bool:
@@ -87,17 +88,26 @@ def _made_up_for(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Result]
         return is_plain or pairs.twins[each.place].is_by_value
 
     suspects = {each.place: each for each in _failing(results.values()) if may_be(each)}
-    if len(suspects) < 2 and not any(pairs.twins[each].is_by_value for each in suspects):
+    if not suspects:
         return []
     loosened = pairs.without(_with_copies(pairs, suspects))
-    after = [x for at, x in steps.results(loosened, seed, has_backward=False).items() if at not in loosened.free]
+    after = {at: x for at, x in steps.results(loosened, seed, has_backward=False).items() if at not in loosened.free}
+    reached = {place: [each for each in after.values() if place in each.sources] for place in suspects}
+    harmless = [
+        suspects[place]
+        for place, following in reached.items()
+        if following and all(not each.mismatch and each.judgement.resolution < 1 for each in following)
+    ]
+    sizes = {each.place: min(each.judgement.relative, 1) / 4 for each in harmless}
+    spoilt = steps.nudged(replace(loosened, spoilt=sizes), after, 0.0) if harmless else {}
 
-    def is_made_up_for(place: Place) -> bool:
-        reached = [each for each in after if place in each.sources]
-        has_company = pairs.twins[place].is_by_value or any(len(x.sources & suspects.keys()) > 1 for x in reached)
-        return bool(reached) and has_company and all(not x.mismatch and x.judgement.resolution < 1 for x in reached)
+    def would_show(each: Result) -> bool:
+        found = each.sample and each.place in spoilt and judged(replace(each.sample, got=spoilt[each.place]))
+        return bool(found and found.mismatch)
 
-    return [each for place, each in suspects.items() if is_made_up_for(place)]
+    return [
+        each for each in harmless if pairs.twins[each.place].is_by_value or any(map(would_show, reached[each.place]))
+    ]
 
 
 def _by_shares(steps: Footsteps, pairs: Pairs, results: dict[Place, Result], seed: int) -> None:
