@@ -248,3 +248,9 @@ def test_other_output_between_paddles_lines_changes_nothing(compare):
     whole = paddle_log()
     result = compare(whole, noise + whole.replace("\n", "\n" + noise))
     assert (result.exit_code, result.stdout) == (AGREE, compare(whole, whole).stdout)
+
+
+def test_the_evidence_has_the_mean_where_only_that_differs(compare):
+    record = OLD_RECORD.replace("MAX", "2.0").replace("OP", "exp")
+    result = compare(OLD_HEADER + record, OLD_HEADER + record.replace('"mean":1.5', '"mean":1.25'))
+    assert result.exit_code == DIFFER and "mean 1.5" in result.output and "mean 1.25" in result.output
