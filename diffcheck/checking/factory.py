@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from diffcheck.errors import UsageError, require_known
-from diffcheck.running.registry import find_backend, frameworks
+from diffcheck.running.registry import find_backend, frameworks, load_plugins_in_use, plugin_names
 from diffcheck.running.subject import Callee
 
+from .libraries import backends_seen_by
 from .signature import origin_of
 
 _USUAL_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}
@@ -40,12 +41,17 @@ def _takes_params(factory: Any, hyperparameters: Any) -> bool:
 
 def frameworks_of(factory: Any, framework: str | None, hyperparameters: Any) -> list[str]:
     """The frameworks that the factory may be written for, the likeliest first."""
+    load_plugins_in_use()
+    if framework in plugin_names():
+        find_backend(framework)
     stepping = [each for each in frameworks() if each.optimizers_of]
     if framework is not None:
         by_library = {each.optimizers_of: each.name for each in stepping}
         return [require_known("framework", by_library.get(framework, framework), by_library.values())]
     if not _takes_params(factory, hyperparameters):
         return [each.name for each in stepping if not each.factories_take_params]
+    if seen := [each for each in backends_seen_by(factory)[:1] if each.is_plugin and each in stepping]:
+        return [seen[0].name]
     likely = [each for each in stepping if each.is_loaded] or [each for each in stepping if each.is_installed]
     return [each.name for each in likely or stepping[:1]]
 

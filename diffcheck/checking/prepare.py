@@ -22,7 +22,6 @@ from diffcheck.oracle.judge import Trial
 from diffcheck.running.gpu_errors import ContextLost, context, is_out_of_memory
 from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated
 from diffcheck.running.registry import (
-    backends,
     find_backend,
     frameworks,
     native_backend,
@@ -37,8 +36,9 @@ from diffcheck.search.explore import Search
 from diffcheck.strategies.formats import FORMATS, format_name
 
 from .interpreter import WRONG_IN_BFLOAT16, is_interpreted
+from .libraries import backends_seen_by, no_backend_for, unknown_array_seen_by
 from .limits import Limits, as_list, exemptions, in_place_names, restricted, those_that_hold, untested
-from .signature import expected_call, fit
+from .signature import expected_call, fit, origin_of
 from .spec import Spec, with_reference, without_reference
 
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16")
@@ -96,7 +96,7 @@ def _frameworks(request: Request) -> list[Backend]:
     """The frameworks that the function may be written in, the likeliest first."""
     native = find_backend(native_backend(request.device or "cpu"))
     if request.framework is not None:
-        named = find_backend(require_known("framework", request.framework, backends()))
+        named = find_backend(request.framework, "framework")
         if request.backward is not None and not named.native_on:
             raise UsageError(
                 f"backward= is for NumPy and CuPy. In {named.name}, attach the rule to the function itself."
@@ -104,10 +104,14 @@ def _frameworks(request: Request) -> list[Backend]:
         return [named]
     if request.backward is not None:
         return [native]
-    others = [each for each in (native, *frameworks()) if each.is_installed]
-    likely = list(dict.fromkeys([*(each for each in frameworks() if each.is_loaded), *others]))
+    loaded = [each for each in frameworks() if each.is_loaded]
+    # A plug-in comes first only for a function that names its framework before any other.
+    ordered = [each for each in backends_seen_by(request.fn)[:1] if each.is_plugin]
+    ordered += [*(each for each in loaded if not each.is_plugin), native, *loaded, *frameworks()]
+    able = [each for each in dict.fromkeys(ordered) if request.device is None or each.takes_device(request.device)]
+    likely = [each for each in able if each.is_installed] or able[:1]
     with_the_path = [each for each in likely if request.path in (None, *(route.name for route in each.routes))]
-    return with_the_path or likely or [native]
+    return with_the_path or likely
 
 
 def equipped(subject: Subject, precision: Precision, timeout: float | None) -> Subject:
@@ -225,6 +229,7 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
     declared = like if isinstance(like, Spec) else find_op(like)
     dtypes, fitted = chosen_dtypes(request.dtypes, like, route), fit(request.fn, declared.name, declared.domain)
     limits = replace(request.limits, options={**fitted.bound, **request.limits.options})
+    limits = limits if backend.has_gradients else replace(limits, forward_only=True)
     in_place = in_place_names(declared.domain, limits)
     callee = replace(fitted.callee, in_place=in_place, backward=request.backward)
     precision = Precision.named(as_list(request.precision, str))
@@ -290,12 +295,18 @@ def prepare(request: Request) -> Prepared:
         raise UsageError(
             f"{request.like} is an optimizer. Check one with diffcheck.check_optimizer(factory, like=...)."
         )
-    first = None
-    for backend in _frameworks(request):
+    candidates, first = _frameworks(request), None
+    is_open = not (request.framework or request.backward or backends_seen_by(request.fn))
+    if unknown := is_open and unknown_array_seen_by(request.fn):
+        # Its methods may well run on torch's tensors too. But it may be a NumPy function that wraps the library.
+        candidates = [each for each in candidates if each.native_on]
+    for backend in candidates:
         prepared, runs = _in_framework(request, backend)
         if runs:
             return prepared
         prepared.search.oracle.subject.close()
         first = first or prepared
+    if unknown:
+        raise no_backend_for(unknown, f"{origin_of(request.fn)} seems to be written for")
     assert first is not None
     return first

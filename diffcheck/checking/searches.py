@@ -10,7 +10,7 @@ from diffcheck.core.case import Case
 from diffcheck.core.protocols import Budget, Oracle
 from diffcheck.errors import UsageError, require_known
 from diffcheck.findings import fixture
-from diffcheck.running.registry import backends, path_names
+from diffcheck.running.registry import find_backend, load_plugins_in_use, path_names
 from diffcheck.search.dealer import drawn_from
 from diffcheck.search.replay import blaming
 
@@ -35,7 +35,8 @@ def searches(request: Request, budget: Budget) -> list[Prepared]:
     if request.path is not None:
         require_known("path", request.path, path_names())
     if request.framework is not None:
-        require_known("framework", request.framework, backends())
+        find_backend(request.framework, "framework")
+    load_plugins_in_use()
     if isinstance(like, Path):
         return from_files(request)
     is_declared = isinstance(like, str | Spec)

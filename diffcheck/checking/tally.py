@@ -70,6 +70,11 @@ def tally(prepared: Prepared, checks: Sequence[Check], report: Report) -> None:
     for name in (each for each in oracle.subject.callings if each in oracle.require and not report.findings):
         if checks and not any(name in each.triggers for each in checks):
             report.problems.append(f"{name} is required, but no case could judge it")
+    for lacking in oracle.subject.left_out:
+        if lacking in oracle.require:
+            report.problems.append(f"{lacking} is required, but {oracle.subject.backend} can't judge it")
+        else:
+            report.not_tested.append(lacking)
     missed = {name for each in checks for name in each.missed if not any(name in x.triggers for x in checks)}
     if missed and not report.findings:
         report.not_tested.append(f"triggers that no judged case reached: {', '.join(sorted(missed))}")

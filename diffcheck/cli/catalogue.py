@@ -8,8 +8,8 @@ import click
 from click.exceptions import Exit
 
 from diffcheck.errors import UsageError
-from diffcheck.running.registry import path_names
-from diffcheck.suite.selection import EFFORTS, import_user_module, select
+from diffcheck.running.registry import find_backend, path_names
+from diffcheck.suite.selection import EFFORTS, import_user_module, listed, select
 
 from .options import (
     CLEAN,
@@ -54,7 +54,9 @@ def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
         raise UsageError("The shards of a hunt must share a seed. Give --seed.")
     if settings["seed"] is None:
         settings["seed"] = 0 if settings["time"] is None else random.randrange(10**9)
-    results = run_suite(select(**settings, runs_here=not remote), settings, workers, remote)
+    chosen = select(**settings, runs_here=not remote)
+    results = run_suite(chosen, settings, workers, remote)
+    results.notes += chosen.left_out(results.checks)
     show(results)
     outputs.write(results)
     raise Exit(INTERRUPTED if results.interrupted else CLEAN if results.is_clean else FINDINGS)
@@ -62,11 +64,15 @@ def run(workers: str, remote: tuple[str, ...], **settings: Any) -> None:
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--backends", help="Show these plug-ins too, such as paddle.")
 @module_option
-def list_ops(as_json: bool, modules: tuple[str, ...]) -> None:
+def list_ops(as_json: bool, backends: str | None, modules: tuple[str, ...]) -> None:
     """List the ops and optimizers, with their inputs, options, backends and paths."""
     from diffcheck.report.listing import listing, listing_text
 
     for module in modules:
         import_user_module(module)
+    for name in listed(backends):
+        if name != "native":  # a project's default for `run` may have it
+            find_backend(name)
     click.echo(json.dumps(listing(), indent=1) if as_json else listing_text())

@@ -53,10 +53,10 @@ def _subject(function: str | None, like: str | None) -> Any:
 @_inputs
 @click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
 @click.option("--reference", metavar="MODULE:FN", help="The reference for --spec.  [default: finite differences]")
-@click.option("--framework", help=f"{', '.join(backends())}.  [default: the one in which it runs]")
+@click.option("--framework", help=f"{', '.join(backends())}, or a plug-in.  [default: the one in which it runs]")
 @_backward
 @_own_dtypes
-@click.option("--device", help="cpu or cuda.")
+@click.option("--device", help="cpu, cuda, or another of torch's.")
 @click.option("--path", help=f"How an op is run: {', '.join(path_names())}.  [default: eager; in jax, jit]")
 @_limits
 @click.option("--convention", "conventions", multiple=True, help="Where an optimizer differs on purpose, by name.")

@@ -17,5 +17,6 @@ require_option = click.option(
 )
 out_option = click.option("--out", default=DEFAULT_OUT, show_default=True, help="Folder for fixtures and repros.")
 backends_option = click.option(
-    "--backends", help=f"{', '.join(backends())}, separated by commas.  [default: those installed]"
+    "--backends",
+    help=f"{', '.join(backends())}, or plug-ins such as paddle.  [default: the built-in ones that are installed]",
 )

@@ -22,7 +22,7 @@ _QUIET_SECONDS = 10
 @click.option("--batch", type=click.IntRange(1, 64), default=4)
 @click.option("--tokens", type=click.IntRange(1, 512), default=16, help="In each sequence.")
 @backends_option
-@click.option("--device", default="cpu", help="cpu or cuda.")
+@click.option("--device", default="cpu", help="cpu, cuda, or another of torch's.")
 @click.option("--optimizer", default=_OPTIMIZERS[0], help=f"{', '.join(_OPTIMIZERS)}.")
 @click.option("--lr", type=float, default=0.003)
 @click.option("--seed", type=click.IntRange(0), default=0)

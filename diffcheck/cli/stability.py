@@ -36,7 +36,7 @@ def _hyperparameter(text: str) -> tuple[str, Any]:
 @click.option("--max-norm", type=float, default=1e10, help="The largest allowed parameter norm.  [default: 1e10]")
 @click.option("--min-progress", type=float, default=1e-8, show_default=True, help="The least relative progress.")
 @click.option("--dtype", default="float32", show_default=True)
-@click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, or another of torch's.")
 @click.option("--seed", type=int, default=0, show_default=True)
 @output_options("json", "html")
 def stability(

@@ -6,13 +6,13 @@ import inspect
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from diffcheck.errors import UsageError, require_known
 
-from .route import EAGER, Route
+from .route import DEVICES, EAGER, Route
 
 if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
@@ -47,6 +47,8 @@ class Backend(ABC):
     optimizers_of: ClassVar[str] = ""  # the library, if it can step a user's optimizer
     factories_take_params: ClassVar[bool] = True  # whether every optimizer is built from its parameters
     has_shadow: ClassVar[bool] = False
+    has_gradients: ClassVar[bool] = True
+    is_plugin: ClassVar[bool] = False  # a plug-in takes part in a run only if it is named
 
     @abstractmethod
     def subject(self, callee: "Callee", device: str, route: Route) -> "Subject":
@@ -108,6 +110,13 @@ class Backend(ABC):
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, getattr(sys.modules.get(self.packages[0]), self.array_type, ()))
+
+    def left_out(self, chosen: Iterable["Op | Optimizer"]) -> list[str]:
+        """What a run of these doesn't check, where the manual can't say so."""
+        return []
+
+    def takes_device(self, device: str) -> bool:
+        return device == self.native_on if self.native_on else device in DEVICES
 
     def has_gpu(self) -> bool:
         return False

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from diffcheck.core.case import Case, Focus, Value
 from diffcheck.core.pattern import USUAL, Calling, Pattern
-from diffcheck.core.route import DEVICES
+from diffcheck.core.route import valid_device
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import required
 from diffcheck.errors import UsageError, require_known
@@ -241,7 +241,7 @@ def _decode(document: Any, sidecar: Path) -> Fixture:
     return Fixture(
         case,
         backend.name,
-        require_known("device", _field(document, "device", str), DEVICES),
+        valid_device(_field(document, "device", str)),
         None if document.get("subject") is None else _field(document, "subject", str),
         tuple(require_known("precision", name, MODELS) for name in _field(document, "precision", list)),
         tuple(map(str, _field(document, "in_place", list))),

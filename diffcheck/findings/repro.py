@@ -291,7 +291,7 @@ def _body(finding: "Finding", folder: Path | None) -> list[str]:
         stepped = cast(StepSubject, getattr(subject, "inner", subject))
         program, verdict = _steps(declared, stepped, Trajectory.of(case), dialect), _steps_verdict(mismatch)
     helpers = dialect.arrays(subject, case)
-    if any("view(" in line for line in program) and dialect.as_strided:
+    if any(re.search(r"(?<![\w.])view\(", line) for line in program) and dialect.as_strided:
         helpers += _GUARDED_VIEW.format(dialect)
     own = [line for line in _subject_source(finding, backend, folder) if line not in dialect.imports]
     if any("safetensors.numpy." in line for line in program):

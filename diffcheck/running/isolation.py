@@ -5,7 +5,7 @@ import multiprocessing
 import pickle
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,7 @@ class Isolated(Subject):
 
     @classmethod
     def around(cls, inner: Subject, timeout: float) -> "Isolated":
-        timeout = min(timeout, _LONGEST_TIMEOUT)
+        inner, timeout = inner.inner if isinstance(inner, Isolated) else inner, min(timeout, _LONGEST_TIMEOUT)
         isolated = cls(inner.callee, inner.device, inner.route, tf32=inner.tf32, inner=inner, timeout=timeout)
         vars(isolated)["backend"] = inner.backend
         return isolated
@@ -86,16 +86,25 @@ class Isolated(Subject):
         return self.inner.callings
 
     @property
+    def left_out(self) -> Sequence[str]:
+        return self.inner.left_out
+
+    @property
     def _runs_here(self) -> bool:
         return False
+
+    @property
+    def _forks(self) -> bool:
+        """A fork takes any function along and is quick, but neither CUDA nor every framework's threads survive one."""
+        return self.device == "cpu" and self.inner.survives_a_fork and "fork" in multiprocessing.get_all_start_methods()
+
+    def _answers(self, limit: float) -> bool:
+        return bool(self._pipe.poll(limit))
 
     def _start(self) -> None:
         if multiprocessing.current_process().daemon:
             raise UsageError("A worker of multiprocessing.Pool can't isolate a function. Use a ProcessPoolExecutor.")
-        # A fork takes any function along and is quick, but neither CUDA nor every framework's threads survive one.
-        can_fork = (
-            self.device == "cpu" and self.inner.survives_a_fork and "fork" in multiprocessing.get_all_start_methods()
-        )
+        can_fork = self._forks
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._pipe, childs_end = context.Pipe()
         try:
@@ -129,7 +138,7 @@ class Isolated(Subject):
         started = time.monotonic()
         try:
             self._pipe.send((case, interleaved))
-            if not self._pipe.poll(limit):
+            if not self._answers(limit):
                 self._has_hung = True
                 self.close()
                 raise Hang("the call didn't return in time")

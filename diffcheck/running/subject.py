@@ -145,6 +145,11 @@ class Subject(ABC):
         return ()
 
     @property
+    def left_out(self) -> Sequence[str]:
+        """What its backend can't test, for the report. A property stands there by its name."""
+        return ()
+
+    @property
     def _runs_here(self) -> bool:
         return True
 

@@ -15,7 +15,7 @@ from diffcheck.findings.finding import Finding
 from diffcheck.ops import find_op
 from diffcheck.optim import OPTIMIZERS, is_optimizer
 from diffcheck.running.gpu_errors import ContextLost
-from diffcheck.running.registry import own_step_subject, own_subject, require_available
+from diffcheck.running.registry import find_backend, own_step_subject, own_subject, require_available
 from diffcheck.search.calls.oracle import CallOracle
 from diffcheck.search.calls.source import CallSource
 from diffcheck.search.trajectories.oracle import StepOracle
@@ -92,7 +92,7 @@ def own_search(
         oracle = CallOracle(
             op, subject, strict=strict, deviations=deviations_for(Deviation, name, backend), require=require
         )
-        return Search(CallSource(op, subject), oracle)
+        return Search(CallSource(op, subject, find_backend(backend).has_gradients), oracle)
     raise UsageError(f"{name} has no {backend} binding. Choose another backend.")
 
 

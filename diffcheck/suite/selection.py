@@ -5,19 +5,17 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from diffcheck.core.backend import Backend
-from diffcheck.core.route import DEVICES, EAGER, TANGENT_DTYPES, Route
+from diffcheck.core.route import EAGER, TANGENT_DTYPES, Route, valid_device
 from diffcheck.errors import Exited, UsageError, exit_as_error, require_known
 from diffcheck.running.registry import (
     backends,
     find_backend,
-    frameworks,
-    installed_backends,
     native_backend,
     path_names,
     require_available,
@@ -108,16 +106,15 @@ def listed(values: str | Iterable[str] | None) -> list[str]:
 
 
 def chosen_backends(given: str | None, device: str, *, runs_here: bool = True) -> list[str]:
-    """Those asked for, or else those installed. Workers elsewhere need none to be installed here."""
-    require_known("device", device, DEVICES)
-    asked = [require_known("backend", name, (*backends(), "native")) for name in listed(given)]
-    chosen = [native_backend(device) if name in (native_backend("cpu"), "native") else name for name in asked]
-    # On a GPU the native backend is always among them: without CuPy, the reference would stay on the CPU unsaid.
-    present = [
-        native_backend(device),
-        *(installed_backends(device) if runs_here else (each.name for each in frameworks())),
+    """Those asked for, or else the installed built-in ones. Workers elsewhere need none to be installed here."""
+    native = native_backend(valid_device(device))
+    chosen = [
+        native if name in (native_backend("cpu"), "native") else find_backend(name).name for name in listed(given)
     ]
-    chosen = list(dict.fromkeys(chosen or present))
+    able = [name for name, each in backends().items() if each.takes_device(device) and not each.is_plugin]
+    # On a GPU the native backend is always among them: without CuPy, the reference would stay on the CPU unsaid.
+    present = [name for name in able if name == native or not runs_here or find_backend(name).is_installed]
+    chosen = list(dict.fromkeys(chosen or present or able))
     for backend in chosen if runs_here else ():
         require_available(backend, device)
     return chosen
@@ -131,7 +128,7 @@ def _chosen_paths(paths: str | None, names: list[str], device: str, effort: Effo
 
     def is_chosen(backend: Backend, route: Route) -> bool:
         is_implied = "all" in asked or (not asked and (route is backend.route() or effort.takes(route)))
-        return route.name in asked or (is_implied and device in route.devices)
+        return route.name in asked or (is_implied and route.exists_on(device))
 
     return [(backend.name, route.name) for backend, route in here if is_chosen(backend, route)]
 
@@ -183,6 +180,21 @@ class Selection:
         found = [(name, *where) for where in routes for name in self.ops if exists(name, *where)]
         return [
             Target(name, on.name, route.name, dtype) for name, on, route in found for dtype in self._dtypes_on(route)
+        ]
+
+    def left_out(self, checks: Sequence[Mapping[str, Any]] = ()) -> list[str]:
+        """What plug-ins don't bind, and why they refused all cases of an op among these records."""
+        from diffcheck.ops import CATALOGUE
+        from diffcheck.optim import OPTIMIZERS
+
+        chosen = [CATALOGUE[name] if name in CATALOGUE else OPTIMIZERS[name] for name in self.ops]
+        lines = [line for name in self.backends for line in find_backend(name).left_out(chosen)]
+        judged = {(each["name"], each["backend"]) for each in checks if each["cases"]}
+        refused = {(each["name"], each["backend"]): each["unsupported"] for each in checks if each["unsupported"]}
+        return lines + [
+            f"{backend} refused {name}: {reason[:200]}"
+            for (name, backend), reason in sorted(refused.items())
+            if (name, backend) not in judged and find_backend(backend).is_plugin
         ]
 
     def budget(self, target: Target) -> "Budget":
@@ -275,7 +287,6 @@ def select(
         recorded,
     )
     if not selection.targets():
-        raise UsageError(
-            "These names, backends, paths and dtypes leave nothing to check. `diffcheck list` shows what exists."
-        )
+        nothing = "These names, backends, paths and dtypes leave nothing to check. `diffcheck list` shows what exists."
+        raise UsageError(" ".join([nothing, *selection.left_out()]))
     return selection

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from diffcheck.core.backend import Backend, Described
-from diffcheck.core.route import EAGER, Route
+from diffcheck.core.route import DEVICES, EAGER, Route
 
 if TYPE_CHECKING:
     from diffcheck.findings.deviation import Known
@@ -98,12 +98,19 @@ class TorchBackend(Backend):
             return Described(owner.apply, signature.replace(parameters=parameters), takes_keywords=False)
         return Described(fn, inspect.signature(fn.forward)) if isinstance(fn, torch.nn.Module) else None
 
+    def takes_device(self, device: str) -> bool:
+        return True
+
     def has_gpu(self) -> bool:
         import torch
 
         return torch.cuda.is_available()
 
     def why_unavailable(self, device: str, route: Route) -> str | None:
+        if device not in DEVICES:
+            from .devices import why_unusable
+
+            return why_unusable(device)
         if route.is_compiled and device == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "c++"), "cl"))):
             return "torch.compile needs a C++ compiler. Install one, such as g++, or name it in CXX."
         return None

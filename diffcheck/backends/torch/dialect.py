@@ -1,5 +1,7 @@
 """torch's part of a repro script."""
 
+import sys
+
 from diffcheck.core.case import Case
 from diffcheck.core.pattern import Calling
 from diffcheck.findings.script import Dialect
@@ -105,21 +107,31 @@ def _strides(array: Array, layout: str) -> tuple[Shape, int]:
     return placed.strides, placed.offset
 
 
+def _provider(device: str) -> str:
+    """A line that imports the package that has added the device to torch, if one has."""
+    module = getattr(sys.modules.get("torch"), device.partition(":")[0], None)
+    home = str(getattr(module, "__module__", getattr(module, "__name__", "torch")))
+    return "" if home.partition(".")[0] in ("torch", "__main__") else f"import {home}\n\n"
+
+
 class TorchDialect(Dialect):
     imports = ("import numpy as np", "import torch")
     full = "values.new_full([length], fill)"
     unfilled = "values.new_empty([length + 2**31])[2**31 :]"
     refill = "{}.detach().copy_({})"
-    as_strided = "torch.from_dlpack(buffer[64:]).as_strided(values.shape, strides, offset)"
+    as_strided = (  # not every device has DLPack, which gives a storage that starts after the guard
+        "torch.from_dlpack(buffer[64:]).as_strided(values.shape, strides, offset) if buffer.is_cpu or buffer.is_cuda "
+        "else buffer.as_strided(values.shape, strides, 64 + offset)"
+    )
 
     def arrays(self, subject: Subject, case: Case) -> str:
-        return f"""{"" if subject.device == "cpu" else _GPU_SETTINGS.format(subject.tf32)}
+        return f"""{_GPU_SETTINGS.format(subject.tf32) if subject.device == "cuda" else _provider(subject.device)}
 def array(values, dtype):
-    return torch.tensor(np.array(values)).to({subject.device!r}, getattr(torch, dtype))
+    return torch.tensor(np.array(values)).to(getattr(torch, dtype)).to({subject.device!r})
 
 
 def wide(tensor):
-    return tensor.detach().to_dense().double().cpu().numpy().copy()
+    return tensor.detach().to_dense().cpu().double().numpy().copy()
 """
 
     def passes(self, subject: Subject, case: Case, interleaved: bool) -> str:

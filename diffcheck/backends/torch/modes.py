@@ -38,7 +38,7 @@ def gpu_precision(device: str, *, tf32: bool) -> Iterator[None]:
     """TF32 as stated, and half types summed in float32. Afterwards the switches are as they were."""
     backends: Any = torch.backends
     with ExitStack() as undo:
-        if device != "cpu":
+        if device == "cuda":
             matmul, cudnn = backends.cuda.matmul, backends.cudnn
             for owner in (matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul):
                 undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)

@@ -109,6 +109,7 @@ class TorchSubject(Subject):
     refusals = (
         *("not implemented", "does not support it", "Double backward is unsupported", "Expected more than 1 "),
         *("Low precision dtypes not supported", "Attempted to wrap RNN, GRU"),
+        *("not currently implemented for the", "doesn't support float64", "Could not run 'aten::"),  # other devices
         *("No available kernel", "No viable backend", "No kernel found", "Double backwards is not supported for CuDNN"),
     )
 
@@ -178,7 +179,7 @@ class TorchSubject(Subject):
 
     def close(self) -> None:
         super().close()
-        if self.device != "cpu" and not context.is_lost:  # other workers share the card
+        if self.device == "cuda" and not context.is_lost:  # other workers share the card
             torch.cuda.empty_cache()
 
     def _with_safe_convolutions(self, case: Case) -> AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from diffcheck.checking.libraries import is_unknown_array, no_backend_for
 from diffcheck.core.backend import Backend
 from diffcheck.core.slot import Role
 from diffcheck.errors import UsageError
@@ -46,10 +47,13 @@ def loaded_arrays() -> dict[Backend, Arrays]:
 
 def backend_of(arguments: Arguments) -> Backend | None:
     """The one whose arrays it holds."""
-    return next(
-        (each for each, arrays in loaded_arrays().items() if any(map(arrays.owns, arrays.leaves(arguments).values()))),
-        None,
-    )
+    for backend, arrays in loaded_arrays().items():
+        if any(map(arrays.owns, arrays.leaves(arguments).values())):
+            return backend
+    for arrays in loaded_arrays().values():
+        if kind := next(filter(is_unknown_array, map(type, arrays.leaves(arguments).values())), None):
+            raise no_backend_for(kind, "inputs= holds a")
+    return None
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from diffcheck.checking.libraries import backends_seen_by
 from diffcheck.checking.prepare import Request
 from diffcheck.checking.signature import described, origin_of
 from diffcheck.core.backend import Backend, Described
@@ -164,6 +165,9 @@ class Sides:
             candidates = [find_backend(request.framework)]
         else:
             others = [each for each in loaded_arrays() if holder.native_on == "cpu" and not each.native_on]
+            others += [
+                x for x in backends_seen_by(self._ours.function)[:1] if x.is_plugin and x not in (holder, *others)
+            ]
             candidates = [holder, *([] if request.backward else others)]
         if request.backward is not None and not candidates[0].native_on:
             raise UsageError(

@@ -289,7 +289,8 @@ class CallOracle(Triage[Op]):
 
 
 def _rightly_calls_it_singular(error: Exception, expectation: Referenced | Consistency) -> bool:
-    if "LinAlgError" not in type(error).__name__ or not isinstance(expectation, Expectation):
+    says_so = "LinAlgError" in type(error).__name__ or "is not invertible" in str(error)
+    if not says_so or not isinstance(expectation, Expectation):
         return False
     if not (allowance := expectation.allowance).truth:  # tangents have none at extreme scales
         return True

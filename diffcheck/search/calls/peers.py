@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from diffcheck.core.case import Case, Outcome
+from diffcheck.core.route import DEVICES
 from diffcheck.core.verdict import Mismatch
 from diffcheck.findings.deviation import Deviation, deviations_for
 from diffcheck.ops.declaration import Op
@@ -14,7 +15,8 @@ from diffcheck.running.subject import Subject
 
 def _peers(op: Op, subject: Subject) -> Iterator[Subject | None]:
     # Importing a second framework would cost a user more than the whole check.
-    names = [subject.backend, native_backend("cpu")] if subject.is_users else installed_backends(subject.device)
+    is_alone = subject.is_users or find_backend(subject.backend).is_plugin or subject.device not in DEVICES
+    names = [subject.backend, native_backend("cpu")] if is_alone else installed_backends(subject.device)
     for backend in map(find_backend, dict.fromkeys(names)):
         route = next((each for each in backend.routes if each.derivative == subject.route.derivative), None)
         if route is not None and (subject.is_users or (backend.name, route) != (subject.backend, subject.route)):

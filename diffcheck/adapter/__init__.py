@@ -1,0 +1,1 @@
+"""Makes a whole `Backend` of the few functions that a plug-in has."""
