@@ -39,6 +39,17 @@ def jax():
 
 
 @pytest.fixture
+def paddle():
+    return pytest.importorskip("paddle")
+
+
+@pytest.fixture
+def mlx():
+    """With the plug-in from examples/mlx_backend."""
+    return pytest.importorskip("diffcheck_mlx").mx
+
+
+@pytest.fixture
 def live():
     """For a test that shows a real fault of a framework. It has nothing to show once that is fixed upstream."""
 
