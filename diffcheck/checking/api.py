@@ -73,7 +73,7 @@ def check(
     like: your reference, as a function or a module; or the op of the catalogue that `fn` implements; or a `Spec`.
     inputs: an example call: a tuple of arguments, a dict of keywords, a list of either, or a Hypothesis strategy of
         either. A reference needs one.
-    framework: "torch", "jax", "numpy" or "cupy". By default the one in which `fn` runs.
+    framework: "torch", "jax", "numpy", "cupy", or a plug-in such as "paddle". By default the one in which `fn` runs.
     dtypes: by default the example's, or without one float32, bfloat16 and float16, about 3:1:1.
     time: seconds to search for. With more than it needs it goes on; with less it stops, and says what was left out.
     strict: failures that have an excuse, such as that the framework's own op shares them, are errors too.

@@ -1,10 +1,12 @@
 """A plug-in is loaded only when it is asked for, and a broken one says what to mend."""
 
+import re
 import sys
 
 import numpy as np
 import pytest
 import tiny
+from helpers import ROOT
 
 import diffcheck
 from diffcheck.plugin import Plugin
@@ -114,3 +116,10 @@ def test_an_array_type_that_no_backend_knows():
         diffcheck.check(tiny.sin, np.sin, inputs=(tiny.Tensor([1.0]),))
     wrapped = diffcheck.check(lambda x: tiny.sin(tiny.Tensor(x)).values, "sin", framework="numpy", **FEW)
     assert wrapped.ok
+
+
+def test_the_tutorial_quotes_the_example():
+    tutorial = (ROOT / "docs" / "backends.md").read_text().partition("## Writing a plug-in")[2]
+    quoted = {line for code in re.findall(r"```py\n(.*?)```", tutorial, re.DOTALL) for line in code.splitlines()}
+    example = (ROOT / "examples" / "mlx_backend" / "diffcheck_mlx.py").read_text()
+    assert quoted - set(example.splitlines()) == {"    ..."}
