@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _ARRAYS = """
 def array(values, dtype):
-    return np.array(values).astype(getattr(ml_dtypes, dtype, dtype))
+    return np.array(values).astype(dtype)
 
 
 def wide(values):
@@ -62,7 +62,7 @@ def _joined(statements: list[str]) -> str:
 class PluggedDialect(Dialect):
     """The script holds NumPy's arrays, and makes the framework's for each call."""
 
-    imports = ("import ml_dtypes", "import numpy as np")
+    imports = ("import numpy as np",)
     full = "np.full(length, fill, values.dtype)"
     unfilled = "np.empty(length, values.dtype)"
     as_strided = (
@@ -80,7 +80,8 @@ class PluggedDialect(Dialect):
         return _joined([*(statement for each in sources for statement in each[:-1]), f"class plugin:\n{body}"])
 
     def arrays(self, subject: Subject, case: Case) -> str:
-        return _ARRAYS
+        is_plain = all(each.array.dtype.type.__module__ == "numpy" for each in case.values.values())
+        return _ARRAYS if is_plain else f"import ml_dtypes  # teaches NumPy bfloat16\n\n{_ARRAYS}"  # it loads slowly
 
     def passes(self, subject: Subject, case: Case, interleaved: bool) -> str:
         callee, asked = subject.callee, list(case.asked if "vjp" in self._given else ())

@@ -64,6 +64,12 @@ def test_a_crash_of_a_users_function_is_a_finding_unasked(plugin):
     assert "crashes with ProcessDied" in finding.headline
 
 
+@pytest.mark.slow
+def test_isolation_that_is_asked_for(plugin):
+    report = diffcheck.check(tiny.cos, "cos", framework="tiny", isolate=True, strict=True, **FEW)
+    assert "wrong gradient of x" in only_finding(report).headline
+
+
 def test_against_a_numpy_reference(plugin, python, tmp_path):
     example = (tiny.Tensor(np.linspace(-1, 1, 4, dtype=np.float32)),)
     assert diffcheck.check(tiny.sin, np.sin, inputs=example, examples=8).ok
@@ -71,6 +77,13 @@ def test_against_a_numpy_reference(plugin, python, tmp_path):
     assert "the gradient of x disagrees" in finding.headline
     result = python(finding.save(tmp_path).with_suffix(".py"), PYTHONPATH=str(SUPPORT))
     assert result.returncode == 1 and result.stdout.startswith("got ")
+
+
+@pytest.mark.slow
+def test_a_repro_in_bfloat16(plugin, python, tmp_path):
+    report = diffcheck.check(tiny.sin, "cos", framework="tiny", dtypes="bfloat16", examples=4)
+    result = python(report.findings[0].save(tmp_path).with_suffix(".py"), PYTHONPATH=str(SUPPORT))
+    assert result.returncode == 1 and result.stdout.startswith("got "), result
 
 
 def test_a_users_optimizer(plugin):

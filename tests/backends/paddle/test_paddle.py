@@ -52,6 +52,7 @@ def test_a_function_against_the_catalogue(paddle):
 def test_a_function_against_a_reference(paddle, reference):
     xp, example = pytest.importorskip(reference), (paddle.to_tensor(np.linspace(-1, 1, 6, dtype=np.float32)),)
     assert diffcheck.check(lambda x: paddle.sin(x) * x, lambda x: xp.sin(x) * x, inputs=example, **FEW).ok
+    example = (xp.linspace(-1, 1, 6, dtype=xp.float32),)  # the reference's arrays serve too
     report = diffcheck.check(lambda x: paddle.sin(x) * x.detach(), lambda x: xp.sin(x) * x, inputs=example, **FEW)
     headline = only_finding(report).headline
     assert "on paddle, float32" in headline and "gradient of x" in headline

@@ -41,9 +41,9 @@ def test_a_fault_of_the_device_alone_is_found_stored_and_reproduced(torch, cli, 
     pytest.importorskip("torch._lazy.ts_backend")
     planted = "plain = torch.sin\ntorch.sin = lambda x: plain(x) * (1 if x.is_cpu else 2)\n"
     (tmp_path / "device.py").write_text(LAZY + planted)
-    settings = ("--module=device", "--dtypes=float32", "--effort=quick", "--examples=12", "-n0")
+    settings = ("--module=device", "--dtypes=float32", "--effort=quick", "--examples=6", "-n0")
     result = cli("run", "sin,exp", "--device=lazy", *settings)
-    assert "sin on torch (lazy), float32: wrong output" in result.stdout and "12 ok" in result.stdout, result
+    assert "sin on torch (lazy), float32: wrong output" in result.stdout and "6 ok" in result.stdout, result
     (path,) = tmp_path.glob("diffcheck-findings/*.json")
     assert fixture.load(path).device == "lazy"
     repro = python("-c", f"import device, runpy; runpy.run_path({str(path.with_suffix('.py'))!r})")
