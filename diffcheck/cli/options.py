@@ -38,5 +38,6 @@ out_option = click.option(
     "--out", default=DEFAULT_OUT, callback=_tried, show_default=True, help="Folder for fixtures and repros."
 )
 backends_option = click.option(
-    "--backends", help=f"{', '.join(backends())}, separated by commas.  [default: those installed]"
+    "--backends",
+    help=f"{', '.join(backends())}, or plug-ins such as paddle.  [default: the built-in ones that are installed]",
 )
