@@ -46,8 +46,9 @@ class LayerFinding(Finding):
     @property
     def title(self) -> str:
         mismatch = self.mismatches[0]
-        if self.result.origin is not None:
-            return "the model never produces its output"
+        if (origin := self.result.origin) is not None:
+            is_own = origin.place.call == self.result.by
+            return f"the model never produces {'its' if is_own else 'the'} {origin.place.seen_from(self.layer or '')}"
         return f"wrong {mismatch.slot}" if mismatch.kind is Kind.ACCURACY else super().title
 
     @property

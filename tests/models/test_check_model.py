@@ -45,6 +45,12 @@ BUGS = {
     "detached": (lambda m: changed(m, "blocks.1", tiny.WithDetachedBranch), "blocks.1", "output of attention"),
     "dropout left on": (lambda m: changed(m, MLP, drop=nn.Dropout()), f"{MLP}.drop", "another result"),
     "in a fused layer": (lambda m: tiny.with_fused_qkv(m, diagonal=2), ATTENTION, "wrong input of out"),
+    "inlined": (lambda m: tiny.without_act(m, tiny.InlinedRelu), MLP, "never produces the output of act"),
+    "one module renamed": (
+        lambda m: tiny.without_act(m, tiny.RenamedRelu, activation=nn.ReLU()),
+        f"{MLP}.act",
+        "never produces its output",
+    ),
     "renamed": (lambda m: tiny.Renamed(changed(m, MLP, act=nn.ReLU())), f"{MLP}.act", "never produces its output"),
     "renamed, backward": (
         lambda m: tiny.Renamed(changed(m, f"{MLP}.act", tiny.CustomSilu, gain=1.03)),

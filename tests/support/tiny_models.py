@@ -183,6 +183,22 @@ def with_folded_scale(model):
     return model
 
 
+class InlinedRelu(Mlp):
+    def forward(self, x):
+        return self.down(self.gate(x).relu() * self.up(x))
+
+
+class RenamedRelu(Mlp):
+    def forward(self, x):
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+def without_act(model, cls, **attributes):
+    model = changed(model, "blocks.1.mlp", cls, **attributes)
+    del model.blocks[1].mlp.act
+    return model
+
+
 class Renamed(nn.Module):
     def __init__(self, model):
         super().__init__()

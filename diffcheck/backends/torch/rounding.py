@@ -67,12 +67,32 @@ def is_contraction(func: Any) -> bool:
     return name_of(func) in _CONTRACTIONS or name_of(func) in _AVERAGES
 
 
-def steps_of(func: Any) -> Callable[..., Any] | None:
+def _steps_of(func: Any) -> Callable[..., Any] | None:
     """For a fused op: the same in steps that each round."""
     if is_exact(func) or is_contraction(func) or name_of(func) in _ELEMENTARY:
         return None
     # The variance is the one step of the norms' decompositions that hides a cancellation.
     return _variance if func is torch.ops.prims.var.default else decomposition_of(func)
+
+
+class Steps:
+    """Takes fused ops apart. An op that meets itself among its steps stays whole."""
+
+    def __init__(self) -> None:
+        self._running: set[Any] = set()
+
+    def has(self, func: Any) -> bool:
+        return func not in self._running and _steps_of(func) is not None
+
+    def run(self, handle: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        steps = _steps_of(func)
+        assert steps is not None
+        self._running.add(func)
+        try:
+            with Dispatch(handle):
+                return steps(*args, **kwargs)
+        finally:
+            self._running.remove(func)
 
 
 def _averaged(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
@@ -86,7 +106,7 @@ def _averaged(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
 class Rounding:
     def __init__(self, rounder: Rounder, notes: list[str]) -> None:
         self._rounder, self._notes = rounder, notes
-        self._decomposing: set[Any] = set()
+        self._steps = Steps()
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rounder, name = self._rounder, name_of(func)
@@ -101,13 +121,8 @@ class Rounding:
             return self._complex(func, args, kwargs)
         if is_contraction(func):
             return self._contraction(func, args, kwargs)
-        if (steps := steps_of(func)) is not None and func not in self._decomposing:
-            self._decomposing.add(func)
-            try:
-                with Dispatch(self):
-                    return steps(*args, **kwargs)
-            finally:
-                self._decomposing.remove(func)
+        if self._steps.has(func):
+            return self._steps.run(self, func, args, kwargs)
         operands = tuple(each.copy() for each in _floats(args))
         result = func(*args, **kwargs)
         for values in _floats(result):

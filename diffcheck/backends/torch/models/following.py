@@ -26,6 +26,7 @@ _MASKS_FROM = 1e30
 class Pairs:
     twins: dict[Place, Twin] = field(default_factory=dict)
     free: set[Place] = field(default_factory=set)  # that have no twin, and whose influence is followed
+    inlined: set[Call] = field(default_factory=set)  # whose work the model does in their caller's own code
     spoilt: dict[Place, float] = field(default_factory=dict)  # those of them that get random errors of this share
 
     def without(self, places: Collection[Place]) -> "Pairs":
@@ -36,7 +37,7 @@ class Pairs:
             for place, twin in self.twins.items()
             if place not in places
         }
-        return Pairs(twins, self.free.union(places))
+        return Pairs(twins, self.free.union(places), self.inlined)
 
 
 class Observed(NamedTuple):
@@ -91,7 +92,11 @@ class Following(Taps):
         for leaf, own in tensors.items():
             place, twin = Place(call, side, leaf), self.pairs.twins.get(Place(call, side, leaf))
             is_passed_on = any(own is x is forced and version_of(own) == version for x, forced, version in given)
-            is_callers = side is Side.INPUT or (is_passed_on and (twin is None or twin.is_by_value))
+            is_callers = (
+                side is Side.INPUT
+                or call in self.pairs.inlined
+                or (is_passed_on and (twin is None or twin.is_by_value))
+            )
             self.makers[place] = by = caller if is_callers else call
             if place in self.pairs.free:
                 self._observe(Observed(place, by, own.detach(), own.detach(), None, self.marks.of(own)))

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from diffcheck.backends.torch.dispatch import Dispatch, mapped, tensors_in, without_function_modes
-from diffcheck.backends.torch.rounding import is_contraction, is_exact, name_of, steps_of
+from diffcheck.backends.torch.dispatch import mapped, tensors_in, without_function_modes
+from diffcheck.backends.torch.rounding import Steps, is_contraction, is_exact, name_of
 from diffcheck.backends.torch.shadow import ignores_values, written_by
 from diffcheck.native.rounding import JUMPS
 
@@ -42,7 +42,7 @@ class Marks:
         """Under autocast, matmuls also round their operands."""
         self._rounds, self._rounds_operands = rounds, rounds and rounds_operands
         self._marks = WeakKeyDictionary[torch.UntypedStorage, Marked]()
-        self._decomposing: set[Any] = set()
+        self._steps = Steps()
 
     def of(self, tensor: torch.Tensor) -> Marked:
         return self._marks.get(tensor.untyped_storage(), _NONE) if tensor.layout is torch.strided else _NONE
@@ -61,13 +61,8 @@ class Marks:
         operands = list(tensors_in([*args, *kwargs.values()]))
         marks = _NONE.union(*map(self.of, operands))
         floor = floor_in(marks) if self._rounds else None
-        if floor and (steps := steps_of(func)) is not None and func not in self._decomposing:
-            self._decomposing.add(func)
-            try:
-                with Dispatch(self):
-                    return steps(*args, **kwargs)
-            finally:
-                self._decomposing.remove(func)
+        if floor and self._steps.has(func):
+            return self._steps.run(self, func, args, kwargs)
         written = written_by(func, args, kwargs)
         if floor and self._rounds_operands and is_contraction(func) and not written:
             args = mapped(lambda each: _round(each.clone(), floor), args)

@@ -42,8 +42,9 @@ class Pairing(Following):
         self._crossings: dict[tuple[Call, Side], dict[str, Recorded]] = {}
         for place, recorded in recording.places.items():
             self._crossings.setdefault((place.call, place.side), {})[place.leaf] = recorded
-        renamed = (x for at, x in recording.places.items() if at.side is Side.OUTPUT and at.call.layer not in layers)
-        self._candidates = Candidates(list(renamed), recording.intermediates)
+        outputs = ((at, each) for at, each in recording.places.items() if at.side is Side.OUTPUT)
+        self._renamed = {at: each for at, each in outputs if at.call.layer not in layers}
+        self._candidates = Candidates(list(self._renamed.values()), recording.intermediates)
 
     def _crossing(self, call: Call, side: Side, tensors: Tensors) -> Tensors:
         twins, ours = self.pairs.twins, self._crossings.get((call, side), {})
@@ -55,8 +56,20 @@ class Pairing(Following):
         elif side is Side.INPUT:
             self._inputs[call] = tensors
         else:
-            self._by_value(call, self._inputs.pop(call), tensors)
+            self._by_value(call, inputs := self._inputs.pop(call), tensors)
+            self.pairs.inlined |= {call} if self._is_inlined(inputs, tensors) else set()
         return super()._crossing(call, side, tensors)
+
+    def _is_inlined(self, inputs: Tensors, outputs: Tensors) -> bool:
+        """The model has the caller by name, but in it no module that takes these inputs and gives such outputs."""
+        caller, sizes = self.running[-1], {each.numel() for each in outputs.values()}
+        if caller == ROOT or caller.layer not in self._recording.layers:
+            return False
+        alike = (at.call for at, each in self._renamed.items() if each.values.numel() in sizes)
+        inside = (each for each in alike if each.layer.startswith(f"{caller.layer}."))
+        taken = Candidates([x for each in inside for x in self._crossings.get((each, Side.INPUT), {}).values()])
+        floats = [each for each in inputs.values() if each.is_floating_point()]
+        return bool(floats) and not any(taken.closest(each, self._padding.of(each)) for each in floats)
 
     def _by_value(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         for leaf, own in outputs.items():
