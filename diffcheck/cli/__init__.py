@@ -52,9 +52,16 @@ class _Commands(click.Group):
 @click.version_option(package_name="diffcheck-ops")
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Finds wrong values and wrong gradients in tensor ops and optimizers.
+    """Finds wrong values and wrong gradients in kernels, training steps and optimizers.
 
-    Exit status: 0 clean, 1 findings or no verdict, 2 wrong usage, an unreadable file or a missing requirement.
+    \b
+    To start:
+      diffcheck check my_kernels:softmax --like softmax    check your kernel
+      diffcheck trace train.py                             find a NaN
+      diffcheck run softmax adam                           check a framework
+
+    Exit status: 0 for a pass; 1 for findings, or if too little could be judged; 2 for wrong usage, an unreadable file
+    or a missing requirement. The wording of messages is not a stable interface.
     """
     defaults = project_defaults()
     context.default_map = {each.name: dict(defaults) for each in _COMMANDS if each.name}

@@ -18,10 +18,10 @@ from .scripts import PASSES_ARGUMENTS_ON, run_script, script_arguments
     type=click.Path(file_okay=False, path_type=Path),
     default=DEFAULT_OUT,
     show_default=True,
-    help="The folder for each finding's repro.",
+    help="The folder for the scripts that reproduce the findings.",
 )
 def audit(script: Path, arguments: tuple[str, ...], out: Path) -> None:
-    """Run a torch script, and judge each op on its real inputs.
+    """Judge each op of a torch script on its real inputs.
 
     What follows SCRIPT is passed to it. Ctrl-C ends the script, and shows what was found so far.
     """

@@ -28,24 +28,28 @@ from .outputs import Outputs, output_options
 @click.command()
 @click.argument("ops", metavar="[NAME]...", nargs=-1)
 @backends_option
-@click.option("--paths", help=f"{', '.join(path_names())}, or all.  [default: by effort]")
-@click.option("--dtypes", help="float64, float32, bfloat16, float16.  [default: all]")
-@click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
-@click.option("--effort", default="default", show_default=True, help=f"{', '.join(EFFORTS)}.")
-@click.option("--examples", type=int, help="Judged cases per op and backend.  [default: by effort]")
-@click.option("--seed", type=int, help="[default: 0; with --time, a fresh one]")
-@click.option("--time", metavar="DURATION", help="Hunt for this long, such as 30m, in place of one pass.")
+@click.option("--paths", help=f"How to run the ops: {', '.join(path_names())}, or all.  [default: by effort]")
+@click.option("--dtypes", help="Of float64, float32, bfloat16 and float16, with commas.  [default: all]")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, or another of torch's.")
+@click.option("--effort", default="default", show_default=True, help=f"How many cases to try: {', '.join(EFFORTS)}.")
+@click.option("--examples", type=int, help="Cases for each op and backend.  [default: by effort]")
+@click.option("--seed", type=int, help="The same seed gives the same cases.  [default: 0; with --time, a fresh one]")
+@click.option("--time", metavar="DURATION", help="Keep trying new seeds for this long, such as 30m.")
 @click.option("-n", "workers", default="auto", show_default=True, help="Worker processes; 0 runs in this one.")
-@click.option("--tx", "remote", metavar="SPEC", multiple=True, help="A worker elsewhere, in place of -n: ssh=HOST.")
+@click.option("--tx", "remote", metavar="SPEC", multiple=True, help="A remote worker, such as ssh=HOST. Replaces -n.")
 @click.option("--shard", metavar="I/N", help="Run only the Ith of N parts, from 1.")
-@click.option("--baseline", metavar="FILE", help="What --json saved earlier: fail only on what is new since then.")
+@click.option("--baseline", metavar="FILE", help="Fail only on findings that this earlier --json file lacks.")
 @out_option
 @output_options()
 @strict_option
 @require_option
 @module_option
 def run(workers: str, remote: tuple[str, ...], baseline: str | None, **settings: Any) -> None:
-    """Check the catalogue's ops and optimizers on each backend."""
+    """Check the frameworks' own ops and optimizers.
+
+    NAME is an op or an optimizer of `diffcheck list`. Without one, all are checked, which takes about 15 minutes on
+    2 cores. A backend is a framework, such as torch.
+    """
     from diffcheck.report.terminal import show
     from diffcheck.suite.runner import run_suite
 
@@ -71,7 +75,10 @@ def run(workers: str, remote: tuple[str, ...], baseline: str | None, **settings:
 @click.option("--backends", help="Show these plug-ins too, such as paddle.")
 @module_option
 def list_ops(as_json: bool, backends: str | None, modules: tuple[str, ...]) -> None:
-    """List the ops and optimizers, with their inputs, options, backends and paths."""
+    """List the built-in ops and optimizers.
+
+    Each is shown with its inputs, its options, and the backends and paths on which it runs.
+    """
     from diffcheck.report.listing import listing, listing_text
 
     for module in modules:

@@ -19,26 +19,28 @@ from .outputs import Outputs, output_options
 if TYPE_CHECKING:
     from diffcheck.checking.report import Report
 
-_seed = click.option("--seed", type=int, default=0, show_default=True)
+_seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same cases.")
 _like = click.option(
     "--like",
-    help="A reference or a Spec as MODULE:NAME, a KernelBench problem as FILE.py, or an op or optimizer by name.",
+    help="What to compare with: your reference or Spec as MODULE:NAME, a name from `diffcheck list`, or a KernelBench "
+    "problem as FILE.py.",
 )
 _inputs = click.option(
-    "--inputs", metavar="MODULE:NAME", help="An example call: a tuple, a dict, a list of those, or a strategy."
+    "--inputs", metavar="MODULE:NAME", help="Example arguments: a tuple, a dict, a list of those, or a strategy."
 )
 _backward = click.option("--backward", metavar="MODULE:FN", help="The backward of a NumPy or CuPy function.")
-_limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits object.")
+_limits = click.option("--limits", metavar="MODULE:NAME", help="A diffcheck.Limits: what your function doesn't take.")
 _own_dtypes = click.option(
     "--dtypes", help="Separated by commas.  [default: the example's, or float32,bfloat16,float16]"
 )
 _precision = click.option(
     "--precision",
     multiple=True,
-    help="tf32 or fast-math; for an optimizer also master-weights, stochastic-rounding or 8-bit-state. Repeatable.",
+    help="Allow tf32 or fast-math. For an optimizer, also declare master-weights, stochastic-rounding or 8-bit-state. "
+    "Repeatable.",
 )
-_examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True)
-_isolate = click.option("--isolate", is_flag=True, help="Run in a child process: a segfault or hang is a finding.")
+_examples = click.option("--examples", type=click.IntRange(1), default=200, show_default=True, help="How many cases.")
+_isolate = click.option("--isolate", is_flag=True, help="Run in a child process, to catch a segfault or hang.")
 
 
 def _op(like: str | None) -> Any:
@@ -70,7 +72,7 @@ def _folder_with_findings(report: "Report", out: Path) -> Path:
 @click.argument("function", metavar="MODULE:FN|FILE.py")
 @_like
 @_inputs
-@click.option("--spec", help='For an op that is not in the catalogue: its inputs, such as "x[..., N], w[N]".')
+@click.option("--spec", help='In place of --like: the inputs, such as "x[..., N], w[N]".')
 @click.option("--reference", metavar="MODULE:FN", help="The reference for --spec.  [default: finite differences]")
 @click.option("--framework", help=f"{', '.join(backends())}, or a plug-in.  [default: the one in which it runs]")
 @_backward
@@ -78,11 +80,13 @@ def _folder_with_findings(report: "Report", out: Path) -> Path:
 @click.option("--device", help="cpu, cuda, or another of torch's.")
 @click.option("--path", help=f"How an op is run: {', '.join(path_names())}.  [default: eager; in jax, jit]")
 @_limits
-@click.option("--convention", "conventions", multiple=True, help="Where an optimizer differs on purpose, by name.")
+@click.option(
+    "--convention", "conventions", multiple=True, help="An optimizer's intended difference, as a finding names it."
+)
 @_precision
 @_examples
 @_seed
-@click.option("--time", help="Search for this long, such as 30s or 5m: on with fresh seeds, or only so far.")
+@click.option("--time", help="Search for about this long, such as 30s or 5m.")
 @strict_option
 @require_option
 @_isolate
@@ -100,7 +104,16 @@ def check_function(
     modules: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Check your own function, or your optimizer's factory."""
+    """Check your own kernel or optimizer against a reference.
+
+    MODULE:FN names a function or a class, such as my_kernels:softmax for softmax in my_kernels.py.
+
+    \b
+    diffcheck check my_kernels:softmax --like softmax
+    diffcheck check my:fused --like my:reference --inputs my:EXAMPLE
+    diffcheck check my:FusedAdam --like adam
+    diffcheck check solution.py --like problem.py
+    """
     from diffcheck import Spec, check, check_optimizer
     from diffcheck.checking.factory import is_factory
     from diffcheck.checking.report import Report
@@ -154,7 +167,13 @@ def check_function(
 
 @click.command()
 @click.argument("like", metavar="OP")
-@click.option("--out", default="diffcheck-vectors", show_default=True, type=click.Path(path_type=Path), help="Folder.")
+@click.option(
+    "--out",
+    default="diffcheck-vectors",
+    show_default=True,
+    type=click.Path(path_type=Path),
+    help="Folder for the files.",
+)
 @_own_dtypes
 @_limits
 @_precision
@@ -162,7 +181,11 @@ def check_function(
 @_seed
 @module_option
 def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], **settings: Any) -> None:
-    """Write test vectors for OP, a name or MODULE:SPEC, as safetensors files."""
+    """Write test vectors, for a test suite without Python.
+
+    OP is a name from `diffcheck list`, or a Spec as MODULE:NAME. Each safetensors file holds one case: its inputs,
+    the right results and the allowed errors.
+    """
     from diffcheck.checking.export import export_vectors
 
     for module in modules:
@@ -185,7 +208,11 @@ def export(like: str, out: Path, limits: str | None, modules: tuple[str, ...], *
 def replay(
     places: tuple[Path, ...], modules: tuple[str, ...], strict: bool, isolate: bool, **named: str | None
 ) -> None:
-    """Run fixtures again: files, or folders of them."""
+    """Run saved failing cases again.
+
+    PATH is a fixture, the .json file that a finding was saved as, or a folder of them. For your own function, pass
+    --subject, and the --like and --inputs that it was checked with.
+    """
     from diffcheck import Spec
     from diffcheck.checking.replay import replay_file
     from diffcheck.core.verdict import Status

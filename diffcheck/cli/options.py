@@ -26,16 +26,23 @@ def _tried(context: click.Context, option: click.Parameter, folder: str) -> str:
     return folder
 
 
-module_option = click.option("--module", "modules", multiple=True, help="Import this module, for its ops.")
-strict_option = click.option("--strict/--no-strict", help="Count known deviations as findings.")
+module_option = click.option("--module", "modules", multiple=True, help="Import this first: your ops or plug-in.")
+strict_option = click.option(
+    "--strict/--no-strict", help="Also fail on faults that have an excuse, such as the framework's known ones."
+)
 require_option = click.option(
     "--require",
     multiple=True,
     metavar="PROPERTY",
-    help="Fail without it: rounded-once; for your own op also keeps-nan, backward-twice or fresh-outputs.",
+    help="Fail if the op lacks this property. rounded-once means as accurate as working in float32. Your own op "
+    "may also need keeps-nan, backward-twice or fresh-outputs.",
 )
 out_option = click.option(
-    "--out", default=DEFAULT_OUT, callback=_tried, show_default=True, help="Folder for fixtures and repros."
+    "--out",
+    default=DEFAULT_OUT,
+    callback=_tried,
+    show_default=True,
+    help="Folder for each failing case and a script that reproduces it.",
 )
 backends_option = click.option(
     "--backends",

@@ -19,10 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_PAGE = Path("diffcheck-report.html")
 _HELP = {
-    "json": "Save the results here.",
-    "html": "Write a report page here.",
-    "junit": "Write JUnit XML here.",
-    "markdown": "Write a short summary here.",
+    "json": "Save the results as JSON.",
+    "html": "Write the report as one web page.",
+    "junit": "Write JUnit XML, for CI.",
+    "markdown": "Write a short summary in Markdown.",
 }
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -109,7 +109,10 @@ def _printable(value: Any) -> Any:
 @_files
 @output_options()
 def merge(files: tuple[Path, ...], **options: Any) -> None:
-    """Join the results of a run's shards, and exit as the whole run would."""
+    """Join the results of a run that --shard split.
+
+    FILE is what --json saved for each part. The exit status is that of the whole run.
+    """
     from diffcheck.report.results import merged
     from diffcheck.report.terminal import show
 
@@ -127,9 +130,10 @@ def merge(files: tuple[Path, ...], **options: Any) -> None:
 @_files
 @output_options("html", "junit", "markdown")
 def report(files: tuple[Path, ...], **options: Any) -> None:
-    """Turn saved results into a page, by default diffcheck-report.html.
+    """Turn saved results into a web page.
 
-    FILE is what --json saved: of one run or all its shards, of a check, and of stability runs.
+    FILE is what --json saved. Give one run, all its shards, or one check, and any stability runs. By default the page
+    is diffcheck-report.html.
     """
     from diffcheck.report.results import merged
 

@@ -17,15 +17,15 @@ _QUIET_SECONDS = 10
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--preset", default="small", help="small, or full: input 512, hidden 2048, vocabulary 128,000.")
-@click.option("--steps", type=click.IntRange(1), default=200)
-@click.option("--batch", type=click.IntRange(1, 64), default=4)
-@click.option("--tokens", type=click.IntRange(1, 512), default=16, help="In each sequence.")
+@click.option("--preset", default="small", help="small (hidden 32, vocabulary 100) or full (2,048 and 128,000).")
+@click.option("--steps", type=click.IntRange(1), default=200, help="Training steps.")
+@click.option("--batch", type=click.IntRange(1, 64), default=4, help="Sequences in a batch.")
+@click.option("--tokens", type=click.IntRange(1, 512), default=16, help="Tokens in a sequence.")
 @backends_option
 @click.option("--device", default="cpu", help="cpu, cuda, or another of torch's.")
 @click.option("--optimizer", default=_OPTIMIZERS[0], help=f"{', '.join(_OPTIMIZERS)}.")
-@click.option("--lr", type=float, default=0.003)
-@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--lr", type=float, default=0.003, help="The learning rate.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the weights and the data.")
 def soak(preset: str, steps: int, backends: str | None, **settings: Any) -> None:
     """Train a small model on each backend, and check every step."""
     from diffcheck.soak.model import PRESETS

@@ -26,15 +26,22 @@ def _hyperparameter(text: str) -> tuple[str, Any]:
 
 @click.command()
 @click.argument("optimizers", metavar="[NAME | MODULE:FACTORY]...", nargs=-1)
-@click.option("--scenario", "scenarios", multiple=True, help="By name; may be given again.  [default: all]")
+@click.option(
+    "--scenario",
+    "scenarios",
+    multiple=True,
+    help="extreme, vanishing, limits, ill-conditioned, rotated, noisy or sparse. Repeatable.  [default: all]",
+)
 @backends_option
 @click.option("--like", metavar="NAME", help="The built-in optimizer that your factory implements.")
 @click.option("--lr", type=float, help="Short for --set lr=...")
 @click.option("--set", "values", metavar="NAME=VALUE", multiple=True, help="A hyperparameter, by torch's name.")
-@click.option("--steps", type=int, default=100, show_default=True)
-@click.option("--tolerance", type=float, default=1e-6, show_default=True, help="Less movement counts as none.")
+@click.option("--steps", type=int, default=100, show_default=True, help="Steps in each scenario.")
+@click.option("--tolerance", type=float, default=1e-6, show_default=True, help="A smaller move counts as none.")
 @click.option("--max-norm", type=float, default=1e10, help="The largest allowed parameter norm.  [default: 1e10]")
-@click.option("--min-progress", type=float, default=1e-8, show_default=True, help="The least relative progress.")
+@click.option(
+    "--min-progress", type=float, default=1e-8, show_default=True, help="The share by which the loss must fall."
+)
 @click.option("--dtype", default="float32", show_default=True)
 @click.option("--device", default="cpu", show_default=True, help="cpu, cuda, or another of torch's.")
 @click.option("--seed", type=int, default=0, show_default=True)
@@ -48,7 +55,10 @@ def stability(
     values: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Run optimizers, by default all built-in ones, through hard scenarios."""
+    """See whether optimizers explode or stall on hard problems.
+
+    Give a built-in name, or a function or class that builds yours. By default all built-in ones run.
+    """
     from diffcheck.optim import OPTIMIZERS, find_optimizer
     from diffcheck.optim.hyperparameters import completed
     from diffcheck.report.stability import show_stability, stability_json

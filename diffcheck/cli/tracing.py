@@ -33,17 +33,17 @@ def _names(flag: str, what: str) -> Callable[[F], F]:
     help="0 stops at a NaN or Inf that does harm; 1 logs and goes on; 2 adds what float16 can't hold; 3 logs every "
     "tensor.  [default: 0]",
 )
-@click.option("--immediate", is_flag=True, help="Stop at the very op, also if its value would be discarded.")
-@_names("--only-ops", "OP or OP:VARIABLE, separated by commas.")
-@_names("--skip-ops", "Likewise.")
-@_names("--only-roles", "forward, backward, loss, optimizer.")
-@_names("--skip-roles", "Likewise.")
+@click.option("--immediate", is_flag=True, help="Stop at the first NaN or Inf, even if it would be discarded.")
+@_names("--only-ops", "Check only these ops, with commas: divide, or matmul:encoder.0 for one module's.")
+@_names("--skip-ops", "Leave out these ops.")
+@_names("--only-roles", "Check only these parts of a step: forward, backward, loss, optimizer.")
+@_names("--skip-roles", "Leave out these parts of a step.")
 @click.option("--steps", metavar="FIRST:STOP", help="Trace only these steps. They count from 0, and STOP is left out.")
 @click.option("--log", metavar="FILE", help="Write the records here, as JSON Lines.")
-@click.option("--repro", metavar="FOLDER", help="Save the guilty op's shrunk inputs here, with a script.")
+@click.option("--repro", metavar="FOLDER", help="Save the faulty op's inputs here, with a script that calls it.")
 @click.option("--counts", is_flag=True, help="Print how often each op ran, by role and dtype.")
 def trace(script: Path, arguments: tuple[str, ...], counts: bool, **options: Any) -> None:
-    """Run a torch script, and find where a NaN or Inf is born.
+    """Find where a NaN or Inf first appears in a torch script.
 
     What follows SCRIPT is passed to it.
     """
@@ -78,17 +78,16 @@ def _print_counts(counts: Counter[tuple[str, str, str]]) -> None:
 @click.command()
 @click.argument("a", type=_FILE)
 @click.argument("b", type=_FILE)
-@click.option(
-    "--loss-scale", type=_POSITIVE, help="By which one run multiplied its loss. A GradScaler's is in the log."
-)
+@click.option("--loss-scale", type=_POSITIVE, help="The factor by which one run scaled its loss by hand.")
 @click.option(
     "--tolerance",
     type=_POSITIVE,
-    help="As a share of a tensor's largest value.  [default: half the digits of the narrowest dtype so far]",
+    help="The allowed difference, as a share of a tensor's largest value.  [default: half the digits of the narrowest "
+    "dtype so far]",
 )
 @output_options("html")
 def compare(a: Path, b: Path, loss_scale: float | None, tolerance: float | None, **options: Any) -> None:
-    """Show where two runs first part.
+    """Show where two traced runs first differ.
 
     A and B are logs of `diffcheck trace --level 3 --log FILE`, or the output of PaddlePaddle's tensor checker.
     """

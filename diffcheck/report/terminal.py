@@ -58,19 +58,23 @@ def _resolution_lines(results: Results) -> list[str]:
     for check in results.checks:
         by_dtype[check["dtype"]] += [row["resolution"] for row in check.get("accuracy", ()) if row["resolution"]]
     medians = [f"{percent(statistics.median(each))} in {dtype}" for dtype, each in sorted(by_dtype.items()) if each]
-    return [f"In the median result it would have caught an error of {', '.join(medians)}."] if medians else []
+    return [f"In a typical result, this run would have caught an error of {', '.join(medians)}."] if medians else []
 
 
 def _closing_lines(results: Results) -> list[str]:
     counts = results.counts
     lines = [*results.notes, "Cases: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."]
+    if counts.get("undecided") or counts.get("out of range"):
+        lines.append(
+            "Undecided cases were too close to call; those out of range overflow the dtype. Neither is a failure."
+        )
     if unjudged := {c["name"] for c in results.checks} - {c["name"] for c in results.checks if c["cases"]}:
         lines.append(f"No case was judged of {', '.join(sorted(unjudged))}.")
     if missed := sum(len(check["missed_triggers"]) for check in results.checks):
-        lines.append(f"{missed} triggers were not reached. --json lists them; --effort deep tries them all.")
+        lines.append(f"Kinds of hard input that were not tried: {missed}. --json lists them; --effort deep tries all.")
     lines += _resolution_lines(results)
     if known := results.deviations:
-        lines.append(f"{len(known)} known deviations were met. --strict shows them as findings.")
+        lines.append(f"Known faults of the frameworks that were met: {len(known)}. --strict shows them as findings.")
     return [*lines, *results.fixed_lines(), results.verdict]
 
 
