@@ -16,22 +16,25 @@ FOLDER = Path(__file__).parent
 CATALOGUE_INTRODUCTION = """# The catalogue
 
 Generated from the declarations by `python docs/catalogue_pages.py`; `diffcheck list` prints the same. Inputs are in
-the [spec language](strategies.md). Options have torch's meaning, and the default is shown. `axis` says where the last
-dimension stands, by default last; strides, paddings and kernel sizes are one number for all axes.
+the [spec language](api.md#the-spec-language). Options have torch's meaning, and the default is shown. `axis` says
+where the last dimension stands, by default last; strides, paddings and kernel sizes are one number for all axes.
 
 Every op runs on NumPy and CuPy. "all" means every [path](running.md#execution-paths) of that framework but the
-attention back ends. Where jax or torch has no such op, its binding is the usual formula. Some dtypes are refused,
-which a run reports: half types by the linear algebra of both frameworks, and float16 by jax's attention under `jit`
-on a CPU. jax has no gradient for `scatter_reduce` with `reduce="prod"`. Paths that take tangents run in float32 or
+attention back ends. Where jax or torch has no such op, the usual formula is checked. Some dtypes are refused, which a
+run reports: half types by the linear algebra of both frameworks, and float16 by jax's attention under `jit` on a CPU.
+jax has no gradient for `scatter_reduce` with `reduce="prod"`. Forward mode and second derivatives run in float32 or
 float64.
 """
 DEVIATIONS_INTRODUCTION = """# Known deviations of torch, jax and optax
 
+These are the faults that diffcheck has found in the frameworks. They fail a run only with `--strict`. In an input,
+`upstream` is the gradient that arrives at the output.
+
 Generated from the declarations and their fixtures by `python docs/catalogue_pages.py`. Each entry is one cause. Its
 name leads to the minimal case, which `diffcheck replay --strict FILE` runs. Every right value is confirmed without
-diffcheck's references, by mpmath or by hand, in `tests/findings/test_right_values.py`. Entries that only
-[the accuracy test](accuracy.md) finds show a statistic in place of a value. An optimizer's step starts
-from the framework's own previous parameter. Nothing here says whether upstream knows of a fault.
+diffcheck's references, by mpmath or by hand, in `tests/findings/test_right_values.py`. Entries that only [the
+accuracy test](accuracy.md) finds show a statistic in place of a value. An optimizer's step starts from the
+framework's own previous parameter. Nothing here says whether the maintainers know of a fault.
 """
 MEANINGS = {
     Harm.WRONG: "A wrong value, a crash or a side effect, on inputs of ordinary size.",
