@@ -59,7 +59,7 @@ def _replay_first(planned: Sequence[Prepared], folder: Path, report: Report, rep
         elif replayed.finding is not None:
             report.warn([replayed.finding])
     if count:
-        report.notes.append(f"{count} stored cases were replayed first.")
+        report.notes.append(f"{count} stored case{' was' if count == 1 else 's were'} replayed first.")
 
 
 def _turns(planned: Sequence[Prepared], budget: Budget, report: Report) -> list[_Turn]:

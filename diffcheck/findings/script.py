@@ -129,8 +129,8 @@ def _search_path(root: Path, folder: Path | None) -> list[str]:
     # The script looks for the project in the current folder, and in all those above itself.
     project = next((each for each in (here, root) if root.is_relative_to(each) and script.is_relative_to(each)), None)
     if project is None:
-        return [f"sys.path += [os.getcwd(), {str(root)!r}]"]
-    return [f"sys.path += [str(each / {root.relative_to(project).as_posix()!r}) for each in {_FOLDERS}]"]
+        return [f"sys.path[:0] = [os.getcwd(), {str(root)!r}]"]
+    return [f"sys.path[:0] = [str(each / {root.relative_to(project).as_posix()!r}) for each in {_FOLDERS}]"]
 
 
 class Dialect(ABC):

@@ -153,7 +153,7 @@ def test_a_finding_is_stored_replayed_and_reproduced_until_it_is_fixed(torch, tm
     assert python("-c", WITHOUT_DIFFCHECK, stored.with_suffix(".py")).stdout.startswith("got -1.001")
     assert cli("replay", stored, "--subject", "own_sgd:build").returncode == 1
     report = check_optimizer(runpy.run_path(str(module))["build"], "sgd", examples=1, out=stored.parent)
-    assert "1 stored cases were replayed first." in report.notes
+    assert "1 stored case was replayed first." in report.notes
     assert report.findings
     module.write_text(OWN_SGD.format(fault="pass"))
     assert python("-c", WITHOUT_DIFFCHECK, stored.with_suffix(".py")).returncode == 0

@@ -238,7 +238,7 @@ def test_the_fixture_of_a_forward_only_kernel_that_raised_passes_once_it_is_mend
     command = replay_command(cli(*arguments))
     assert (cli(*command).returncode, cli(*command, MENDED="1").returncode) == (1, 0)
     again = cli(*arguments, MENDED="1")
-    assert again.returncode == 0 and "1 stored cases" in again.stdout
+    assert again.returncode == 0 and "1 stored case was" in again.stdout
 
 
 @pytest.mark.slow

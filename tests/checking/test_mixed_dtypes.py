@@ -34,7 +34,7 @@ def test_it_runs_shrinks_saves_and_replays(framework, tmp_path, monkeypatch, pyt
     assert [each.dtype.name for each in stored.args] == [*dtypes, "float8_e4m3fn"]
     assert [each.dtype.name for each in stored.upstream] == ([] if framework == "numpy" else dtypes)
     assert json.loads(path.read_text())["version"] == 2
-    assert "stored cases were replayed" in str(again := checked(mixed_kernels.kernel, framework, out=tmp_path))
+    assert "replayed first" in str(again := checked(mixed_kernels.kernel, framework, out=tmp_path))
     assert again.findings[0].case.signature == finding.case.signature
     result = python(path.with_suffix(".py"))
     assert (result.returncode, result.stdout[:4]) == (1, "got "), result.stderr

@@ -107,7 +107,7 @@ def test_a_fault_is_found_shrunk_stored_replayed_and_reproduced(tmp_path, monkey
             runpy.run_path(str(stored.with_suffix(".py")))
         monkeypatch.setenv("MENDED", "1")
     result = CliRunner().invoke(main, check)
-    assert result.exit_code == 0 and "1 stored cases were replayed first" in result.output, result.output
+    assert result.exit_code == 0 and "1 stored case was replayed first" in result.output, result.output
 
 
 @pytest.mark.parametrize(

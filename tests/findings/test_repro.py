@@ -75,3 +75,10 @@ def test_one_of_our_own_op_uses_public_names(monkeypatch, capsys):
     with pytest.raises(SystemExit) as ended:
         exec(script, {})
     assert ended.value.code == 0 and "got 0.76159" in capsys.readouterr().out
+
+
+def test_the_users_module_wins_over_an_installed_one_of_its_name(tmp_path, python):
+    (tmp_path / "cffi.py").write_text("def kernel(x):\n    return x * 2\n")
+    check = "import cffi, diffcheck; diffcheck.check(cffi.kernel, 'tanh', framework='numpy', out='found')"
+    assert python("-c", check).returncode == 0
+    assert "expected" in (result := python(next(tmp_path.glob("found/*.py")))).stdout, result.stderr

@@ -85,10 +85,12 @@ class Faulty(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("op", "name", "where", "dtype", "gain"),
     [
-        (aten.silu.default, "silu", "the forward pass, in blocks.0.mlp.act", torch.float32, 1.001),
+        (aten.silu.default, "silu", "the forward pass, in layer blocks.0.mlp.act", torch.float32, 1.001),
         (aten._softmax_backward_data.default, "softmax_backward", "the backward of softmax", torch.float32, 1.001),
         (aten.addcdiv_.default, "addcdiv", "the optimizer's step", torch.float32, 1.001),
-        pytest.param(aten.bmm.default, "matmul", "in blocks.0.attention", torch.bfloat16, 1.02, marks=pytest.mark.slow),
+        pytest.param(
+            aten.bmm.default, "matmul", "in layer blocks.0.attention", torch.bfloat16, 1.02, marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )

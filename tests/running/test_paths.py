@@ -98,7 +98,7 @@ def test_a_fault_of_one_path_is_found_there_alone_and_replays_there(backend, pat
 
     saved = finding.save(tmp_path / "found")
     assert json.loads(saved.read_text())["path"] == path
-    assert "1 stored cases" in str(diffcheck.check(kernel, "sin", path=path, out=saved.parent, **settings))
+    assert "1 stored case was" in str(diffcheck.check(kernel, "sin", path=path, out=saved.parent, **settings))
     assert diffcheck.check(kernel, "sin", out=saved.parent, **settings).ok
     result = python("-c", WITHOUT_DIFFCHECK, saved.with_suffix(".py"), PYTHONPATH=str(tmp_path))
     assert result.returncode == 1

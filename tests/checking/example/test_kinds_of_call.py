@@ -32,4 +32,4 @@ def test_a_fixture_replays(name, tmp_path):
     kind = KINDS[name]
     assert checked(kind.faulty, kind, out=tmp_path, examples=20).findings
     again = checked(kind.sound, kind, out=tmp_path, examples=5)
-    assert again.ok and "stored cases were replayed first" in str(again)
+    assert again.ok and "replayed first" in str(again)

@@ -37,7 +37,7 @@ def _where(site: Site) -> str:
     file = Path(site.file or "")
     with suppress(ValueError):
         file = file.relative_to(Path.cwd())
-    parts = ["the optimizer's step" if site.role == "optimizer" else role, site.module and f"in {site.module}"]
+    parts = ["the optimizer's step" if site.role == "optimizer" else role, site.module and f"in layer {site.module}"]
     return ", ".join(filter(None, [*parts, site.file and f"from {file} line {site.line}"]))
 
 
