@@ -9,6 +9,7 @@ SHARED = "shared with the framework"
 REFERENCE = "shared with the reference"
 REFERENCE_NAN = "the reference gives NaN"
 BEYOND_THE_EXAMPLE = "beyond the example"
+ORIGINAL = "shared with the original"
 MADE_UP_FOR = "made up for"
 NO_DERIVATIVE = "no derivative by design"
 
@@ -27,6 +28,8 @@ _MEANINGS = {
     BEYOND_THE_EXAMPLE: "it takes values that the example doesn't show, although the reference accepts them: another "
     "sign, an option of 0, an empty segment or a repeated id. If the function must take them too, "
     "this is a fault: give an example that has them, or pass strict=True.",
+    ORIGINAL: "the original loses as much in this dtype, so the cause is the dtype or torch's own kernel. Running "
+    "this layer in float32 avoids it.",
     MADE_UP_FOR: "it differs from the original's, but what follows makes up for that, or is within rounding of it.",
     NO_DERIVATIVE: "its forward is a step function or the identity, so the backward is probably meant to differ from "
     "the derivative, as a straight-through estimator's or a gradient reversal's is.",

@@ -41,7 +41,7 @@ class Place(NamedTuple):
         name = f"output{self.leaf}" if self.side is Side.OUTPUT else self.leaf
         if self.call.layer != layer:
             name = name if self.side is Side.OUTPUT or name == "input" else f"argument {name}"
-            name += f" of {below(layer, self.call.layer)}"
+            name += f" of submodule {below(layer, self.call.layer)}"
         return Slot.gradient(name) if self.is_gradient else Slot(Role.OUTPUT, name)
 
 

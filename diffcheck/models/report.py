@@ -14,6 +14,7 @@ from diffcheck.search.accuracy.resolution import COARSEST, Accuracy
 from .places import Result
 
 _WHOLE_MODEL = "(the model)"
+_MARKS = {Status.FAILED: "FAILED", Status.KNOWN: "warning"}
 
 
 def title_of(layer: str) -> str:
@@ -74,7 +75,7 @@ class ModelReport(Report):
                 self.accuracy.append(Accuracy(dtype, name, excess or 0.0, math.nan, resolution or None))
         if coarse := [each for each in results if _status([each]) is Status.UNDECIDED]:
             names = (f"the {x.place.seen_from(x.by.layer)} in {title_of(self.pattern_of(x.by.layer))}" for x in coarse)
-            self.not_tested.append(f"errors of 10% in {dtype} in {listed(dict.fromkeys(names))}")
+            self.not_tested.append(f"{listed(dict.fromkeys(names))}: rounding in {dtype} would hide an error of 10%")
 
     def _table(self) -> Iterator[str]:
         """A line for all the layers that differ only in their numbers."""
@@ -90,8 +91,13 @@ class ModelReport(Report):
                 columns = ([each.excess for each in own], [each.backward_excess for each in own])
                 largest = (_largest(x for x in column if x is not None) for column in columns)
                 cells += "{:>12}{:>10}".format(*("-" if x is None else times(x) for x in largest))
-            failed = len({each.layer for each in rows if each.status == Status.FAILED})
-            yield f"  {name:{width}}{cells}" + (f"  {failed} FAILED" if failed else "")
+            counts = ((word, len({x.layer for x in rows if x.status == status})) for status, word in _MARKS.items())
+            marks = (f"  {word} in {count} layer{'s' if count > 1 else ''}" for word, count in counts if count)
+            yield f"  {name:{width}}{cells}{''.join(marks)}"
+
+    @property
+    def warning_lines(self) -> list[str]:
+        return [f"  warning: {each.headline}: {each.excuse_text}" for each in self.warnings]
 
     def view(self) -> dict[str, Any]:
         """Not public. For the report page."""

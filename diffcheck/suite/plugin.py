@@ -46,10 +46,10 @@ _DEFAULTS |= {"require": []}
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("diffcheck suite").addoption
     add("--ops", help="ops and optimizers to check, separated by commas (default: all)")
-    add("--backends", help=f"{', '.join(backends())} (default: those installed)")
+    add("--backends", help=f"{', '.join(backends())} or a plug-in (default: the built-in ones that are installed)")
     add("--paths", help=f"{', '.join(path_names())}, or all (default: by effort)")
     add("--dtypes", help="float64, float32, bfloat16, float16 (default: all)")
-    add("--device", help="cpu (the default) or cuda")
+    add("--device", help="cpu (the default), cuda, or another of torch's")
     add("--effort", help=", ".join(EFFORTS))
     add("--examples", type=int, help="judged cases per op and backend (default: by effort)")
     add("--seed", type=int, help="default: 0")

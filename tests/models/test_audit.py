@@ -63,7 +63,11 @@ def test_an_id_that_comes_512_times_in_bfloat16(live, tmp_path, python):
             line = inspect.currentframe().f_lineno - 1
     (finding,) = block.report.findings
     assert (finding.op, finding.layer, finding.line) == ("embedding_dense_backward", "0", line)
-    assert "got 256, expected 512" in str(finding) and finding.case.size <= 1024
+    assert (
+        "got 256, expected 512" in str(finding)
+        and finding.case.size <= 1024
+        and "in float32 it is right" in str(finding)
+    )
     result = python(*tmp_path.glob("*.py"))
     assert result.returncode == 1 and "got 256.0, expected 512.0" in result.stdout, result.stderr
 
@@ -107,7 +111,12 @@ def test_a_custom_backward_is_held_to_its_own_forward(dtype, gain, python, tmp_p
     torch.manual_seed(0)
     x, apply = torch.randn(2, 64, dtype=dtype, requires_grad=True), tiny.Silu.apply
     assert audited(lambda: apply(x, 1.0).sum().backward()).ops["Silu"] == 1
-    (finding,) = audited(lambda: apply(x, gain).sum().backward()).findings
+
+    def twice():
+        first = apply(x, gain)
+        (first + apply(x, gain)).sum().backward()
+
+    (finding,) = audited(twice).findings
     assert finding.op == "Silu" and "gradient of x0" in str(finding) and finding.case.size < x.numel()
     if dtype is torch.float32:
         assert "allowed error" in (result := python(finding.save(tmp_path).with_suffix(".py"))).stdout, result.stderr

@@ -30,9 +30,9 @@ def untied(model):
 BUGS = {
     "gelu for silu": (lambda m: changed(m, MLP, act=nn.GELU()), f"{MLP}.act", "wrong output"),
     "eps": (lambda m: changed(m, "blocks.0.norm2", eps=1e-4), "blocks.0.norm2", "wrong output"),
-    "rotary base": (lambda m: changed(m, ATTENTION, base=5e5), ATTENTION, "wrong input of out"),
-    "merged heads": (lambda m: changed(m, ATTENTION, transposes=False), ATTENTION, "wrong input of out"),
-    "mask": (lambda m: changed(m, ATTENTION, diagonal=2), ATTENTION, "wrong input of out"),
+    "rotary base": (lambda m: changed(m, ATTENTION, base=5e5), ATTENTION, "wrong input of submodule out"),
+    "merged heads": (lambda m: changed(m, ATTENTION, transposes=False), ATTENTION, "wrong input of submodule out"),
+    "mask": (lambda m: changed(m, ATTENTION, diagonal=2), ATTENTION, "wrong input of submodule out"),
     "bias": (lambda m: changed(m, f"{MLP}.down", bias=None), f"{MLP}.down", "wrong output"),
     "residual": (lambda m: changed(m, "blocks.0", tiny.WithoutResidual), "blocks.0", "wrong output"),
     "swapped projections": (swapped, f"{MLP}.gate", "wrong output"),
@@ -42,10 +42,14 @@ BUGS = {
     "tied weight's gradient": (lambda m: changed(m, "head", tiny.DetachedLinear), "head", "gradient of weight"),
     "untied": (untied, "embedding", "gradient of weight"),
     "cut off": (lambda m: changed(m, f"{MLP}.up", tiny.CutOffLinear), f"{MLP}.up", "no gradient of output"),
-    "detached": (lambda m: changed(m, "blocks.1", tiny.WithDetachedBranch), "blocks.1", "output of attention"),
+    "detached": (
+        lambda m: changed(m, "blocks.1", tiny.WithDetachedBranch),
+        "blocks.1",
+        "output of submodule attention",
+    ),
     "dropout left on": (lambda m: changed(m, MLP, drop=nn.Dropout()), f"{MLP}.drop", "another result"),
-    "in a fused layer": (lambda m: tiny.with_fused_qkv(m, diagonal=2), ATTENTION, "wrong input of out"),
-    "inlined": (lambda m: tiny.without_act(m, tiny.InlinedRelu), MLP, "never produces the output of act"),
+    "in a fused layer": (lambda m: tiny.with_fused_qkv(m, diagonal=2), ATTENTION, "wrong input of submodule out"),
+    "inlined": (lambda m: tiny.without_act(m, tiny.InlinedRelu), MLP, "never produces the output of submodule act"),
     "one module renamed": (
         lambda m: tiny.without_act(m, tiny.RenamedRelu, activation=nn.ReLU()),
         f"{MLP}.act",
@@ -128,6 +132,16 @@ def test_the_stated_resolution_is_caught(result, dtype, check):
 
     finding = check(change, dtype).findings[0]
     assert (finding.layer, getattr(torch, finding.case.dtype)) == (f"{MLP}.act", dtype)
+
+
+class ReadsItsWeights(tiny.Mlp):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * nn.functional.linear(x, self.up.weight, self.up.bias))
+
+
+def test_the_report_says_which_layers_were_judged_with_their_parent(check):
+    report = check(lambda m: changed(m, MLP, ReadsItsWeights))
+    assert report.ok and "not at all: blocks.*.mlp.up." in str(report), report
 
 
 def test_a_fault_in_every_layer_is_one_finding(check):

@@ -211,7 +211,7 @@ def test_a_models_page_plots_excess_against_depth(visit, browser, saved, torch):
         each.add_module("<b>last</b>", torch.nn.Tanh())
     diffcheck.check_model(wrong, like=model, inputs=inputs, html=saved / "model.html")
     find = visit("model.html")
-    assert "FAILED" in find(".verdict").text and "1 (SiLU), float32: wrong output" in find(".flagged").text
+    assert "FAILED" in find(".verdict").text and "1 (GELU for SiLU), float32: wrong output" in find(".flagged").text
     assert find("[data-chart=layers] .scatterlayer") and "<b>last</b>" in find("#layers table").get_attribute(
         "textContent"
     )

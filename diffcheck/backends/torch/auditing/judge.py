@@ -1,7 +1,7 @@
 """Judges the calls that the watcher hands over, and fills in the report."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from diffcheck.backends.torch.dispatch import tensors_in
 from diffcheck.checking.example.pairing import listed
 from diffcheck.core.verdict import Assessment, Kind, Status
 from diffcheck.findings.excuses import NO_DERIVATIVE
@@ -32,6 +33,18 @@ def _is_still_suspect(worst: float, part: RealCall) -> bool:
     return suspicion_of(part) > max(min(worst, _PLAINLY_SUSPECT) / 2, 1)
 
 
+def _about_the_kernel(call: RealCall) -> Iterator[str]:
+    if call.result is None:
+        return
+    own = call.apart()
+    if len(list(tensors_in([call.func(*own.args, **own.kwargs)]))) > 1:
+        yield f"it is number {call.result}, from 0, of the tensors that the op returns"
+    in_float32 = call.changed(lambda each: each.float() if each.is_floating_point() and each.itemsize < 4 else each)
+    is_narrow = any(each.is_floating_point() and each.itemsize < 4 for each in call.tensors)
+    remedy = "; in float32 it is right" if is_narrow and suspicion_of(in_float32) <= 1 else ""
+    yield f"the fault is in torch's own kernel{remedy}"
+
+
 def _where(site: Site) -> str:
     role = f"the backward of {site.gradient_of}" if site.gradient_of else f"the {site.role} pass"
     file = Path(site.file or "")
@@ -43,7 +56,7 @@ def _where(site: Site) -> str:
 
 class Judge:
     def __init__(self, report: AuditReport) -> None:
-        self.report, self._found = report, dict[tuple[object, ...], Finding]()
+        self.report, self._found = report, set[object]()  # an op by its line, and a custom one by its name
         self._left_out: dict[str, dict[str, None]] = {}  # the names of ops, by the reason
         self._errors: dict[str, str] = {}  # the first of each op
 
@@ -52,7 +65,7 @@ class Judge:
         self.report.counts[status] += 1
 
     def has_found(self, name: str, site: Site) -> bool:
-        return (name, site.file, site.line) in self._found
+        return not self._found.isdisjoint([name, (name, site.file, site.line)])
 
     def _guarded(self, name: str, judge: Callable[[], None]) -> None:
         """Nothing that goes wrong here may end the user's step."""
@@ -126,7 +139,7 @@ class Judge:
                 last = trial, assessment
             return last[0] is trial
 
-        notes = []
+        notes = list(_about_the_kernel(first.call))
         if shrunk(first.call, simpler, fails) is not first.call:
             notes.append(f"before it was shrunk, {describe_mismatch(wrong)}")
         elif not fails(first.call):
@@ -135,7 +148,7 @@ class Judge:
 
     def _keep(self, name: str, site: Site, finding: Finding, notes: Sequence[str]) -> None:
         finding = replace(finding, layer=site.module, line=site.line, diagnosis=(_where(site), *notes))
-        self._found[name, site.file, site.line] = finding
+        self._found.add(name if finding.case.upstream else (name, site.file, site.line))
         (self.report.findings if finding.excuse is None else self.report.warnings).append(finding)
 
     def finish(self, skipped: Counter[str]) -> None:

@@ -84,6 +84,8 @@ def compare(model: Any, like: torch.nn.Module, arguments: Arguments, ignore: Any
         report.add_run(run.dtype, [] if run.is_compiled else list(called), run.results, is_compiled=run.is_compiled)
     if runner.original.owner.has_dropout or (subject and subject.owner.has_dropout):
         report.notes.append("Dropout was turned off in both models.")
+    if runs[0].inquiry and (merged := dict.fromkeys(map(report.pattern_of, runs[0].inquiry.judged_with_parents()))):
+        report.notes.append(f"Judged with their parents, which call them otherwise or not at all: {listed(merged)}.")
     if runs[0].dtype == "float64":
         report.notes.append("float64 was held to the standard of float32.")
     report.not_tested[:0] = _left_out(runs[0], runner.survey.outputs, report.pattern_of, subject)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from diffcheck.core.verdict import Kind
-from diffcheck.findings.excuses import MADE_UP_FOR, REFERENCE
+from diffcheck.findings.excuses import MADE_UP_FOR, ORIGINAL
 from diffcheck.models.places import ROOT, Call, Place, Result, Side, parent_of
 from diffcheck.oracle.accuracy import Shortfall
-from diffcheck.oracle.sampled import judged
+from diffcheck.oracle.sampled import Judgement, judged
 from diffcheck.strategies.formats import Array
 
 from .following import Pairs
@@ -26,16 +26,20 @@ class Inquiry:
     never_produced: dict[Place, Result]  # the outputs that have no twin, with the original's own values
     released: set[Place]
 
+    def judged_with_parents(self) -> list[str]:
+        """The layers that the model has by name, but without a call that fits the original's."""
+        paired = {each.call for each in (*self.pairs.twins, *self.pairs.free)}
+        ends = (each.call for each in self.steps.makers if each.side is Side.OUTPUT and each.call not in paired)
+        return [each.layer for each in ends if each.layer in self.steps.recording.layers]
+
 
 def _failing(results: Iterable[Result]) -> list[Result]:
     return [each for each in results if each.is_error]
 
 
-def _is_sound_beside(result: Result, rival: Array | None) -> bool:
-    if result.sample is None or rival is None:
-        return False
-    beside = judged(result.sample, rival)
-    return beside is not None and beside.mismatch is None
+def _sound_beside(result: Result, rival: Array | None) -> Judgement | None:
+    beside = None if result.sample is None or rival is None else judged(result.sample, rival)
+    return beside if beside is not None and beside.mismatch is None else None
 
 
 def _is_doubtful(result: Result, *, is_rough: bool) -> bool:
@@ -56,11 +60,11 @@ def _second_opinions(steps: Footsteps, pairs: Pairs, results: Mapping[Place, Res
         if samples := [each.sample for each in doubtful.values() if each.sample is not None]:
             nudge = max(each.arithmetic.roundoff * _NUDGES[each.is_half] for each in samples)
             for place, rival in steps.nudged(pairs, doubtful, sign * nudge).items():
-                if _is_sound_beside(doubtful[place], rival):
-                    doubtful[place].judgement = replace(doubtful[place].judgement, mismatch=None)
+                if (beside := _sound_beside(doubtful[place], rival)) is not None:
+                    doubtful[place].judgement = replace(doubtful[place].judgement, mismatch=None, excess=beside.excess)
     in_half = {each.place: each for each in _failing(results.values()) if each.sample and each.sample.is_half}
     for place, rival in (steps.in_half(pairs, in_half) if in_half else {}).items():
-        in_half[place].excuse = REFERENCE if _is_sound_beside(in_half[place], rival) else None
+        in_half[place].excuse = ORIGINAL if _sound_beside(in_half[place], rival) else None
     for each in results.values():
         if (
             (each.place.is_gradient or is_rough) and each.sample and not each.sample.is_half

@@ -1,6 +1,5 @@
 """Turns the results that fail into findings, each with its layer's real inputs."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -159,12 +158,8 @@ class WriteUp:
             with suppress(TypeError):
                 if is_plain(tensor) and format_name(tensor.dtype) in STORED:
                     inputs[name] = to_numpy(tensor)
-        layers = (
-            self._original.layers
-            if result.by.layer in self._original.layers or not self._subject
-            else self._subject.layers
-        )
-        kind = type(layers[result.by.layer]).__name__
+        sides = (each.layers.get(result.by.layer) for each in (self._subject, self._original) if each is not None)
+        kinds = list(dict.fromkeys(type(each).__name__ for each in sides if each is not None))
         assert result.mismatch is not None
         mismatch: Mismatch = replace(result.mismatch, slot=result.place.seen_from(result.by.layer))
         if result.mismatch.kind in (Kind.CRASH, Kind.SHAPE):
@@ -173,13 +168,13 @@ class WriteUp:
             [f"likewise in {len(alike)} more: {listed(alike[:3])}{', ...' if alike[3:] else ''}"] if alike else []
         )
         return LayerFinding(
-            Case.of(re.sub(r"\W", "", kind), run.dtype, inputs, script.options),
+            Case.of(kinds[-1], run.dtype, inputs, script.options),
             (mismatch,),
             STRICT,
             result.excuse,
             diagnosis=(*self._diagnosis(run, result), *likewise),
             layer=result.by.layer,
             result=result,
-            kind_of_layer=kind,
+            kind_of_layer=" for ".join(kinds),
             reproduction=script,
         )
