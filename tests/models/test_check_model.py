@@ -141,7 +141,7 @@ class ReadsItsWeights(tiny.Mlp):
 
 def test_the_report_says_which_layers_were_judged_with_their_parent(check):
     report = check(lambda m: changed(m, MLP, ReadsItsWeights))
-    assert report.ok and "not at all: blocks.*.mlp.up." in str(report), report
+    assert report.ok and "not at all: blocks.*.mlp.up, blocks.*.mlp.drop." in str(report), report
 
 
 def test_a_fault_in_every_layer_is_one_finding(check):

@@ -185,7 +185,7 @@ class _Watcher:
         self._judge.leave_out(name, "it would round differently if its ops were watched")
 
     def judge_backwards(self) -> None:
-        while self._finished and not running_node():
+        while self._finished and not (self._is_judging or running_node()):
             custom = self._finished.pop(0)
             assert custom.call is not None
             site = custom.site._replace(gradient_of=custom.name)

@@ -51,6 +51,11 @@ class Recording:
     why_no_backward: str = ""
     crash: Crash | None = None
 
+    def forget_parameter_gradients(self) -> None:
+        """Once they are judged: they are as large as the model."""
+        for each in (*self.parameters.values(), *self.shares.values()):
+            each.gradient = None
+
     @property
     def returned(self) -> Tensors:
         return {at.leaf: each.values for at, each in self.places.items() if at[:2] == (ROOT, Side.OUTPUT)}

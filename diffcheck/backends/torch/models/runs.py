@@ -76,6 +76,7 @@ class Runs:
                 ) from error
             recording.has_backward, recording.why_no_backward = False, f"the original raises {failure}"
             return self._judged(recording, arguments, is_compiled=is_compiled)
+        recording.forget_parameter_gradients()
         self._released = {*self._released, *inquiry.released}
         return Run(dtype, recording, arguments, inquiry, inquiry.results, is_compiled)
 
