@@ -116,6 +116,8 @@ def noise_round(sample: Sample, baseline: Array) -> Array:
     squares = np.square(errors) + np.square(truth * sample.arithmetic.roundoff) / 3
     rows, columns, whole = squares.mean(1, keepdims=True), squares.mean(0, keepdims=True), np.median(squares.mean(1))
     noise = np.sqrt(np.maximum(np.maximum(squares, whole), np.maximum(rows, columns)))
+    # Terms that cancel exactly in the baseline need not in another order, and nothing tells their size.
+    noise = np.where(np.abs(truth) < noise, noise.max(initial=0), noise)
     return np.asarray(np.maximum(noise, max(sample.fmt.subnormal, sample.fmt.accumulator.tiny)))
 
 

@@ -159,10 +159,12 @@ def test_a_wrong_layer_is_an_error_although_a_zero_weight_hides_it(bug, hiding):
     assert report.findings and report.findings[0].layer == BUGS[bug][1], report
 
 
-def test_a_difference_that_cancels_is_a_warning():
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1), (torch.bfloat16, 0.05)], ids=str)
+def test_a_difference_that_cancels_is_a_warning(dtype, size):
     torch.manual_seed(0)
     original, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats=False)), torch.randn(64, 8)
-    report = diffcheck.check_model(changed(original, "0", bias=None), like=original, inputs=(x,))
+    original[0].bias.data *= size
+    report = diffcheck.check_model(changed(original, "0", bias=None).to(dtype), like=original, inputs=(x,))
     assert report.ok and [each.layer for each in report.warnings] == ["0"], report
 
 

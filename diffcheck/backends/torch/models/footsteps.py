@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -101,12 +101,16 @@ class Footsteps:
         steps._untied, steps.twins = names, self.twins | {each: Twin(self.recording.shares[each]) for each in names}
         return steps
 
-    def with_tables_of_their_own(self) -> set[str]:
-        """The model's layers that hold rounded numbers that the original doesn't, such as a table of cosines."""
+    @cached_property
+    def _rounded_alone(self) -> list[str]:
+        """The model's half tensors that have no twin. Those of the original may be folded into them."""
         paired, recording = {each.recorded for each in self._all_twins.values()}, self.recording
         alone = ((name, x) for name, x in (recording.parameters | recording.buffers_before).items() if x not in paired)
-        rounded = (name for name, x in alone if x.values.dtype in HALVES and _may_be_rounded(x.values))
-        return {parent_of(name) for name in rounded if name not in self._own}
+        return [name for name, x in alone if x.values.dtype in HALVES and _may_be_rounded(x.values)]
+
+    def with_tables_of_their_own(self) -> set[str]:
+        """The model's layers that hold rounded numbers that the original doesn't, such as a table of cosines."""
+        return {parent_of(name) for name in self._rounded_alone if name not in self._own}
 
     def _arrays(self, marks: Marks, carrier: torch.dtype, *, has_backward: bool) -> Tensors:
         made, arrays, recording = dict[int, torch.Tensor](), {}, self.recording
@@ -119,7 +123,7 @@ class Footsteps:
                 wants = has_backward and name in self.twins and bool(self.twins[name].recorded.is_in_graph)
                 made[id(own)] = stand_in(own, values, wants_gradient=wants)
                 if recording.is_widened:
-                    is_rough = name not in self._all_twins and _may_be_rounded(own)
+                    is_rough = name not in self._all_twins and self._rounded_alone and _may_be_rounded(own)
                     marks.add(values, [floor_of(stored)] if is_rough else [])
                 elif not is_buffer:
                     marks.add(values, [floor_of(stored), recording.autocast])
