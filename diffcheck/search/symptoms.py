@@ -109,7 +109,11 @@ class Sparing:
         return assessment
 
     def screen(self, case: Case) -> Assessment:
-        return self.spare(self._oracle.screen(case))
+        if not self._spared:
+            return self.spare(self._oracle.screen(case))
+        # A known failure would keep it from passing at a glance, and needs no more samples to be recognised.
+        found = self.assess(case, quick=True)
+        return self.assess(case) if found.errors else found
 
     def measure(self, case: Case) -> Measurement | None:
         if (measurement := self._oracle.measure(case)) is None:

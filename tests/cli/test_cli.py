@@ -154,7 +154,7 @@ def test_list():
         ("run sofmax", "Did you mean softmax"),
         ("run --backends troch", "Did you mean torch"),
         ("run --dtypes flaot16", "Did you mean float16"),
-        ("run --device gpu", "Valid names: cpu, cuda"),
+        ("run --device gpu", "Give cpu, cuda, or another"),
         ("run --effort hard", "Valid names: deep, default, quick"),
         ("run --examples 0", "1 or more"),
         ("run -n many", "whole number, or auto"),
