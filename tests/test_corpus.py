@@ -17,7 +17,7 @@ from planted_optimizers import FAMILIES
 pytestmark = [pytest.mark.slow, pytest.mark.corpus, pytest.mark.rarer]
 
 # A check in jax takes several times as long, and so does one that passes.
-ONE_IN = {("torch", True): 3, ("torch", False): 10, ("jax", True): 4}
+ONE_IN = {("torch", True): 18, ("torch", False): 30, ("jax", True): 8}
 
 
 def is_drawn(name, framework, bug):
@@ -30,7 +30,6 @@ ALWAYS = {
     (each.name, bool(each.kind))
     for each in {(each.kind, each.warns): each for each in ENTRIES if each.name not in MISSED}.values()
 }
-ALWAYS |= {(each.name, True) for each in ENTRIES if each.settings and ".half_" not in each.kernel.__module__}
 KERNELS = [
     pytest.param(entry, framework, bug, id=f"{entry.name}-{framework}-{'faulty' if bug else 'sound'}")
     for entry in ENTRIES

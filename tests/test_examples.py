@@ -12,7 +12,7 @@ from trace_helpers import marked
 import diffcheck
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.examples]
 
 
 def needs(*packages):

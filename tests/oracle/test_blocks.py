@@ -112,7 +112,7 @@ def drops_the_last_row(x):
 @pytest.mark.slow
 def test_a_large_finding_has_a_repro_that_reads_its_fixture(block_of, monkeypatch, python, tmp_path):
     block_of(500)
-    monkeypatch.setattr(repro, "_EMBEDDED_ELEMENTS", 1000)
+    monkeypatch.setattr(repro, "EMBEDDED_ELEMENTS", 1000)
     limits = Limits(sizes={"...": 64, "N": 40}, ranks=2)
     finding = check(drops_the_last_row, "softmax", framework="numpy", dtypes="bfloat16", limits=limits).findings[0]
     assert finding.mismatches[0].index[0] == 63
