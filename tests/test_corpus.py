@@ -56,6 +56,7 @@ def test_a_kernel_gets_its_verdict(entry, framework, bug, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "fault"), OPTIMIZERS)
+@pytest.mark.long
 def test_an_optimizer_gets_its_verdict(family, fault):
     pytest.importorskip(family.framework)
     report = diffcheck.check_optimizer(family.build(fault), family.like, framework=family.framework)

@@ -144,6 +144,7 @@ def test_the_second_path_judges_the_first_gradient(torch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("environment", [{"CXX": "false"}, {"TORCHDYNAMO_DISABLE": "1"}], ids=str)
+@pytest.mark.long
 def test_a_compiler_that_does_not_work_is_a_missing_requirement(environment, torch, cli, tmp_path):
     (tmp_path / "wrong.py").write_text("import torch\ndef f(x): return 2 * torch.tanh(x) + 1")
     result = cli("check", "wrong:f", "--like=tanh", "--path=compile", **environment)
@@ -200,6 +201,7 @@ def test_a_declared_reference_that_exits_is_no_pass(cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_that_judges_nothing_is_no_pass_but_a_shard_of_it_may_be(torch, cli):
     arguments = ("run", "cholesky", "--backends=torch", "--dtypes=bfloat16", "-n0")
     whole = cli(*arguments)

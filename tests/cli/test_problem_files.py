@@ -66,6 +66,7 @@ def test_a_finding_at_smaller_sizes_replays_and_reproduces(checked, cli, python,
     assert [python(script, **each).returncode for each in ({}, {"FIXED": "1"})] == [1, 0]
 
 
+@pytest.mark.long
 def test_the_problems_own_sizes_run_once(checked):
     sound = checked(batch=1024, features=512)
     assert sound.returncode == 0 and "It also ran once at its own sizes." in sound.stdout, sound.stderr

@@ -81,6 +81,7 @@ def test_finite_differences_expose_a_reference_gradient_that_is_one_percent_off(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.long
 def test_few_cases_are_out_of_range(name):
     """A careless reference would be a hidden tolerance. Only ops whose answers really overflow may exceed a tenth."""
     counts = explore(own_search(name, "numpy"), "float32", Budget(100)).counts

@@ -43,6 +43,7 @@ def test_a_hunt(command):
     assert targets("hunt.json") == {("relu", "numpy", "float32")}
 
 
+@pytest.mark.slow
 def test_project_defaults(command):
     defaults = {
         "backends": ["numpy"],

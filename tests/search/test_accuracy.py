@@ -282,6 +282,7 @@ def test_an_optimizer_whose_steps_are_2_percent_too_large(torch, tmp_path, pytho
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_require_on_the_command_line(cli, tmp_path):
     from helpers import SUPPORT
 

@@ -201,6 +201,7 @@ def test_real_arrays_join_a_declared_op(like):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.long
 def test_a_quantiser_through_a_spec(dtype):
     def with_gradients(x):
         scale = x.abs().amax().float().clamp(min=1e-6) / 448
@@ -216,6 +217,7 @@ def test_a_quantiser_through_a_spec(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_spec", [False, True])
+@pytest.mark.long
 def test_a_loop_over_time_meets_few_long_cases(is_spec, monkeypatch):
     monkeypatch.setattr("diffcheck.search.explore._MAX_FINDINGS", 1)
     monkeypatch.setattr("diffcheck.search.explore.shrink", lambda source, oracle, found, *_: found)

@@ -20,6 +20,7 @@ def test_a_sound_rewrite_passes(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.long
 def test_a_fault_is_found(kind, monkeypatch):
     monkeypatch.setattr("diffcheck.search.explore._MAX_FINDINGS", 1)
     monkeypatch.setattr("diffcheck.search.shrink._ARRAY_BUDGET", 60)
