@@ -32,7 +32,7 @@ def test_a_run_writes_repros_that_fail_alone(paddle, cli, python, tmp_path):
     if paddle.nn.functional.log_softmax(paddle.to_tensor([0.0, -100]))[1] == -100:
         pytest.skip("log_softmax no longer clamps")
     result = cli("run", "log_softmax,prod,exp", "--backends=paddle", "--dtypes=float32", "--effort=quick", "-n0")
-    assert result.returncode == 1 and "Seed 0: 2 findings." in result.stdout, result
+    assert result.returncode == 1 and "Seed 0: 3 findings." in result.stdout, result  # the clamp spoils a gradient too
     assert "got -64" in result.stdout and "gradient of x at [0]: got nan, expected 1" in result.stdout
     (path,) = tmp_path.glob("diffcheck-findings/prod*.py")
     repro = python(path)
