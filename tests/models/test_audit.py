@@ -106,6 +106,17 @@ def test_a_wrong_kernel_is_found_in_each_pass(op, name, where, dtype, gain):
     assert {each.op for each in report.findings} == {name} and where in str(report.findings[0]), report
 
 
+def test_a_fault_stays_a_finding_when_a_later_call_raises(monkeypatch):
+    def refusing(call):
+        raise RuntimeError("no float32 kernel")
+
+    monkeypatch.setattr("diffcheck.backends.torch.auditing.judge.suspicion_of", refusing)
+    x = torch.linspace(-2, 2, 8, dtype=torch.bfloat16)
+    with Faulty(aten.silu.default, lambda result: result.mul_(2)):
+        report = audited(lambda: nn.functional.silu(x.exp()))
+    assert not report.ok and "no float32 kernel" in str(report.findings[0])
+
+
 @pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1.002), (torch.bfloat16, 1.03)], ids=str)
 def test_a_custom_backward_is_held_to_its_own_forward(dtype, gain, python, tmp_path):
     torch.manual_seed(0)

@@ -139,11 +139,17 @@ class Judge:
                 last = trial, assessment
             return last[0] is trial
 
-        notes = list(_about_the_kernel(first.call))
-        if shrunk(first.call, simpler, fails) is not first.call:
-            notes.append(f"before it was shrunk, {describe_mismatch(wrong)}")
-        elif not fails(first.call):
-            notes.append("the same call on its own passes, so the fault depends on other calls, and the repro passes")
+        notes: list[str] = []
+        try:
+            notes += _about_the_kernel(first.call)
+            if shrunk(first.call, simpler, fails) is not first.call:
+                notes.append(f"before it was shrunk, {describe_mismatch(wrong)}")
+            elif not fails(first.call):
+                notes.append(
+                    "the same call on its own passes, so the fault depends on other calls, and the repro passes"
+                )
+        except Exception as error:  # the fault is found, so it must not end up among what was not tested
+            notes.append(f"it may not be the smallest case, because a further call raised {summary(error)}")
         self._keep(name, site, last[0].oracle.write_up(last[1]), (f"the call is {last[0].call.text()}", *notes))
 
     def _keep(self, name: str, site: Site, finding: Finding, notes: Sequence[str]) -> None:
