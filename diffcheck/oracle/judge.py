@@ -33,9 +33,12 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")[:500]
 
 
+def summary_with_place(error: Exception) -> str:
+    return f"{summary(error)} ({place})" if (place := place_of(error)) else summary(error)
+
+
 def crash(error: Exception, kind: Kind) -> Verdict:
-    detail = f"{summary(error)} ({place})" if (place := place_of(error)) else summary(error)
-    return Verdict(Status.FAILED, [Mismatch(kind, Slot(Role.CALL, type(error).__name__), detail)])
+    return Verdict(Status.FAILED, [Mismatch(kind, Slot(Role.CALL, type(error).__name__), summary_with_place(error))])
 
 
 def _assess(compare: Compare, outcome: Outcome) -> Verdict:

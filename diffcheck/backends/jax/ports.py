@@ -9,10 +9,9 @@ import numpy as np
 
 from diffcheck.checking.example.call import Arguments
 from diffcheck.checking.signature import origin_of
-from diffcheck.core.verdict import Kind
 from diffcheck.errors import UsageError
 from diffcheck.models.hooks import ModelHooks, Port
-from diffcheck.oracle.judge import crash
+from diffcheck.oracle.judge import summary_with_place
 from diffcheck.strategies.formats import Array, format_of
 
 from .arrays import JaxArrays
@@ -67,7 +66,7 @@ class JaxPorts(ModelHooks):
             except Exception as error:
                 raise UsageError(
                     f"{origin_of(function)} crashes on the inputs, given as jax arrays: "
-                    f"{crash(error, Kind.CRASH).mismatches[0].detail}. Mend it. Give a torch model as a module."
+                    f"{summary_with_place(error)}. Mend it. Give a torch model as a module."
                 ) from error
             try:
                 # Under jit, the steps on the inputs are traced although they are constants.

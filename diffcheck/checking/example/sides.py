@@ -13,9 +13,8 @@ from diffcheck.core.case import Case, Outcome, Value
 from diffcheck.core.slot import Slot
 from diffcheck.errors import UsageError
 from diffcheck.oracle.allowance import widen
-from diffcheck.oracle.judge import Trial, summary
+from diffcheck.oracle.judge import Trial, summary, summary_with_place
 from diffcheck.running.arrays import Arrays
-from diffcheck.running.blame import place_of
 from diffcheck.running.flat_call import TRAINING, FlatCall
 from diffcheck.running.registry import find_backend
 from diffcheck.running.subject import CHANGED, Callee, Subject
@@ -70,10 +69,6 @@ def _arrays(backend: Backend) -> Arrays:
     if (arrays := backend.arrays()) is None:
         raise UsageError(f"{backend.name} can't be checked from an example call. Give like= an op's name or a Spec.")
     return arrays
-
-
-def _first_line(error: Exception) -> str:
-    return f"{summary(error)} ({place})" if (place := place_of(error)) else summary(error)
 
 
 class Sides:
@@ -185,7 +180,8 @@ class Sides:
                 return backend
             errors.append(outcome)
         raise UsageError(
-            f"The reference {origin_of(self._theirs.function)} crashes on the example: {_first_line(errors[0])}. "
+            f"The reference {origin_of(self._theirs.function)} crashes on the example: "
+            f"{summary_with_place(errors[0])}. "
             "Mend it, or the example. It must run on the CPU too, and be written in torch, jax or NumPy."
         ) from errors[0]
 

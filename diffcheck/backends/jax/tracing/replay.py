@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
 
-from diffcheck.backends.jax.jaxprs import POINTWISE, Equation, Interpreter, bind
+from diffcheck.backends.jax.jaxprs import POINTWISE, Equation, Interpreter, bind, scanned_groups
 from diffcheck.strategies.formats import Array, format_name
 from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Sources, Taint
 from diffcheck.tracing.measure import is_inexact, kinds_in
@@ -144,9 +144,7 @@ class Replay(Interpreter[Value]):
 
     def _scan(self, equation: Equation, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
         body, steps = equation.params["jaxpr"], range(equation.params["length"])
-        # jax's versions name the groups of operands differently, but only what is scanned has an extra axis.
-        carried = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.outvars, body.out_avals, strict=True))
-        whole = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.invars, body.in_avals, strict=True))
+        carried, whole = scanned_groups(equation)
         constants, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], []
         residual = frozenset(position for position in residual if position >= carried)
         order = -1 if equation.params["reverse"] else 1

@@ -18,7 +18,7 @@ from diffcheck.models.api import loaded_hooks
 from diffcheck.models.hooks import Port
 from diffcheck.models.places import ROOT, Place, Result, Side
 from diffcheck.models.report import ModelReport, title_of
-from diffcheck.oracle.judge import crash
+from diffcheck.oracle.judge import crash, summary_with_place
 from diffcheck.oracle.sampled import Judgement
 from diffcheck.running.gpu_errors import is_out_of_memory
 from diffcheck.strategies.formats import Array, format_name
@@ -68,7 +68,7 @@ class Runs:
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            failure = crash(error, Kind.CRASH).mismatches[0].detail
+            failure = summary_with_place(error)
             if not recording.has_backward:
                 raise UsageError(
                     f"The original crashes on the model's intermediate values: {failure}. Write it with torch's plain "
@@ -141,7 +141,7 @@ class Runs:
 
     def _in_float32(self, recording: Recording, arguments: Arguments) -> list[Run]:
         if recording.crash is not None:
-            why = crash(recording.crash.error, Kind.CRASH).mismatches[0].detail
+            why = summary_with_place(recording.crash.error)
             self._report.not_tested.append(
                 f"float32, which shows far smaller faults, but in which the model raises {why}"
             )

@@ -8,10 +8,9 @@ import torch
 from diffcheck.backends.torch.modes import plain_modes, without_fast_paths
 from diffcheck.backends.torch.subject import to_torch
 from diffcheck.checking.example.call import Arguments, backend_of
-from diffcheck.core.verdict import Kind
 from diffcheck.errors import UsageError
 from diffcheck.models.places import Call, Place, Side
-from diffcheck.oracle.judge import crash
+from diffcheck.oracle.judge import summary_with_place
 
 from .footsteps import AS_FLOAT32
 from .sides import Model, fresh
@@ -41,7 +40,7 @@ class Survey(Taps):
             with original.lent(arrays), without_fast_paths(), torch.no_grad():
                 self.forward(original.module, original.layers, fresh(arguments, original.device, AS_FLOAT32))
         except Exception as error:
-            failure = crash(error, Kind.CRASH).mismatches[0].detail
+            failure = summary_with_place(error)
             raise UsageError(f"The original crashes on the inputs, in float32: {failure}. Mend it, or them.") from error
         if not self.outputs:
             raise UsageError("The original returns no tensor. Have it return one, alone or in a tuple or a dict.")
