@@ -112,9 +112,10 @@ def hypothesis_loop(name, backend, templates):
 def throughput(backend, examples, peer_examples, target):
     ours, theirs = np.zeros(2), np.zeros(2)  # seconds, cases
     explore(own_search("add", backend), "float32", Budget(4))  # the imports
+    budget = Budget(examples, measures=False)  # the accuracy test's cases aren't counted, so it is not timed
     for name in OPS:
         search, checks = own_search(name, backend), []
-        taken = seconds(lambda: checks.append(explore(search, "float32", Budget(examples))))  # noqa: B023
+        taken = seconds(lambda: checks.append(explore(search, "float32", budget)))  # noqa: B023
         ours += taken, checks[0].cases
         # The sizes that diffcheck draws where a new shape is free.
         attempts = own_search(name, "numpy").source.draws("float32", Budget(EXAMPLES))
@@ -206,7 +207,7 @@ def main():
     for name in sys.argv[1:] or list(MEASURES)[:-1]:
         for measure, ours, theirs, ratio, relation, target in MEASURES[name]():
             misses = target is not None and bool(ratio < target if relation == ">=" else ratio > target)
-            aim = "none" if target is None else f"{relation} {target}{', missed' * misses}"
+            aim = "none" if target is None else f"{relation} {target}{', missed' if misses else ''}"
             print(f"| {measure} | {ours} | {theirs} | {ratio:.3g} | {aim} |", flush=True)
             missed |= misses
     sys.exit(missed)

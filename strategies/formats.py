@@ -1,6 +1,7 @@
 """How numbers are stored. The format in which a step is computed is a separate matter."""
 
 import importlib
+import zlib
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+
+_LARGEST_COPIED = 2**24  # bytes
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,10 @@ class Format:
     def round(self, values: Any) -> Array:
         """`values` in this format. Finite values stay finite."""
         values = np.asarray(values, np.float64)
+        if values.size and not (sizes := np.abs(values)).flat[sizes.argmax()] <= self.max:
+            values = np.where(np.isinf(values), values, values.clip(-self.max, self.max))
         with np.errstate(under="ignore"):
-            return np.array(np.where(np.isinf(values), values, values.clip(-self.max, self.max)), self.dtype)
+            return np.array(values, self.dtype)
 
 
 def _format(name: str, digits: int, top_exponent: int) -> Format:
@@ -78,6 +83,13 @@ def coarsest(*formats: Format) -> Format:
 def format_name(dtype: Any) -> str:
     """The name of a dtype of NumPy, torch or jax."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def fingerprint(array: Array) -> bytes | int:
+    """What tells its contents from others: the bytes themselves, or a checksum where a copy would be costly."""
+    if array.nbytes <= _LARGEST_COPIED:
+        return array.tobytes()
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def is_float(array: Array) -> bool:

@@ -108,7 +108,8 @@ def place(array: Array, layout: str = CONTIGUOUS) -> Placed:
     if layout == FAR_APART:  # pages that nobody touches take no memory; an offset that wraps must land in them too
         buffer = np.zeros(_INT32_SPAN + extent + 2 * GUARD, f"u{array.itemsize}")[_INT32_SPAN:].view(array.dtype)
     else:
-        buffer = np.full(GUARD + offset + extent + GUARD, np.nan if is_float(array) else 0, array.dtype)
+        buffer = np.empty(GUARD + offset + extent + GUARD, array.dtype)
+        buffer.fill(np.nan if is_float(array) else 0)  # unlike np.full, it casts only once
     placed = Placed(buffer, array.shape, tuple(strides), offset)
     placed.view[...] = array
     return placed

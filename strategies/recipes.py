@@ -115,12 +115,13 @@ class Recipe:
         return arrays
 
     def _takes_stock(self, shape: Shape) -> bool:
-        return self.trigger.is_plain and math.prod(shape) > _FROM_STOCK
+        return math.prod(shape) > (_FROM_STOCK if self.trigger.is_plain else _DRAWN_AT_ONCE)
 
     def _floats(self, each: Input, shape: Shape, rng: Generator, earlier: dict[str, Array]) -> Array:
         fmt = each.stored_in(self.fmt)
         is_unbounded = each.kind in ("real", "logits") and each.is_free and each.high == -each.low == math.inf
-        if self._takes_stock(shape) and is_unbounded and each.usual == (0, 1) and self.trigger.values is ORDINARY:
+        is_normal = each.usual == (0, 1) and self.trigger.values is ORDINARY and self.trigger.mask is None
+        if is_unbounded and is_normal and self._takes_stock(shape):
             return stocked_normal(rng, shape, fmt)
         if math.prod(shape) > _DRAWN_AT_ONCE > shape[-1] and each.kind != "definite" and not each.traits:
             rows, step = np.empty((math.prod(shape[:-1]), shape[-1]), fmt.dtype), _DRAWN_AT_ONCE // shape[-1]
@@ -164,7 +165,7 @@ class Recipe:
         rng = np.random.default_rng([self.seed, 1])
         gradients = [
             stocked_normal(rng, shape, fmt)
-            if self._takes_stock(shape) and fmt.is_computed
+            if self._takes_stock(shape) and fmt.is_computed and self.upstream_kind == "random"
             else fmt.round(self._upstream(shape, fmt, rng))
             for shape, fmt in outputs
         ]

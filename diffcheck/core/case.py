@@ -26,9 +26,11 @@ class Value:
     is_state: bool = False  # the call is meant to update it, so its new value is a result
 
     @classmethod
-    def of(cls, array: Array, layout: str = CONTIGUOUS, *, needs_gradient: bool = False) -> "Value":
+    def of(
+        cls, array: Array, layout: str = CONTIGUOUS, *, needs_gradient: bool = False, is_state: bool = False
+    ) -> "Value":
         fmt = format_of(array.dtype)
-        return cls(array, fmt, layout, needs_gradient and fmt.is_computed)
+        return cls(array, fmt, layout, needs_gradient and fmt.is_computed, is_state)
 
 
 class Focus(NamedTuple):

@@ -9,6 +9,7 @@ from diffcheck.strategies.formats import FORMATS, Format
 
 from .namespace import Tensor
 from .precision import FAST_MATH_RELATIVE, TF32_ROUNDOFF, Precision
+from .quick import greatest
 from .rounding import JITTER, Rounder, to_nearest
 from .samples import SAMPLES
 
@@ -23,7 +24,8 @@ _SUM_ERROR = 0.3
 def stored(values: Tensor, fmt: Format) -> Tensor:
     """Rounded as a store in this format rounds, subnormals included. What would overflow stays as it is."""
     rounded = values.astype(FORMATS[fmt.name].dtype).astype(np.float64)
-    return rounded if np.isfinite(rounded).all() else np.where(np.isfinite(rounded), rounded, values)
+    is_finite = np.isfinite(rounded)
+    return rounded if np.count_nonzero(is_finite) == rounded.size else np.where(is_finite, rounded, values)
 
 
 class Nearest(Rounder):
@@ -66,8 +68,10 @@ class Nearest(Rounder):
 
     def summed(self, exact: Tensor, magnitude: Tensor, terms: Any, infinite: Any) -> Tensor:
         exact = self._from_saved_logsumexp(exact)
-        error = (magnitude + np.maximum(np.sqrt(terms), terms / 8) * np.abs(exact)) * (_SUM_ERROR * self._sums.roundoff)
-        error = np.where(np.isfinite(error) & np.greater(terms, 1), error, 0)
+        growth = max(math.sqrt(terms), terms / 8) if isinstance(terms, int) else np.maximum(np.sqrt(terms), terms / 8)
+        error = np.asarray((magnitude + growth * np.abs(exact)) * ((terms > 1) * _SUM_ERROR * self._sums.roundoff))
+        if not greatest(error) < math.inf:
+            error = np.where(np.isfinite(error), error, 0)
         return self.rounded(np.asarray(exact + self.noise(exact.shape) * math.sqrt(3) * error), ())
 
     def matmul_operand(self, values: Tensor) -> Tensor:

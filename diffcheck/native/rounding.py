@@ -20,7 +20,7 @@ from .samples import SAMPLES
 JITTER = 2.0  # in roundoffs
 # Sound code multiplies and sums in other orders, or with constants folded in, and so leaves the range a little sooner.
 HEADROOM = 8.0
-_POOL = 2**16
+_POOL, _PERIOD = 2**16, 65_521  # a larger array's noise repeats, at a prime so that rows don't share theirs
 _FLOAT64 = FORMATS["float64"]
 
 
@@ -152,20 +152,12 @@ class Rounder:
     def noise(self, shape: tuple[int, ...]) -> Any:
         if self._nearest or self.sample.keeps_ties:
             return 0.0 if self._nearest else self._random.uniform(-JITTER, JITTER)
-        size = math.prod(shape)
-        if size > _POOL:
-            return self.xp.random.default_rng(self._random.getrandbits(32)).uniform(-JITTER, JITTER, shape)
-        start = self._random.getrandbits(16)
-        return _noise_pool(self.xp)[start : start + size].reshape(shape)
+        return self._taken(_noise_pool(self.xp), self._random.getrandbits(16), shape)
 
-    def _noise_and_factor(self, values: Tensor) -> tuple[Any, Any]:
-        """The same noise, and 1 + that many roundoffs. Nearly every simulated operation comes here."""
-        if self._nearest or self.sample.keeps_ties or values.size > _POOL:
-            noise = self.noise(values.shape)
-            return noise, 1 + noise * self.format.roundoff
-        start = self._random.getrandbits(16)
-        part = slice(start, start + values.size)
-        return _noise_pool(self.xp)[part].reshape(values.shape), self._factors[part].reshape(values.shape)
+    def _taken(self, pool: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+        if (size := math.prod(shape)) <= _POOL:
+            return pool[start : start + size].reshape(shape)
+        return self.xp.tile(pool[start : start + _PERIOD], size // _PERIOD + 1)[:size].reshape(shape)
 
     def scalar_noise(self) -> float:
         return (2 * self._random.random() - 1) * JITTER
@@ -188,20 +180,32 @@ class Rounder:
         self.elements += exact.size
         if not exact.size:
             return exact
-        size, (noise, factor) = self.xp.abs(exact), self._noise_and_factor(exact)
-        result = to_nearest(self.xp, exact, self._nearest) if self._nearest else exact * factor
+        size, start, noise = self.xp.abs(exact), None, None
+        if self._nearest:
+            result, noise = to_nearest(self.xp, exact, self._nearest), 0.0
+        elif self.sample.keeps_ties:
+            result = exact * (1 + (noise := self.noise(())) * self.format.roundoff)
+        else:
+            result = exact * self._taken(self._factors, start := self._random.getrandbits(16), exact.shape)
+        flat = size.ravel()
         # On small arrays argmax is quicker than max, and it too finds a NaN.
-        if not size.ravel()[size.argmax()] <= self._max / headroom / 2:
+        if not flat[flat.argmax()] <= self._max / headroom / 2:
             slack = -1 if self.precision.narrow_range else 4  # a faulty algorithm may overflow at the very edge
             limit = min(self._max / self._headroom(headroom) * (1 + slack * self.format.roundoff), _FLOAT64.max)
             result = self._poison(self.xp.where(self.xp.isinf(result), exact, result), size > limit, operands)
-        damping = self._damping.get(exact.shape, 1.0)
-        least = size * damping if self._damping else size
-        if least.ravel()[least.argmin()] >= HEADROOM * self.format.tiny:
+        damping = self._damping.get(exact.shape)
+        least = flat if damping is None else (size * damping).ravel()
+        if least[least.argmin()] >= HEADROOM * self.format.tiny:
             return result
         if headroom > 1 and self.format is _FLOAT64:  # the simulation itself has lost such a product
             size = self.xp.where((size == 0) & _all_regular(self.xp, operands), _FLOAT64.subnormal, size)
-        return self._underflow(result * damping, size * damping, noise) / damping
+        size = size if damping is None else size * damping
+        if not (small := (size < HEADROOM * self.format.tiny) & (size > 0)).any():  # only exact zeros
+            return result
+        noise = noise if start is None else self._taken(_noise_pool(self.xp), start, exact.shape)
+        if damping is None:
+            return self._underflow(result, size, small, noise)
+        return self._underflow(result * damping, size, small, noise) / damping
 
     def transcendental(self, exact: Tensor, operands: tuple[Any, ...], *, absolute: bool) -> Tensor:
         """Likewise for a library function. `absolute` marks those whose fast versions are imprecise near zero."""
@@ -215,8 +219,7 @@ class Rounder:
         exact, limit = self._from_saved_logsumexp(exact), self._sums.max / self._headroom(HEADROOM)
         is_in_range = not magnitude.size or magnitude.ravel()[magnitude.argmax()] <= limit
         finite = magnitude if is_in_range else self.xp.where(self.xp.isinf(magnitude), 0, magnitude)
-        bound = finite * self._sums.roundoff
-        bound = bound * error_growth(self.xp, terms)
+        bound = finite * (self._sums.roundoff * error_growth(self.xp, terms))
         if self.sample.flushes:  # any term may have been flushed on its way in
             bound = bound + self.xp.minimum(magnitude, self.format.accumulator.tiny * terms)
         result = self.xp.asarray(exact + self.noise(exact.shape) * bound)
@@ -246,11 +249,8 @@ class Rounder:
         lost = self.xp.copysign(math.inf, result) if self.precision.keeps_infinities else math.nan
         return self.xp.where(too_large, lost, result)
 
-    def _underflow(self, result: Tensor, size: Tensor, noise: Any) -> Tensor:
+    def _underflow(self, result: Tensor, size: Tensor, small: Tensor, noise: Any) -> Tensor:
         fmt, keeps_subnormals = self.format, self._keeps_subnormals
-        small = (size < HEADROOM * fmt.tiny) & (size > 0)
-        if not small.any():  # only exact zeros
-            return result
         spaced = self.xp.copysign(self.xp.abs(size + noise * fmt.subnormal / 2), result)
         if self._nearest and not keeps_subnormals:  # some numbers vanish, while larger ones survive as subnormals
             spaced = self.xp.where(size < fmt.subnormal / 2, result * 0, spaced)

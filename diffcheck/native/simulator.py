@@ -26,6 +26,8 @@ _RELATIVE = frozenset({"exp", "exp2", "power", "float_power"})
 _CONTRACTIONS = frozenset({np.dot, np.vdot, np.inner, np.tensordot, np.einsum, np.convolve, np.correlate})
 # These reach their arithmetic through ufuncs, which are simulated one by one.
 _THROUGH_UFUNCS = frozenset({np.sum, np.mean, np.var, np.std, np.prod, np.cumsum, np.cumprod, np.max, np.min, np.clip})
+_REDUCING: dict[Any, np.ufunc] = {np.sum: np.add, np.max: np.maximum}
+_NUMPYS = (np.ndarray, np.generic)
 _OPAQUE_MODULES = ("numpy.linalg", "numpy.fft")
 
 
@@ -56,13 +58,18 @@ def _plain(value: Any) -> Any:
 
 
 def _is_inexact(value: Any) -> bool:
-    return hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind == "f"
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and getattr(dtype, "kind", "") == "f" and hasattr(value, "shape")
 
 
 def simulated(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+    if isinstance(value, _NUMPYS) and value.dtype.kind == "f":
         return np.asarray(value).view(Simulated)
     return type(value)(map(simulated, value)) if type(value) in (list, tuple) else value
+
+
+def _has_inf(xp: Any, sizes: Tensor) -> bool:
+    return bool(sizes.size and not sizes.ravel()[sizes.argmax()] < math.inf and xp.isinf(sizes).any())
 
 
 def contracted(
@@ -70,13 +77,14 @@ def contracted(
 ) -> Tensor:
     """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
     xp, rounder.steps = rounder.xp, rounder.steps + 3  # it runs several times
-    rounder.largest = max([rounder.largest, *(each.size for each in operands if _is_inexact(each))])
+    floats = [place for place, each in enumerate(operands) if _is_inexact(each)]
+    rounder.largest = max([rounder.largest, *(operands[place].size for place in floats)])
 
     def run(change: Any) -> Tensor:
-        return xp.asarray(contract(*(change(each) if _is_inexact(each) else each for each in operands)))
+        return xp.asarray(contract(*[change(x) if place in floats else x for place, x in enumerate(operands)]))
 
     magnitude = xp.abs(run(xp.abs))
-    has_inf = bool(xp.isinf(magnitude).any()) and any(xp.isinf(each).any() for each in operands if _is_inexact(each))
+    has_inf = _has_inf(xp, magnitude) and any(xp.isinf(operands[place]).any() for place in floats)
     if terms is None:
         terms = operands[0].shape[-1] if contract is np.matmul else xp.abs(run(xp.ones_like))
     return rounder.summed(run(rounder.matmul_operand if is_matmul else xp.asarray), magnitude, terms, has_inf)
@@ -105,7 +113,7 @@ def summed_along(rounder: Rounder, reduce: Callable[[Tensor], Tensor], values: T
     if not values.size:
         return exact
     magnitude = xp.asarray(reduce(xp.abs(values)))
-    infinite = bool(xp.isinf(magnitude).any()) and xp.isinf(reduce(xp.where(xp.isinf(values), math.inf, 0)))
+    infinite = _has_inf(xp, magnitude) and xp.isinf(reduce(xp.where(xp.isinf(values), math.inf, 0)))
     return rounder.summed(exact, magnitude, _terms(xp, values, exact, along), infinite)
 
 
@@ -188,6 +196,10 @@ class Simulated(np.ndarray[Any, Any]):
         return simulated(out)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _REDUCING and len(args) == 2 and type(args[0]) is Simulated and kwargs.keys() <= {"keepdims"}:
+            rounder = _rounder.get()  # the usual call, without NumPy's four layers of wrappers
+            rounder.largest, along = max(rounder.largest, self.size), {"axis": args[1], **kwargs}
+            return simulated(_reduction(rounder, _REDUCING[function], "reduce", self.view(np.ndarray), along))
         if function in _THROUGH_UFUNCS:
             return simulated(super().__array_function__(function, types, args, kwargs))
         operands, options = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -41,20 +41,22 @@ _TYPICAL = 0.75  # the quantile of magnitudes against which smaller elements are
 _ENOUGH, _CLEARLY = 100, 1.3  # a shrunk case keeps so many elements, and stays so far beyond its bound
 
 
-def _quantile(values: Array, share: float) -> float:
-    place = math.ceil(share * (len(values) - 1))
-    return float(np.partition(values, place)[place])
+def _quantile(signed: Array, share: float) -> float:
+    """Of their magnitudes."""
+    values, place = np.abs(signed), math.ceil(share * (len(signed) - 1))
+    values.partition(place)
+    return float(values[place])
 
 
 def _capped(errors: Array, kept: float = _KEPT) -> Array:
-    cap = _quantile(np.abs(errors), kept)
-    return errors.clip(-cap, cap)
+    cap = _quantile(errors, kept)
+    return np.minimum(np.maximum(errors, -cap), cap)
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
     """Where shapes depend on the values, each array is flattened and filled up with NaN."""
     if len({each.shape for each in arrays}) == 1:
-        return np.stack(arrays)
+        return np.array(arrays)
     longest = max(each.size for each in arrays)
     return np.stack([np.pad(each.ravel(), (0, longest - each.size), constant_values=np.nan) for each in arrays])
 
@@ -105,6 +107,7 @@ class Pooled(Generic[M]):
         self.signal = _stacked([each.truth - each.origin for each in readings])
         self.errors = _stacked([(each.got - each.origin) * gain for each in readings]) - self.signal
         self.is_judged, self.is_rough = ~np.isnan(self.truth), readings[0].is_rough
+        self.origin = self.truth - self.signal if any(np.any(each.origin) for each in readings) else None
 
     @cached_property
     def spacing(self) -> Array:
@@ -155,18 +158,20 @@ class Contrast:
 
     def statistics(self, part: Part) -> Iterator[Shortfall]:
         pooled = self._pooled
-        if not (count := int((mask := pooled.is_judged & part.mask).sum())):
+        mask = pooled.is_judged & part.mask
+        if not (count := len(places := np.flatnonzero(mask))):
             return
-        signal = pooled.signal[mask]
-        scale = np.hypot(signal, _quantile(np.abs(signal), _TYPICAL))
-        ours, theirs = (_capped(each[mask] / scale, self._kept) for each in (pooled.errors, self._theirs))
+        signal = pooled.signal.take(places)
+        scale = np.hypot(signal, _quantile(signal, _TYPICAL))
+        ours, theirs = (_capped(each.take(places) / scale, self._kept) for each in (pooled.errors, self._theirs))
         signal = signal / scale
-        noise = max(_rms(theirs), _rms(_capped(pooled.spacing[mask] / scale)) / math.sqrt(12))
-
-        if noise > _SWAMPED * _rms(signal) and not self._is_rival:
+        noise = max(_rms(theirs), _rms(_capped(pooled.spacing.take(places) / scale)) / math.sqrt(12))
+        if noise > _SWAMPED * (size := _rms(signal)) and not self._is_rival:
             return
 
-        def shortfall(statistic: str, got: float, allowed: float, margin: float, unit: float = 1) -> Shortfall:
+        def shortfall(
+            statistic: str, got: float, allowed: float, margin: float, unit: float = 1, shared: float = 0
+        ) -> Shortfall:
             numbers = (got, 0.5 if statistic == DIRECTION else 0.0, allowed, mask[0])
             focus = Focus(pooled.slot, statistic, part.name, self._name)
             return Shortfall(
@@ -180,20 +185,21 @@ class Contrast:
                 count=count,
                 margin=margin,
                 unit=unit,
+                shared=shared,
                 kept=self._kept,
                 truth=pooled.signal[0],
                 scale=scale,
             )
 
-        cases = np.repeat(np.arange(len(mask)), mask.reshape(len(mask), -1).sum(1))
+        cases = places // mask[0].size if len(mask) > 1 else None
         (bias, doubt), (their_bias, their_doubt) = (_slope(each, signal, cases) for each in (ours, theirs))
-        origin = _rms((pooled.truth - pooled.signal)[mask] / scale)
-        amplified = max(max(noise / self.roundoff, origin) / _rms(signal) / _AMPLIFIES_FROM, 1)
+        origin = 0.0 if pooled.origin is None else _rms(pooled.origin.take(places) / scale)
+        amplified = max(max(noise / self.roundoff, origin) / size / _AMPLIFIES_FROM, 1)
         allowed = _MOST_BIAS[self.met_half] * amplified * (1 if part.name == WHOLE else _IN_A_PART)
         shared = abs(their_bias) / self.roundoff if bias * their_bias > 0 else 0.0
         shared *= _BESIDE_A_RIVAL if self._is_rival else 1
         margin = _STANDARD_ERRORS * max(doubt, their_doubt) / self.roundoff
-        yield replace(shortfall(BIAS, bias / self.roundoff, allowed + shared, margin, self.roundoff), shared=shared)
+        yield shortfall(BIAS, bias / self.roundoff, allowed + shared, margin, self.roundoff, shared)
         if pooled.is_rough:
             return
         # Even a good fused kernel has parts where a rounded operand costs it more than the store does.
@@ -207,8 +213,10 @@ class Contrast:
             yield shortfall(DIRECTION, share, _MOST_DIRECTION + abs(their_share - 0.5), margin)
 
 
-def _slope(errors: Array, signal: Array, cases: Array) -> tuple[float, float]:
+def _slope(errors: Array, signal: Array, cases: Array | None) -> tuple[float, float]:
     """Of the errors on the true values, with its standard error. Only errors of different cases are independent."""
+    if cases is None:
+        return float(errors @ signal / (signal @ signal)), math.inf
     sums, weights = np.bincount(cases, errors * signal), np.bincount(cases, signal * signal)
     slope, count = sums.sum() / weights.sum(), np.count_nonzero(weights)
     scatter = math.sqrt(np.square(sums - slope * weights).sum() * count / (count - 1)) if count > 1 else math.inf

@@ -1,5 +1,6 @@
 """The truth for a case, and how far a sound implementation may stray from it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace, Tensor
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
+from diffcheck.native.quick import greatest
 from diffcheck.native.rounding import JITTER, Rounder
 from diffcheck.native.simulator import rounding_with
 from diffcheck.strategies.formats import Array, Format, is_float
@@ -37,7 +39,8 @@ def _wide(value: Value) -> Array:
 def evaluate(formula: Formula, case: Case, xp: Namespace | None = None, on: Processor = HOST) -> Results:
     """The truth, in float64."""
     arrays = {slot: on.upload(_wide(value)) for slot, value in case.values.items()}
-    return {slot: widen(on.download(each)) for slot, each in formula.results(xp or Namespace(), case, arrays).items()}
+    results = {slot: on.download(each) for slot, each in formula.results(xp or Namespace(), case, arrays).items()}
+    return {slot: x if x.dtype == np.float64 and x.flags.owndata else widen(x) for slot, x in results.items()}
 
 
 def simulate(formula: Formula, case: Case, rounder: Rounder, *, jitter_inputs: bool, on: Processor = HOST) -> Results:
@@ -65,9 +68,9 @@ def simulate(formula: Formula, case: Case, rounder: Rounder, *, jitter_inputs: b
 def own_roundoff(values: Array, fmt: Format) -> Array:
     """The least allowance: what storing a value costs, or flushing it."""
     underflow = max(fmt.subnormal, fmt.accumulator.tiny)
-    return np.asarray(
-        np.where(np.isfinite(values), np.abs(values), 0) * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow
-    )
+    if not greatest(sizes := np.abs(values)) < np.inf:
+        sizes = np.where(np.isfinite(sizes), sizes, 0)
+    return np.asarray(sizes * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow)
 
 
 class Allowance:
@@ -90,7 +93,9 @@ class Allowance:
 
     def draw(self, index: int, **arithmetic: Any) -> Mapping[Slot, Array]:
         """One sample, with some fields of the precision changed."""
-        rounder = Rounder(self.fmt, replace(self._precision, **arithmetic), index, self._xp)
+        rounder = Rounder(
+            self.fmt, replace(self._precision, **arithmetic) if arithmetic else self._precision, index, self._xp
+        )
         results = self._sample(rounder)
         self.overflowed |= rounder.overflowed
         return results
@@ -104,7 +109,7 @@ class Allowance:
             for slot, values in self.draw(index).items():
                 truth = self.truth[slot]
                 deviation = CONSTANT * np.abs(np.subtract(values, truth, dtype=np.float64))
-                if np.isnan(deviation).any():
+                if math.isnan(greatest(deviation)):
                     deviation = np.where(values == truth, 0, np.where(np.isnan(deviation), np.inf, deviation))
                 self.bounds[slot] = np.maximum(self.bounds[slot], deviation)
         self.samples = target

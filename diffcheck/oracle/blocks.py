@@ -21,6 +21,7 @@ from .allowance import evaluate, widen
 
 BLOCK_ELEMENTS = 2**22  # the simulator holds some forty float64 arrays of this size
 _ON_HOST = 2**17  # elements; such blocks stay in the processor's cache, while a GPU wants large ones
+_HELD_BLOCKS = 16
 Index: TypeAlias = tuple[slice, ...]
 
 
@@ -47,6 +48,11 @@ def is_large(op: Op, case: Case) -> bool:
     return largest**2 > BLOCK_ELEMENTS and footprint(op, case) > BLOCK_ELEMENTS  # the first is far quicker to tell
 
 
+def is_huge(op: Op, case: Case) -> bool:
+    """Whether it can be judged only in blocks: its whole reference would take more than some gigabytes."""
+    return bool(op.rows) and is_large(op, case) and footprint(op, case) > _HELD_BLOCKS * BLOCK_ELEMENTS
+
+
 class Blocks:
     """Those of a case, along the op's independent rows. They are views, made when they are wanted."""
 
@@ -71,7 +77,7 @@ class Blocks:
     def rows(self) -> int:
         return math.prod(self._sizes.values())
 
-    @property
+    @cached_property
     def divisor(self) -> np.float64:
         """What the sum of the blocks' outputs is divided by."""
         if self.reduction != "mean":

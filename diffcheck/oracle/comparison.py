@@ -6,7 +6,12 @@ import numpy as np
 
 from diffcheck.core.slot import Slot
 from diffcheck.core.verdict import Kind, Mismatch
+from diffcheck.native.quick import has_any
 from diffcheck.strategies.formats import Array
+
+from .allowance import FAILS_AT
+
+_FIRST = 256  # elements; nearly always they settle it
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,17 @@ class Comparison:
 
     @property
     def has_evidence(self) -> bool:
-        return bool((np.isfinite(self.bounds) & ~np.isnan(self.expected)).any())
+        return has_any(np.isfinite(self.bounds) & ~np.isnan(self.expected))
+
+    @property
+    def tells_from_zero(self) -> bool:
+        """Whether some element is right where 0 would have failed."""
+
+        def among(part: slice) -> bool:
+            expected, bounds, ratios = (each.reshape(-1)[part] for each in (self.expected, self.bounds, self.ratios))
+            return has_any((np.abs(expected) > FAILS_AT * bounds) & (ratios <= 1))
+
+        return among(slice(_FIRST)) or among(slice(_FIRST, None))
 
     def relative(self, worst: float) -> tuple[float, float]:
         """The error and the allowance of the worst element, over its size."""

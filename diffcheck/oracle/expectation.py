@@ -14,6 +14,7 @@ from diffcheck.native.formula import Formula
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.processors import HOST, Processor
+from diffcheck.native.quick import greatest, has_any
 from diffcheck.native.rounding import JITTER, Rounder
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
@@ -31,6 +32,7 @@ from .allowance import (
 )
 from .comparison import Comparison
 from .judge import Returned
+from .neighbours import Neighbours
 from .reach import Reach
 
 _PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
@@ -49,7 +51,7 @@ def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array
 
 def wrong_form(slot: Slot, got: Array, like: Array, fmt: Format) -> Mismatch | None:
     """Floating-point results have this format; for the others any integer type will do, unless they are quantised."""
-    is_quantised = like.dtype.name in ("int8", "uint8")
+    is_quantised = like.dtype.char in "bB"  # int8 or uint8
     if got.dtype != fmt.dtype if is_float(like) else is_float(got) or (is_quantised and got.dtype != like.dtype):
         expected = fmt.name if is_float(like) else like.dtype.name
         return Mismatch(Kind.DTYPE, slot, f"got {got.dtype.name}, expected {expected}")
@@ -70,6 +72,7 @@ class Expectation:
         self.formula, self.case, self._precision, self._processor = formula, case, precision, processor
         self.samples = samples  # the most that may be drawn; it can be raised later
         self.excuser: Excuser = no_excuse
+        self.neighbours: Neighbours | None = None  # for a large case
         self._reaches: dict[tuple[object, Kind], Reach] = {}
         self._formats: dict[Slot, Format] = {}
         self._standards: dict[object, Expectation] = {}
@@ -179,7 +182,8 @@ class Expectation:
             return verdict
         got = {slot: self._filled(slot, results[slot]) for slot in self.truth}
         beyond = {slot: self._beyond_range(slot, values) for slot, values in got.items()}
-        if any(mask.any() for slot, mask in beyond.items() if not slot.is_gradient):
+        out_of_range = [slot for slot, mask in beyond.items() if has_any(mask)]
+        if not all(slot.is_gradient for slot in out_of_range):
             # Backward rules start from the output, so they are out of range with it.
             got = {slot: values for slot, values in got.items() if not slot.is_gradient}
         ignored = {slot: beyond[slot] | self._exempt(slot, values) for slot, values in got.items()}
@@ -189,16 +193,16 @@ class Expectation:
             if len(verdict.mismatches) == _MOST_WRONG:
                 return replace(verdict, status=Status.FAILED, compared={each.slot for each in verdict.mismatches})
         wrong = {mismatch.slot for mismatch in (*verdict.mismatches, *(each for _, each in verdict.excused))}
-        sound = {slot: values for slot, values in got.items() if slot not in wrong and not ignored[slot].any()}
+        sound = {slot: values for slot, values in got.items() if slot not in wrong and not has_any(ignored[slot])}
         for says, total in self._totals(sound).items():
             if only is None or says in only:
                 self._record(verdict, self._compared(Kind.INVARIANT, says, total, np.False_))
 
         verdict.samples = self.allowance.samples
         outputs = [values for slot, values in self.truth.items() if not slot.is_gradient and values.size]
-        if any(mask.any() for mask in beyond.values()):
+        if out_of_range:
             verdict.status = Status.OUT_OF_RANGE
-        elif outputs and all(np.isnan(values).all() for values in outputs):
+        elif outputs and all(np.isnan(values.flat[0]) and np.isnan(values).all() for values in outputs):
             verdict.status = Status.UNDECIDED
         verdict.settle()
         return verdict
@@ -213,12 +217,12 @@ class Expectation:
         }
         return (self._totals(fitting) if comparison.kind is Kind.INVARIANT else fitting).get(comparison.slot)
 
-    def _exempt(self, slot: Slot, got: Array) -> Array:
+    def _exempt(self, slot: Slot, got: Array) -> Array | np.bool_:
         exempt = self.formula.exempt(self.case, slot, got.shape)
-        return np.asarray(exempt & np.isfinite(got) if exempt.any() else False)
+        return np.asarray(exempt & np.isfinite(got)) if has_any(exempt) else np.False_
 
     def _filled(self, slot: Slot, values: Array | None) -> Array:
-        return np.zeros(self.truth[slot].shape) if values is None else np.asarray(widen(values), np.float64)
+        return np.zeros(self.truth[slot].shape) if values is None else np.asarray(values, np.float64)
 
     def _wrong_forms(self, results: Returned) -> list[Mismatch]:
         counts = [sum(not slot.is_gradient for slot in each) for each in (results, self.truth)]
@@ -236,11 +240,10 @@ class Expectation:
                 wrong.append(mismatch)
         return wrong
 
-    def _beyond_range(self, slot: Slot, got: Array) -> Array:
+    def _beyond_range(self, slot: Slot, got: Array) -> Array | np.bool_:
         truth, largest = self.truth[slot], self._format(slot).max
-        size = np.abs(np.asarray(truth, np.float64))
-        if not is_float(truth) or size.max(initial=0) <= largest / 2:
-            return np.asarray(False)
+        if not is_float(truth) or greatest(size := np.abs(truth)) <= largest / 2:
+            return np.False_
         return np.asarray(np.isfinite(truth) & ((size > largest) | ((size > largest / 2) & np.isinf(got))))
 
     def _has_no_digit_left(self) -> bool:
@@ -256,7 +259,7 @@ class Expectation:
 
     def _distance(self, slot: Slot, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
         error = np.abs(got - expected)
-        if not np.isfinite(error).all() or ignored.any():
+        if not greatest(error) < np.inf or has_any(ignored):
             overflowed = np.isinf(got) & np.isfinite(expected)  # it is at least the largest number
             error = np.abs(np.where(overflowed, np.sign(got) * self._format(slot).max, got) - expected)
             agrees = (got == expected) | np.isnan(expected) | ignored
@@ -272,15 +275,17 @@ class Expectation:
         expected, fmt = allowance.truth[slot], self._format(slot)
         error = self._distance(slot, got, expected, ignored)
         # An allowance beyond the roundoff of the largest number means cancelling terms too large to store.
-        is_finite = np.isfinite(got)
-        widest = (
-            fmt.max if is_finite.all() else np.where(is_finite, fmt.max, fmt.max * (CONSTANT * JITTER * fmt.roundoff))
-        )
+        is_finite, widest = np.isfinite(got), np.asarray(fmt.max)
+        if np.count_nonzero(is_finite) < got.size:
+            widest = np.where(is_finite, widest, widest * (CONSTANT * JITTER * fmt.roundoff))
         while True:
             bounds = allowance.bounds[slot]
-            unbounded = bounds > widest
-            ratios = np.where(unbounded, 0, error / bounds)
-            worst = ratios.max(initial=0)
+            if self.neighbours is not None and kind is Kind.VALUE and has_any(error > bounds):
+                bounds = self.neighbours.widened(slot, allowance, error)
+            unbounded, ratios = bounds > widest, np.asarray(error / bounds)
+            if has_any(unbounded):
+                ratios = np.where(unbounded, 0, ratios)
+            worst = greatest(ratios)
             is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG
             if worst <= 1 or is_plain or not allowance.refine(self.samples):
                 break
@@ -288,8 +293,8 @@ class Expectation:
         if worst > fails_at and kind is Kind.VALUE and self._has_no_digit_left():
             unbounded = unbounded | (is_finite & (bounds > np.abs(expected)))
             ratios = np.where(unbounded, 0, ratios)
-        unjudged = unbounded & (error > own_roundoff(expected, fmt)) if unbounded.any() else unbounded
-        bounds = np.where(ignored, np.inf, bounds) if ignored.any() else bounds
+        unjudged = unbounded & (error > own_roundoff(expected, fmt)) if has_any(unbounded) else unbounded
+        bounds = np.where(ignored, np.inf, bounds) if has_any(ignored) else bounds
         return Comparison(kind, slot, got, expected, ratios, bounds, unjudged, fails_at)
 
     def _record_failures(self, verdict: Verdict, comparison: Comparison) -> Array:
@@ -313,17 +318,16 @@ class Expectation:
         return ratios
 
     def _record(self, verdict: Verdict, error: Comparison) -> None:
-        slot, worst = error.slot, float(error.ratios.max(initial=0))
+        slot, worst = error.slot, greatest(error.ratios)
         if error.kind is Kind.VALUE and worst > verdict.closeness:
             verdict.worst = error.relative(worst)
         ratios = self._record_failures(verdict, error) if worst > error.fails_at else error.ratios
-        verdict.closeness = max(verdict.closeness, float(ratios.max(initial=0)))
+        verdict.closeness = max(verdict.closeness, worst if ratios is error.ratios else greatest(ratios))
         if worst > 1 and ((ratios > 1) & (ratios <= error.fails_at)).any():
             verdict.status, verdict.has_doubts = Status.UNDECIDED, True
-        elif error.unjudged.any() and verdict.status is Status.PASSED:
+        elif has_any(error.unjudged) and verdict.status is Status.PASSED:
             verdict.status = Status.OUT_OF_RANGE if self.allowance.overflowed else Status.UNDECIDED
-        is_telling = np.abs(error.expected) > FAILS_AT * error.bounds
-        if error.kind is Kind.VALUE and (is_telling if worst <= 1 else is_telling & (error.ratios <= 1)).any():
+        if error.kind is Kind.VALUE and error.tells_from_zero:
             verdict.exercised.add(slot)
         verdict.has_evidence = verdict.has_evidence or error.has_evidence
         if worst <= 1 and slot in self.subgradients:

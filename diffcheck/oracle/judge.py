@@ -12,7 +12,7 @@ from diffcheck.core.verdict import Kind, Mismatch, Status, Verdict
 from diffcheck.errors import UsageError
 from diffcheck.running.blame import place_of
 from diffcheck.running.gpu_errors import ContextLost, is_out_of_memory
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import Array, fingerprint
 
 _REPEATED_UP_TO = 20_000  # elements; beyond that a second run costs a slow kernel more than it is likely to show
 _STEADY_AFTER, _THEN_EVERY = 40, 5
@@ -72,6 +72,14 @@ def attempt(subject: Runs, case: Case, *, interleaved: bool = False) -> Outcome 
         if is_out_of_memory(error):  # that says nothing about the case
             raise
         return error
+
+
+def fingerprints(subject: Runs, case: Case) -> dict[Slot, object]:
+    """Of the results of one run, which aren't kept. Empty unless it ran without any incident."""
+    outcome = attempt(subject, case)
+    if not isinstance(outcome, Outcome) or outcome.side_effects or outcome.shared:
+        return {}
+    return {slot: x is not None and (x.dtype, x.shape, fingerprint(x)) for slot, x in outcome.results.items()}
 
 
 class Trial:

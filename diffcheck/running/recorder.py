@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +62,7 @@ class Record(NamedTuple):
         ):
             if (array := np.frombuffer(each.content, STORED[each.dtype].dtype)).size != np.prod(each.shape):
                 return None
-            values[slot] = replace(Value.of(array.reshape(each.shape), each.layout), is_state=each.is_state)
+            values[slot] = Value.of(array.reshape(each.shape), each.layout, is_state=each.is_state)
         return Case(self.op, self.dtype, values, self.options, pattern=Pattern(*self.pattern))
 
 

@@ -15,7 +15,7 @@ from diffcheck.core.pattern import Calling
 from diffcheck.core.route import EAGER, Route
 from diffcheck.core.slot import Role, Slot
 from diffcheck.errors import UsageError, exit_as_error
-from diffcheck.strategies.formats import Array
+from diffcheck.strategies.formats import Array, fingerprint
 from diffcheck.strategies.layouts import BROADCAST, CONTIGUOUS, FAR_APART, Placed, place, span
 
 from .flat_call import FlatCall
@@ -91,9 +91,9 @@ class Buffers:
         self.placed = {slot: callee.placed(slot, value) for slot, value in case.values.items()}
         self._before = {slot: self._watched(slot) for slot in self.placed}
 
-    def _watched(self, slot: Slot) -> bytes:
+    def _watched(self, slot: Slot) -> bytes | int:
         placed = self.placed[slot]
-        return (placed.view if self._case.values[slot].layout == FAR_APART else placed.buffer).tobytes()
+        return fingerprint(placed.view if self._case.values[slot].layout == FAR_APART else placed.buffer)
 
     def side_effects(self) -> dict[Slot, str]:
         effects = {}

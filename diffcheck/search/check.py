@@ -11,7 +11,8 @@ from diffcheck.core.case import Case
 from diffcheck.core.verdict import JUDGED, Status, Verdict
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.wording import title
-from diffcheck.strategies.formats import is_float
+from diffcheck.native.quick import greatest
+from diffcheck.strategies.formats import Array, is_float
 
 from .accuracy.resolution import Accuracy
 
@@ -86,4 +87,8 @@ class Check:
 def _magnitude(case: Case) -> float:
     arrays = (case.inputs[name] for name in case.differentiable or case.inputs if is_float(case.inputs[name]))
     sizes = (np.abs(each, dtype=np.float64) for each in arrays if each.size <= _LARGEST_PLOTTED)
-    return max((float(each.max(initial=0, where=each < math.inf)) for each in sizes), default=0.0)
+    return max(map(_largest_finite, sizes), default=0.0)
+
+
+def _largest_finite(sizes: Array) -> float:
+    return top if (top := greatest(sizes)) < math.inf else greatest(sizes[sizes < math.inf])

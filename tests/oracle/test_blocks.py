@@ -19,10 +19,12 @@ from diffcheck.oracle import blocks
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.running.registry import own_subject
-from diffcheck.search.calls.generate import build_case, output_shapes, recipes
+from diffcheck.search.calls.generate import build_case, first_recipe, output_shapes, recipes
 from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search
 from diffcheck.strategies.formats import FORMATS
+from diffcheck.strategies.triggers import Trigger
+from diffcheck.strategies.values import ONE_SIGNED
 
 WITH_ROWS = [name for name, op in CATALOGUE.items() if op.rows]
 
@@ -125,9 +127,40 @@ def test_a_large_input_is_drawn_in_parts(monkeypatch):
     monkeypatch.setattr("diffcheck.strategies.recipes._DRAWN_AT_ONCE", 100)
     op = CATALOGUE["softmax"]
     domain = replace(op.domain, sizes={"...": (50,), "N": (30,)}, batch_ranks=(2,))
-    recipe = next(recipes(domain, FORMATS["float32"], "parts", 1)).recipe
+    recipe = first_recipe(domain, "float32", Trigger(values=ONE_SIGNED))
     tracemalloc.start()
     x = recipe.inputs()["x"]
     assert tracemalloc.get_traced_memory()[1] < 3 * x.nbytes
     tracemalloc.stop()
     assert x.shape == recipe.signature.shapes["x"] and len(np.unique(x)) > 0.9 * x.size
+
+
+@pytest.mark.rarer
+@pytest.mark.parametrize("is_sound", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_rarer_calls_of_a_huge_case_need_no_whole_reference(is_sound, block_of, monkeypatch, torch):
+    block_of(500)
+    monkeypatch.setattr("diffcheck.strategies.formats._LARGEST_COPIED", 100)
+    op, sizes = CATALOGUE["softmax"], []
+    reference = op.reference
+    monkeypatch.setitem(vars(op), "reference", lambda xp, x, axis: sizes.append(x.size) or reference(xp, x, axis))
+
+    def kernel(x):
+        return x.softmax(-1) if is_sound or torch.is_grad_enabled() else x.softmax(-1).flip(0)
+
+    limits = Limits(sizes={"...": 40, "N": 400}, ranks=2, contiguous=True)
+    report = check(kernel, "softmax", framework="torch", dtypes="float32", examples=2, limits=limits)
+    assert report.ok == is_sound and "no_grad" in report.reached, report
+    if is_sound:
+        assert {"keeps-nan", "backward-twice", "same memory"} <= set(report.reached) and max(sizes) <= 500
+
+
+def test_a_write_to_a_large_input_is_seen_by_its_checksum(monkeypatch):
+    monkeypatch.setattr("diffcheck.strategies.formats._LARGEST_COPIED", 0)
+
+    def kernel(x):
+        result = softmax(x.copy())
+        x[..., -1] = 7
+        return result
+
+    report = check(kernel, "softmax", framework="numpy", dtypes="bfloat16", examples=4)
+    assert report.findings[0].mismatches[0].detail == "was changed"

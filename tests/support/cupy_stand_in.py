@@ -100,9 +100,6 @@ def modules():
     vars(special).update({name: _on_device(getattr(scipy.special, name)) for name in SPECIAL})
     cupy.__version__, cupy.ndarray = "stand-in", DeviceArray
     cupy.asarray = lambda values: values if isinstance(values, DeviceArray) else DeviceArray(np.array(values))
-    cupy.random = SimpleNamespace(
-        default_rng=lambda seed: SimpleNamespace(uniform=_on_device(np.random.default_rng(seed).uniform))
-    )
     cupy.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
     cupy.add = SimpleNamespace(at=_add_at)
     cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))

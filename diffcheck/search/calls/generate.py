@@ -60,7 +60,7 @@ def output_shapes(op: Op, case: Case) -> dict[Slot, Shape]:
 
 
 def value_of(each: Input, array: Array, layout: str) -> Value:
-    return replace(Value.of(array, layout, needs_gradient=not each.is_fixed), is_state=each.is_state)
+    return Value.of(array, layout, needs_gradient=not each.is_fixed, is_state=each.is_state)
 
 
 def with_upstream_of(recipe: Recipe, op: Op, case: Case) -> Case:

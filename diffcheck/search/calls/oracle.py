@@ -29,14 +29,15 @@ from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import CATALOGUE, Op
 from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate
-from diffcheck.oracle.blocks import Blocks, is_large
+from diffcheck.oracle.blocks import Blocks, is_huge, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Excuser, Expectation, wrong_form
 from diffcheck.oracle.glance import Glance, agree
-from diffcheck.oracle.judge import Returned, Trial, summary
+from diffcheck.oracle.judge import Returned, Trial, fingerprints, summary
 from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
+from diffcheck.oracle.neighbours import Neighbours
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.running.gpu_errors import context
@@ -98,8 +99,11 @@ class CallOracle(Triage[Op]):
             return Expectation(op, case, precision, QUICK_SAMPLES)
         gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         processor = self._processor(op)
-        kind = Blockwise if op.rows and len(Blocks(op, case, processor)) > 1 else Expectation
-        return kind(op, case, precision, QUICK_SAMPLES, processor)
+        if op.rows and len(Blocks(op, case, processor)) > 1:
+            return Blockwise(op, case, precision, QUICK_SAMPLES, processor)
+        whole = Expectation(op, case, precision, QUICK_SAMPLES, processor)
+        whole.neighbours = Neighbours()
+        return whole
 
     def _expectation(self, case: Case) -> Referenced | Consistency:
         subject = self.subject
@@ -127,17 +131,28 @@ class CallOracle(Triage[Op]):
         return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
 
     def screen(self, case: Case) -> Assessment:
-        is_plain = case.pattern == USUAL and not self.subject.route.has_tangents and not self._fatal(case)
-        if is_plain and case.size > _SCREENED_FROM and self._agrees_with_a_standard(case):
-            return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
+        if case.size > _SCREENED_FROM and not self.subject.route.has_tangents and not self._fatal(case):
+            is_usual = case.pattern == USUAL
+            if self._agrees_with_a_standard(case) if is_usual else self._agrees_with_the_usual_call(case):
+                return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
         if case.size > LONG and not (assessment := self.assess(case, quick=True)).errors:
             return assessment
         return self.assess(case)
 
+    def _agrees_with_the_usual_call(self, case: Case) -> bool:
+        """Bit for bit. For a large case, to run the subject again costs far less than the reference."""
+        if case.twins or case.pattern.calling is Calling.POISONED or not is_large(self.declared, case):
+            return False
+        ours, usual = (fingerprints(self.subject, each) for each in (case, replace(case, pattern=USUAL)))
+        due = {slot: each for slot, each in usual.items() if not slot.is_gradient or slot.name in case.asked}
+        return bool(ours) and ours == due
+
     def _agrees_with_a_standard(self, case: Case) -> bool:
         """With the baseline or with the truth. A user's reference could be too slow in float64."""
         op, truth = self.declared, cache(partial(evaluate, self.declared, case))
-        if self.baseline is None or not isinstance(ours := Trial(self.subject, case).first, Outcome):
+        if self.baseline is None or is_huge(op, case):
+            return False
+        if not isinstance(ours := Trial(self.subject, case).first, Outcome):
             return False
         if not self._has_own_reference and (self.strict or self.baseline.compiles):
             pairs = ((slot, ours.results.get(slot), x) for slot, x in truth().items())

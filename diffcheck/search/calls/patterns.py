@@ -11,6 +11,7 @@ from diffcheck.core.pattern import Calling, Pattern
 from diffcheck.core.slot import Role, Slot
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate
+from diffcheck.oracle.blocks import is_large
 from diffcheck.running.subject import Subject
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import FAR_APART
@@ -111,8 +112,9 @@ class Patterns:
 
     def _planted(self, case: Case, slot: Slot, number: float, among: Array | None = None) -> Named:
         array = case.values[slot].array.copy()
-        if (places := np.arange(array.size) if among is None else np.flatnonzero(among)).size:
-            array.flat[self._rng.choice(places)] = number
+        places = range(array.size) if among is None else np.flatnonzero(among)
+        if len(places):
+            array.flat[places[self._rng.choice(len(places))]] = number
             yield from self._called(case.with_value(slot, array=array), Calling.POISONED, Calling.POISONED)
 
     def poisoned(self, case: Case) -> Named:
@@ -120,7 +122,8 @@ class Patterns:
         op = self._op
         if op.knows == "shapes" or Calling.POISONED not in self._subject.callings:
             return
-        truth = evaluate(op, case) if op.knows == "gradients" and case.upstream else {}
+        has_slopes = op.knows == "gradients" and case.upstream and not is_large(op, case)
+        truth = evaluate(op, case) if has_slopes else {}
         unbounded = (x for x in op.domain.inputs if x.kind in _TAKES_NAN and x.is_free and x.high == -x.low == np.inf)
         for each in self._some([x for x in unbounded if case.input(x.name).format.is_computed]):
             slot = Slot.input(each.name)

@@ -12,6 +12,7 @@ from diffcheck.core.verdict import Kind, Mismatch, Verdict
 from diffcheck.errors import Refused
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate, widen
+from diffcheck.oracle.blocks import is_huge
 from diffcheck.oracle.judge import attempt
 from diffcheck.running.registry import find_backend
 from diffcheck.strategies.formats import FORMATS, Array, is_float
@@ -61,13 +62,21 @@ def _depends_on_it(op: Op, case: Case, slot: Slot) -> bool:
 
 def nans_gone_astray(op: Op, case: Case, ours: object, theirs: object) -> list[Mismatch] | None:
     """None if it can't be told."""
-    if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome) or not (truth := _truth(op, case)):
+    if not isinstance(ours, Outcome) or not isinstance(theirs, Outcome):
+        return None
+    differing = [
+        (slot, got, like)
+        for slot, got in ours.results.items()
+        if got is not None and (like := theirs.results.get(slot)) is not None
+        if is_float(got) and got.shape == like.shape and not np.array_equal(np.isfinite(got), np.isfinite(like))
+    ]
+    if not differing:
+        return []
+    if is_huge(op, case) or not (truth := _truth(op, case)):
         return None
     found: list[Mismatch] = []
-    for slot, got in ours.results.items():
-        like = theirs.results.get(slot)
-        if got is not None and like is not None and is_float(got) and got.shape == like.shape:
-            found += _lost_or_spread(slot, widen(got), truth.get(slot, widen(like)), widen(like))
+    for slot, got, like in differing:
+        found += _lost_or_spread(slot, widen(got), truth.get(slot, widen(like)), widen(like))
     return [each for each in found if each.kind is not Kind.SWALLOWED or _depends_on_it(op, case, each.slot)]
 
 

@@ -16,6 +16,7 @@ from diffcheck.core.case import Case
 from diffcheck.core.protocols import Budget, Draw, Reach
 from diffcheck.errors import Refused
 from diffcheck.ops.declaration import Op
+from diffcheck.oracle.blocks import is_large
 from diffcheck.oracle.judge import Trial
 from diffcheck.running.constants import constants_of
 from diffcheck.running.gpu_errors import is_out_of_memory
@@ -137,14 +138,17 @@ class CallReach:
         triggers = [_plain(Extent(name), ids="skewed") for name in ("square", "wide", "last options")]
         triggers += [Trigger(Extent("wide")), *(_plain(each) for each in block_edges(self.op.domain)[-1:])]
         for number, (_, case) in enumerate(self._cases(self._recipes(triggers, dtype, seed))):
+            is_only = is_large(self.op, case)  # the others would be as large, and all be held at once
             if number == 0:
                 yield self._far_apart(patterns, case)
             if number in (0, 4) or (number == 1 and self.op.domain.options):
                 yield from (patterns.with_some_gradients(case), patterns.with_unused_outputs(case))
-            if number in (1, 2, 3):
+            if number in (1, 2, 3) or is_only:
                 yield patterns.poisoned(case)
             for kind in (patterns.again, patterns.without_gradients, patterns.with_one_tensor, patterns.with_other_ids):
                 yield kind(case)
+            if is_only:
+                return
         empty = self._cases(self._recipes(list(map(_plain, empty_sizes(self.op.domain))), dtype, seed))
         yield ((recipe.trigger.names[0], case) for recipe, case in empty)
         for _, case in self._cases(self._recipes([_plain(Extent("square"))] * 2, dtype, f"{seed} square")):
