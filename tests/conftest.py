@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import cupy_stand_in
 import pytest
@@ -13,6 +14,14 @@ from diffcheck.search.triage import quietly
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """The tests share compiled programs among themselves, but not with the user or with earlier runs."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="diffcheck-jax-")
+        config.add_cleanup(folder.cleanup)
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 
 @pytest.fixture(autouse=True)

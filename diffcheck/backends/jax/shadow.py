@@ -17,6 +17,7 @@ from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee, split
 from diffcheck.strategies.formats import Format, format_of
 
+from .cache import caching
 from .float64 import VIEWS, Widened, widest
 from .jaxprs import EXACT_POINTWISE, POINTWISE, Equation, Interpreter
 from .subject import cotangent, kept, needs_x64
@@ -166,7 +167,7 @@ class JaxShadow:
             _Value(np.asarray(array).astype(widest(aval.dtype), copy=False), floor_of([value.format]))
             for array, aval, value in zip(arrays, widened.program.in_avals, case.values.values(), strict=True)
         ]
-        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        with caching(), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             return [np.array(each.array) for each in _Run(widened, case, self._notes).run(widened.program, inputs)]
 
     def __call__(self, case: Case, inputs: Mapping[str, Tensor]) -> Rule:

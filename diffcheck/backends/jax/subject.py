@@ -18,6 +18,8 @@ from diffcheck.ops.declaration import as_tuple
 from diffcheck.running.subject import Passes, Subject, by_slot, fits_upstream, read_all
 from diffcheck.strategies.formats import Array
 
+from .cache import caching
+
 # Many workers share a card, and jax would reserve most of it for each. It reads this when it first uses the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -61,6 +63,7 @@ def is_eager(subject: Subject) -> bool:
 def configured(subject: Subject, *, x64: bool) -> Iterator[None]:
     precision = matmul_precision(subject)
     with (
+        caching(),
         jax.enable_x64(x64),
         jax.default_device(jax.devices(subject.device)[0]),
         jax.default_matmul_precision(precision) if precision else nullcontext(),
