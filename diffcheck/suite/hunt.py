@@ -67,8 +67,6 @@ class Hunt:
 
     def rounds(self, on_finding: Callable[[Finding], None]) -> Iterator[Check]:
         """Those of one slice of time."""
-        for backend in backends().values():  # they would grow for as long as the hunt lasts
-            backend.clear_caches()
         stop = min(time.monotonic() + SLICE_SECONDS, self._deadline)
         while (started := time.monotonic()) < stop and self._by_path:
             path = min(self._by_path, key=lambda each: _spent_on_path(self._by_path[each]))
@@ -93,3 +91,5 @@ class Hunt:
             yield check
             if context.is_lost:
                 return
+        for backend in backends().values():  # they would grow for as long as the hunt lasts
+            backend.clear_caches()
