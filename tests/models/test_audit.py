@@ -167,6 +167,23 @@ def test_a_straight_through_estimator_is_a_warning():
     assert report.ok and [each.op for each in report.warnings] == ["StraightThrough"]
 
 
+def test_a_function_that_was_once_the_identity_is_still_judged():
+    class Relu(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.relu())
+        backward = staticmethod(lambda ctx, g: 2 * g)
+
+    batches = [torch.linspace(low, 2, 8, requires_grad=True) for low in (1, -1)]
+    report = audited(lambda: [Relu.apply(x).sum().backward() for x in batches])
+    assert [each.op for each in (*report.warnings, *report.findings)] == ["Relu", "Relu"]
+
+
+def test_a_call_in_doubt_is_no_pass():
+    x = torch.linspace(-2, 2, 8, dtype=torch.bfloat16)
+    with Faulty(aten.silu.default, lambda result: result.mul_(1.1)):
+        report = audited(lambda: nn.functional.silu(x.exp()))
+    assert report.cases and not report.findings and not report.ok and "silu (the forward pass" in report.problems[0]
+
+
 def test_repeats_are_sampled():
     x = torch.ones(4)
     report = audited(lambda: [x.exp() for _ in range(100)])

@@ -11,7 +11,7 @@ import torch
 
 from diffcheck.backends.torch.dispatch import tensors_in
 from diffcheck.checking.example.pairing import listed
-from diffcheck.core.verdict import Assessment, Kind, Status
+from diffcheck.core.verdict import Assessment, Kind, Status, Verdict
 from diffcheck.findings.excuses import NO_DERIVATIVE
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.wording import describe_mismatch
@@ -27,6 +27,10 @@ from .trial import CallTrial
 _JUDGED_WHOLE = 2**16  # elements; of a larger call, the oracle gets the part that looks worst
 _LARGEST, _LARGEST_CUSTOM = 2**23, 2**19
 _PLAINLY_SUSPECT = 1e3
+_IN_DOUBT = (
+    "is further off than rounding explains, but too little for one call to prove. Give it to diffcheck.check, "
+    "or audit a larger batch."
+)
 
 
 def _is_still_suspect(worst: float, part: RealCall) -> bool:
@@ -59,6 +63,7 @@ class Judge:
         self.report, self._found = report, set[object]()  # an op by its line, and a custom one by its name
         self._left_out: dict[str, dict[str, None]] = {}  # the names of ops, by the reason
         self._errors: dict[str, str] = {}  # the first of each op
+        self._doubted: dict[str, Site] = {}  # likewise
 
     def leave_out(self, name: str, reason: str, status: Status = Status.UNSUPPORTED) -> None:
         self._left_out.setdefault(reason, {})[name] = None
@@ -95,7 +100,7 @@ class Judge:
             if assessment.errors:
                 self._write_up(name, site, trial, assessment)
                 break
-        self._count(name, [each.verdict.status for each in assessments])
+        self._count(name, site, [each.verdict for each in assessments])
 
     def _backward(self, name: str, site: Site, call: RealCall, real: Sequence[torch.Tensor | None]) -> None:
         part = shrunk(
@@ -110,19 +115,22 @@ class Judge:
         assessment = trial.assessment()
         if any(each.kind is Kind.CRASH for each in assessment.errors):
             self.leave_out(name, "it raises when it is called on its own")
-        elif assessment.errors and trial.has_no_derivative_by_design():
+            return
+        if assessment.errors and trial.has_no_derivative_by_design():
             assessment.verdict.excuse(lambda each: NO_DERIVATIVE)
             self._keep(name, site, trial.oracle.write_up(assessment, NO_DERIVATIVE), ())
-            self._count(name, [Status.KNOWN])
-        else:
-            if assessment.errors:
-                self._write_up(name, site, trial, assessment)
-            self._count(name, [assessment.verdict.status])
+        elif assessment.errors:
+            self._write_up(name, site, trial, assessment)
+        self._count(name, site, [assessment.verdict])
 
-    def _count(self, name: str, statuses: Sequence[Status]) -> None:
+    def _count(self, name: str, site: Site, verdicts: Sequence[Verdict]) -> None:
+        statuses = [each.status for each in verdicts]
         if Status.FAILED in statuses or not {Status.UNDECIDED, Status.OUT_OF_RANGE, Status.UNSUPPORTED} & {*statuses}:
             self.report.counts[statuses[-1] if statuses else Status.PASSED] += 1
             self.report.ops[name] += 1
+        elif any(each.has_doubts for each in verdicts):
+            self._doubted.setdefault(name, site)
+            self.report.counts[Status.UNDECIDED] += 1
         elif Status.OUT_OF_RANGE in statuses:
             self.leave_out(name, "a value is beyond the range that can be judged", Status.OUT_OF_RANGE)
         else:
@@ -154,13 +162,19 @@ class Judge:
 
     def _keep(self, name: str, site: Site, finding: Finding, notes: Sequence[str]) -> None:
         finding = replace(finding, layer=site.module, line=site.line, diagnosis=(_where(site), *notes))
-        self._found.add(name if finding.case.upstream else (name, site.file, site.line))
-        (self.report.findings if finding.excuse is None else self.report.warnings).append(finding)
+        if finding.excuse is None:
+            self._found.add(name if finding.case.upstream else (name, site.file, site.line))
+            self.report.findings.append(finding)
+        elif all(each.op != name for each in self.report.warnings):  # its later calls may yet show an error
+            self.report.warnings.append(finding)
 
     def finish(self, skipped: Counter[str]) -> None:
         report = self.report
         report.not_tested += [f"{listed(names)}: {reason}" for reason, names in self._left_out.items()]
         if skipped:
             report.notes.append(f"Repeats of a call that was judged, which were passed over: {skipped.total():,}.")
+        for name, site in self._doubted.items():
+            if all(each.op != name for each in report.findings):
+                report.problems.append(f"{name} ({_where(site)}) {_IN_DOUBT}")
         if not report.cases:
             report.problems.append("no op was judged. Run a torch step inside the block, in the same thread.")
