@@ -43,6 +43,10 @@ class Format:
         """The format in which a sound kernel sums values of this one."""
         return FORMATS["float32"] if self.roundoff > FORMATS["float32"].roundoff else self
 
+    @property
+    def is_half(self) -> bool:
+        return self.accumulator is not self
+
     def round(self, values: Any) -> Array:
         """`values` in this format. Finite values stay finite."""
         values = np.asarray(values, np.float64)

@@ -106,7 +106,7 @@ def settings(domain: Domain, fmt: Format) -> list[Setting]:
 def _settings(domain: Domain, fmt: Format) -> Iterator[Setting]:
     """The most telling first. In wider types than half, the allowance already sees what the later ones would."""
     usual = Trigger(_extent(domain, USUAL, {}, _USUAL_ELEMENTS), ids="uniform", upstream="random")
-    is_half = fmt.accumulator is not fmt or domain.is_mixed
+    is_half = fmt.is_half or domain.is_mixed
 
     def along(dim: str, size: int, most: int) -> Iterator[Trigger]:
         extent = _extent(domain, "long", {dim: int(min(size, domain.quick_sizes.get(dim, size)))}, most)

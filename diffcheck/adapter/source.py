@@ -2,55 +2,20 @@
 
 import ast
 import builtins
-import copy
 import importlib.util
 import inspect
-import linecache
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 from diffcheck.errors import UsageError
+from diffcheck.findings.syntax import module_of, parts_of
 
-_Function = ast.Lambda | ast.FunctionDef
 # The names that a repro defines for itself.
 _TAKEN = frozenset(
     "advance allowed array before both_passes buffers cap changed counts dtype errors expected flat function got "
     "gradients history hyperparameters inputs memory missing options outputs plugin run scale signal start stepping "
     "steps subject truth upstream view wide".split()
 )
-
-
-@cache
-def _parsed(source: str) -> tuple[ast.Module, dict[int, list[_Function]]]:
-    """With its functions by their first line. Annotations are dropped: they would need more imports."""
-    tree, functions = ast.parse(source), dict[int, list[_Function]]()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-        if isinstance(node, _Function):
-            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
-            functions.setdefault(first, []).append(node)
-    return tree, functions
-
-
-def _file_of(function: Any) -> tuple[ast.Module, dict[int, list[_Function]]]:
-    return _parsed("".join(linecache.getlines(function.__code__.co_filename, function.__globals__)))
-
-
-def _node_of(function: Any) -> _Function:
-    code = function.__code__
-    if not (nodes := _file_of(function)[1].get(code.co_firstlineno)):
-        raise UsageError("its source can't be read, and repros need it. Define the plug-in in a .py file")
-    places = {(line, column) for line, _, column, end in list(code.co_positions())[1:] if column != end}
-
-    def holds_the_code(node: _Function) -> bool:
-        return all((node.lineno, node.col_offset) <= at < (node.end_lineno, node.end_col_offset) for at in places)
-
-    # Of the functions that start on one line, the innermost in which its instructions lie.
-    return nodes[0] if len(nodes) == 1 else max(filter(holds_the_code, nodes), key=lambda node: node.col_offset)
 
 
 def _free_names(node: ast.stmt) -> Iterator[str]:
@@ -63,7 +28,7 @@ def _free_names(node: ast.stmt) -> Iterator[str]:
 
 def _defining(name: str, function: Any) -> ast.stmt | None:
     """The last statement at the top level of the function's file that binds it."""
-    for node in reversed(_file_of(function)[0].body):
+    for node in reversed(module_of(function).body):
         if isinstance(node, ast.Import | ast.ImportFrom):
             if aliases := [each for each in node.names if (each.asname or each.name.partition(".")[0]) == name]:
                 if isinstance(node, ast.Import):
@@ -83,7 +48,7 @@ def _defining(name: str, function: Any) -> ast.stmt | None:
 
 def _plain_imports(package: str, function: Any) -> ast.Import:
     """`import a.b` and `import a.c` both bind a."""
-    aliases = (each for node in _file_of(function)[0].body if isinstance(node, ast.Import) for each in node.names)
+    aliases = (each for node in module_of(function).body if isinstance(node, ast.Import) for each in node.names)
     return ast.Import([each for each in aliases if each.asname is None and each.name.partition(".")[0] == package])
 
 
@@ -115,8 +80,7 @@ def _literal(name: str, value: Any) -> ast.expr:
 def copied(function: Callable[..., Any], name: str, rest: str | None = None) -> list[str]:
     """Statements that define it under this name, after those that it depends on. `rest` takes other keywords."""
     own: Any = function
-    node, signature = _node_of(own), inspect.signature(own, follow_wrapped=False)
-    arguments, body = copy.copy(node.args), [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+    (arguments, body), signature = parts_of(own), inspect.signature(own, follow_wrapped=False)
     # Defaults and closures by their values, as a comprehension leaves them.
     defaults = {key: _literal(key, x.default) for key, x in signature.parameters.items() if x.default is not x.empty}
     arguments.defaults = [defaults[x.arg] for x in [*arguments.posonlyargs, *arguments.args] if x.arg in defaults]

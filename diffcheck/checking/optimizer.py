@@ -117,7 +117,7 @@ def _valid_limits(limits: Limits | None) -> Limits:
 
 def _valid_precision(names: str | Iterable[str], dtypes: Sequence[str]) -> Precision:
     precision = Precision.named(as_list(names, str), of_an_optimizer=True)
-    if adds_up(precision) and all(FORMATS[each].accumulator is FORMATS[each] for each in dtypes):
+    if adds_up(precision) and not any(FORMATS[each].is_half for each in dtypes):
         raise UsageError(
             f"{MASTER_WEIGHTS} and {STOCHASTIC} are judged in half types. Add bfloat16 or float16 to dtypes."
         )

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from click.exceptions import Exit
 
-from diffcheck.errors import UsageError, printable
+from diffcheck.errors import UsageError
 
 if TYPE_CHECKING:
     from diffcheck.report.records import Record
@@ -97,14 +97,6 @@ def _load(files: Sequence[Path], outputs: Outputs) -> tuple[dict[Path, "Results"
     return load(list(files))
 
 
-def _printable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_printable(key): _printable(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_printable, value))
-    return printable(value) if isinstance(value, str) else value
-
-
 @click.command()
 @_files
 @output_options()
@@ -121,7 +113,7 @@ def merge(files: tuple[Path, ...], **options: Any) -> None:
     if trials or not runs:
         raise UsageError("Only results of `diffcheck run` can be merged. Leave out those of `diffcheck stability`.")
     results = merged(runs)
-    show(replace(results, **{each.name: _printable(getattr(results, each.name)) for each in fields(results)}))
+    show(results)
     outputs.write(results)
     raise Exit(0 if results.is_clean else 1)
 

@@ -1,9 +1,10 @@
-"""The known deviations that the optimizers of several frameworks have alike."""
+"""The known deviations that several frameworks have alike."""
 
 from diffcheck.optim import OPTIMIZERS
 from diffcheck.optim.trajectory import Trajectory
 
-from .deviation import NARROW_RANGE, Harm, StepDeviation
+from .deviation import GRADIENTS, NARROW_RANGE, Deviation, Harm, StepDeviation
+from .models import elementwise
 from .models import steps as faulty
 
 ADAMS = ("adam", "adamw", "amsgrad", "adamax", "nadam", "radam")
@@ -19,7 +20,34 @@ def _is_centered(run: Trajectory) -> bool:
     return bool(run.hyperparameters["centered"])
 
 
-def common_deviations(prefix: str) -> tuple[StepDeviation, ...]:
+def common_op_deviations(prefix: str, *, is_customary: bool) -> tuple[Deviation, ...]:
+    """One framework's are customary, so that other code is excused by them only once."""
+    return (
+        Deviation(
+            f"{prefix}-arc-derivatives-square",
+            "The derivative squares its input, which leaves the range long before the answer does.",
+            {
+                "atan": elementwise.atan_by_square,
+                "asinh": elementwise.asinh_by_square,
+                "atan2": elementwise.atan2_by_squares,
+            },
+            (GRADIENTS,),
+            arithmetic=NARROW_RANGE,
+            is_customary=is_customary,
+            harm=Harm.RANGE,
+        ),
+        Deviation(
+            f"{prefix}-expm1-gradient-cancels",
+            "The gradient is the result plus 1, which has no digits left where x is well below 0.",
+            {"expm1": elementwise.expm1_from_its_result},
+            (GRADIENTS,),
+            is_customary=is_customary,
+            harm=Harm.PRECISION,
+        ),
+    )
+
+
+def common_step_deviations(prefix: str) -> tuple[StepDeviation, ...]:
     return (
         StepDeviation(
             f"{prefix}-centered-rmsprop-cancels",

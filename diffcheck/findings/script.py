@@ -2,7 +2,6 @@
 
 import ast
 import base64
-import inspect
 import math
 import re
 import site
@@ -24,6 +23,7 @@ from diffcheck.running.steps import StepSubject
 from diffcheck.running.subject import Subject
 from diffcheck.strategies.formats import Array, is_float
 
+from .syntax import parts_of
 from .wording import shortest
 
 _LISTED_ELEMENTS = 600
@@ -67,23 +67,11 @@ def values_source(array: Array) -> str:
 
 def binding_source(binding: Binding, modules: Mapping[str, str]) -> list[str]:
     """The binding that ran, as a function called `subject`, after the imports that it needs."""
-    code = binding.__code__
-    line, _, column, _ = next((p for p in list(code.co_positions())[1:] if p[2] != p[3]), (None,) * 4)
-
-    def is_binding(node: ast.Lambda | ast.FunctionDef) -> bool:
-        spans = (node.lineno, node.col_offset) <= (line or 0, column or 0) < (node.end_lineno, node.end_col_offset)
-        return node.lineno == code.co_firstlineno and (spans or column is None)
-
-    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[binding.__module__])))
-    node = next(each for each in nodes if isinstance(each, ast.Lambda | ast.FunctionDef) and is_binding(each))
-    for part in ast.walk(node):
-        for annotation in {"annotation", "returns"} & set(part._fields):
-            setattr(part, annotation, None)
-    del node.args.args[: len(modules)]
-    body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+    arguments, body = parts_of(binding)
+    arguments.args = arguments.args[len(modules) :]
     source = "\n".join(ast.unparse(statement) for statement in body).replace("\n", "\n    ")
     imports = [f"import {modules[name]} as {name}".replace(f"{name} as {name}", name) for name in modules]
-    return [*imports, "", "", f"def subject({ast.unparse(node.args)}):\n    {source}"]
+    return [*imports, "", "", f"def subject({ast.unparse(arguments)}):\n    {source}"]
 
 
 def importable_name(function: Callable[..., Any]) -> tuple[str, str] | None:

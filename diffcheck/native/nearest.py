@@ -42,7 +42,7 @@ class Nearest(Rounder):
     def _use(self, fmt: Format) -> None:
         super()._use(fmt.accumulator if self._widens else fmt)
         self.roundoff = max(self.roundoff, self.format.roundoff)
-        self.met_half |= self.format.accumulator is not self.format
+        self.met_half |= self.format.is_half
 
     def noise(self, shape: tuple[int, ...]) -> Any:
         """One roundoff at most, for errors that depend on what we can't know, such as the order of a sum."""

@@ -197,9 +197,8 @@ class Simulated(np.ndarray[Any, Any]):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in _REDUCING and len(args) == 2 and type(args[0]) is Simulated and kwargs.keys() <= {"keepdims"}:
-            rounder = _rounder.get()  # the usual call, without NumPy's four layers of wrappers
-            rounder.largest, along = max(rounder.largest, self.size), {"axis": args[1], **kwargs}
-            return simulated(_reduction(rounder, _REDUCING[function], "reduce", self.view(np.ndarray), along))
+            # The usual call, without NumPy's four layers of wrappers.
+            return self.__array_ufunc__(_REDUCING[function], "reduce", self, axis=args[1], **kwargs)
         if function in _THROUGH_UFUNCS:
             return simulated(super().__array_function__(function, types, args, kwargs))
         operands, options = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}

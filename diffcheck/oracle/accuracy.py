@@ -136,7 +136,7 @@ class Contrast:
     def __init__(self, pooled: Pooled[Any], name: str, rivals: Sequence[Baseline] | None) -> None:
         self._pooled, self._name, self._is_rival = pooled, name, rivals is not None
         own = [each.baseline(name) for each in pooled.measurements]
-        self.met_half = own[0].met_half or pooled.fmt.accumulator is not pooled.fmt
+        self.met_half = own[0].met_half or pooled.fmt.is_half
         self.roundoff = max(own[0].roundoff, pooled.fmt.roundoff, _ROUGH if pooled.is_rough else 0)
         self._has_excess = not (own[0].is_opaque and name == STEPWISE)
         quantises = Jump.QUANTISES in pooled.measurements[0].jumps

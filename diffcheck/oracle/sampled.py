@@ -42,7 +42,7 @@ class Sample:
 
     @property
     def is_half(self) -> bool:
-        return self.arithmetic.accumulator is not self.arithmetic
+        return self.arithmetic.is_half
 
     def index(self, row: int, column: int) -> tuple[int, ...]:
         flat = int(self.rows[row]) * math.prod(self.shape[-1:]) + int(self.columns[column])

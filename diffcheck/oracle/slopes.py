@@ -184,7 +184,7 @@ class ForwardExpectation(Expectation):
         wide = self._gradients.case.converted(FORMATS["float64"])
         noise = _outputs(_float64_allowance(self._gradients.op, wide.with_upstream()))
         judged = self._gradients.judge(verdict, results, wide, _reference_forward(self._gradients.op), noise)
-        if judged.status is Status.UNDECIDED and self.case.arithmetic.accumulator is not self.case.arithmetic:
+        if judged.status is Status.UNDECIDED and self.case.arithmetic.is_half:
             # One case can refute a gradient in a half type, but not confirm it. It takes the accuracy test to do that.
             return replace(judged, status=Status.PASSED)
         return judged

@@ -32,7 +32,7 @@ def _cell(checks: list[Record], findings: list[Record]) -> Text:
         cell = Text(f"{cases - known} ok", "green").append(f", {known} known" if known else "", "yellow")
     paths = {check["path"] for check in checks if not check["unsupported"]}
     refused = dict.fromkeys(c["dtype"] if c["path"] in paths else c["path"] for c in checks if c["unsupported"])
-    return cell.append(f"\nno {' '.join(refused)}" if refused else "", "dim")
+    return cell.append(printable(f"\nno {' '.join(refused)}") if refused else "", "dim")
 
 
 def _table(results: Results) -> Table:
@@ -43,13 +43,15 @@ def _table(results: Results) -> Table:
             groups[record["name"], record["backend"]].append(record)
     order = {name: place for place, name in enumerate(registry.backends())}
     backends = sorted({backend for _, backend in checks}, key=lambda name: (order.get(name, len(order)), name))
-    table = Table("name", *backends, "out of range", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("name", *backends, "out of range"):
+        table.add_column(Text(printable(title)))
     for name in sorted({name for name, _ in checks}):
         counts = sum(
             (Counter(check["counts"]) for backend in backends for check in checks[name, backend]), Counter[str]()
         )
         cells = (_cell(checks[name, backend], findings[name, backend]) for backend in backends)
-        table.add_row(Text(name), *cells, f"{counts['out of range'] / max(counts.total(), 1):.0%}")
+        table.add_row(Text(printable(name)), *cells, f"{counts['out of range'] / max(counts.total(), 1):.0%}")
     return table
 
 

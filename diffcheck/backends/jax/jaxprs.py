@@ -1,7 +1,7 @@
 """The one traversal of jaxprs, for the shadow executor and the tracer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from jax.extend.core import Literal
@@ -38,6 +38,20 @@ def scanned_groups(equation: Equation) -> tuple[int, int]:
     body = equation.params["jaxpr"]
     carried = sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.outvars, body.out_avals, strict=True))
     return carried, sum(x.aval.ndim == inner.ndim for x, inner in zip(equation.invars, body.in_avals, strict=True))
+
+
+def scanned(
+    equation: Equation, inputs: list[V], take: Callable[[V, int], V], body: Callable[[list[V]], list[V]]
+) -> tuple[list[V], list[tuple[V, ...]]]:
+    """Runs a scan step by step. Gives the last carry, and the rows of each result that is to be stacked."""
+    carried, whole = scanned_groups(equation)
+    constants, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], []
+    order = -1 if equation.params["reverse"] else 1
+    for step in range(equation.params["length"])[::order]:
+        results = body([*constants, *carry, *(take(each, step) for each in inputs[whole:])])
+        carry = results[:carried]
+        rows.append(results[carried:])
+    return carry, list(zip(*rows[::order], strict=True))
 
 
 class Interpreter(ABC, Generic[V]):

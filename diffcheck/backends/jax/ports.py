@@ -1,6 +1,7 @@
 """Runs a jax port of a torch model, and keeps what it computes on the way."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from diffcheck.oracle.judge import summary_with_place
 from diffcheck.strategies.formats import Array, format_of
 
 from .arrays import JaxArrays
-from .jaxprs import Equation, Interpreter, bind, scanned_groups
+from .jaxprs import Equation, Interpreter, bind, scanned
 
 
 class _Intermediates(Interpreter[Any]):
@@ -30,24 +31,15 @@ class _Intermediates(Interpreter[Any]):
     def _equation(self, equation: Equation, inputs: list[Any], *context: Any) -> list[Any]:
         name, params = equation.primitive.name, equation.params
         if name == "scan" and params["length"]:
-            return self._scan(equation, inputs)
+            take = partial(jax.lax.dynamic_index_in_dim, keepdims=False)
+            carry, columns = scanned(equation, inputs, take, partial(self.run, params["jaxpr"]))
+            return carry + list(map(jnp.stack, columns))
         if name == "cond":
             return self.run(params["branches"][int(inputs[0])], inputs[1:])
         results = bind(equation.primitive, params, inputs)
         kept = (x for x in results if x.size in self._sizes and jnp.issubdtype(x.dtype, jnp.floating))
         self.values += [np.array(each) for each in kept if format_of(each.dtype).is_computed]
         return results
-
-    def _scan(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        carried, whole = scanned_groups(equation)
-        constants, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], []
-        order = -1 if equation.params["reverse"] else 1
-        for step in range(equation.params["length"])[::order]:
-            slices = [jax.lax.dynamic_index_in_dim(each, step, keepdims=False) for each in inputs[whole:]]
-            results = self.run(equation.params["jaxpr"], [*constants, *carry, *slices])
-            carry = results[:carried]
-            rows.append(results[carried:])
-        return carry + [jnp.stack(column[::order]) for column in zip(*rows, strict=True)]
 
 
 def _on_host(result: Any) -> dict[str, Array]:

@@ -186,8 +186,7 @@ class TorchSubject(Subject):
         """In half types, oneDNN's return arbitrary values or corrupt the heap at some small sizes. For an op of the
         catalogue those sizes are known; for an example call, they are not."""
         may_convolve = isinstance(self.callee.function, FlatCall) and sum(x.ndim > 2 for x in case.args) > 1
-        is_half = case.arithmetic.accumulator is not case.arithmetic
-        return without_mkldnn() if may_convolve and is_half and self.device == "cpu" else nullcontext()
+        return without_mkldnn() if may_convolve and case.arithmetic.is_half and self.device == "cpu" else nullcontext()
 
     def _on_route(self) -> AbstractContextManager[Any]:
         if self.route.kernel:

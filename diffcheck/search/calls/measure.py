@@ -67,7 +67,7 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
         if (magnitudes := mixed_magnitudes(grounds.op, given, slot, truth[slot])) is None:
             return None
         errors = FAILS_AT / 2 * own_roundoff(magnitudes, given.arithmetic.accumulator)
-        if (fmt := given.arithmetic).accumulator is not fmt:  # in a half type it shows only beside far larger results
+        if (fmt := given.arithmetic).is_half:  # in a half type it shows only beside far larger results
             errors = np.minimum(errors, np.nanmax(np.abs(truth[slot])) * fmt.roundoff / 16)
         return Baseline({slot: truth[slot] + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
 

@@ -95,7 +95,7 @@ class TrajectorySource:
         for number, recipe in enumerate(recipes[: budget.signatures if self.shares_signatures else None]):
             case = partial(lambda recipe, number: self._case(fmt, recipe, recipe.seed + number), recipe)
             yield Series(recipe.trigger.setup.name, case, shows_resolution=number < 2)
-        if self.drift is not None and fmt.accumulator is not fmt:
+        if self.drift is not None and fmt.is_half:
             usual = {name: values[0] for name, values in self.space.hyperparameters.items()}
             like = Trajectory(self.optimizer.name, dtype, (), usual, conventions=self.conventions)
             yield from self.drift.series(like, self._sizes(_SUMMED), zlib.crc32(seed.encode()))

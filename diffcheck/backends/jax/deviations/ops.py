@@ -5,6 +5,7 @@ import numpy as np
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Slot
 from diffcheck.core.verdict import Mismatch
+from diffcheck.findings.common_deviations import common_op_deviations
 from diffcheck.findings.deviation import (
     CONVOLUTIONS,
     FLOAT16,
@@ -127,18 +128,7 @@ OPS = (
         when=lambda case: case.inputs["b"].size < np.broadcast(*case.args).size,
         harm=Harm.RANGE,
     ),
-    Deviation(
-        "jax-arc-derivatives-square",
-        "The derivative squares its input, which leaves the range long before the answer does.",
-        {
-            "atan": elementwise.atan_by_square,
-            "asinh": elementwise.asinh_by_square,
-            "atan2": elementwise.atan2_by_squares,
-        },
-        (GRADIENTS,),
-        arithmetic=NARROW_RANGE,
-        harm=Harm.RANGE,
-    ),
+    *common_op_deviations("jax", is_customary=False),
     Deviation(
         "jax-half-precision-accumulator",
         "Sums over repeated ids, and some over broadcast axes, accumulate in the half type, and stall at 256 or 2,048.",
@@ -229,13 +219,6 @@ OPS = (
         {"pow": elementwise.power_without_zero_exponent_case},
         (Slot.gradient("a"),),
         harm=Harm.WRONG,
-    ),
-    Deviation(
-        "jax-expm1-gradient-cancels",
-        "The gradient is the result plus 1, which has no digits left where x is well below 0.",
-        {"expm1": elementwise.expm1_from_its_result},
-        (GRADIENTS,),
-        harm=Harm.PRECISION,
     ),
     Deviation(
         "optax-huber-gradient-cancels",

@@ -1,11 +1,11 @@
 """Where optax's optimizers are known to be wrong."""
 
-from diffcheck.findings.common_deviations import ADAMS, common_deviations, has_an_empty_tensor
+from diffcheck.findings.common_deviations import ADAMS, common_step_deviations, has_an_empty_tensor
 from diffcheck.findings.deviation import HALVES, NARROW_RANGE, Harm, StepDeviation
 from diffcheck.findings.models import steps as faulty
 
 STEPS = (
-    *common_deviations("optax"),
+    *common_step_deviations("optax"),
     StepDeviation(
         "optax-float32-bias-correction",
         "Powers of the betas are taken in float32, and 1 - 0.999^t then has about four digits.",

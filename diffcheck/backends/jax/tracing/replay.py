@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
 
-from diffcheck.backends.jax.jaxprs import POINTWISE, Equation, Interpreter, bind, scanned_groups
+from diffcheck.backends.jax.jaxprs import POINTWISE, Equation, Interpreter, bind, scanned, scanned_groups
 from diffcheck.strategies.formats import Array, format_name
 from diffcheck.tracing.call import Call, Operand, Rerun, Script, Site, Sources, Taint
 from diffcheck.tracing.measure import is_inexact, kinds_in
@@ -143,21 +142,19 @@ class Replay(Interpreter[Value]):
         return []
 
     def _scan(self, equation: Equation, inputs: list[Value], place: Place, residual: frozenset[int]) -> list[Value]:
-        body, steps = equation.params["jaxpr"], range(equation.params["length"])
-        carried, whole = scanned_groups(equation)
-        constants, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], []
+        body, (carried, _) = equation.params["jaxpr"], scanned_groups(equation)
         residual = frozenset(position for position in residual if position >= carried)
-        order = -1 if equation.params["reverse"] else 1
-        for step in steps[::order]:
-            take = partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
-            slices = [replace(each, array=take(each.array), is_literal=False) for each in inputs[whole:]]
-            results = self.run(body, [*constants, *carry, *slices], place, residual)
-            carry = results[:carried]
-            rows.append(results[carried:])
-        columns = zip(zip(*rows, strict=True), body.out_avals[carried:], strict=True)
+
+        def take(value: Value, step: int) -> Value:
+            return replace(
+                value, array=jax.lax.dynamic_index_in_dim(value.array, step, keepdims=False), is_literal=False
+            )
+
+        carry, columns = scanned(equation, inputs, take, lambda operands: self.run(body, operands, place, residual))
+        order = -1 if equation.params["reverse"] else 1  # the first taint to arise is the one that is kept
         return carry + [
-            _merged(column, jnp.stack([jnp.asarray(each.array, aval.dtype) for each in column[::order]]))
-            for column, aval in columns
+            _merged(column[::order], jnp.stack([jnp.asarray(each.array, aval.dtype) for each in column]))
+            for column, aval in zip(columns, body.out_avals[carried:], strict=True)
         ]
 
     def _while(self, params: dict[str, Any], inputs: list[Value], place: Place) -> list[Value]:

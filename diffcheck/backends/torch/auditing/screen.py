@@ -24,7 +24,7 @@ def _in_float64(call: RealCall) -> list[torch.Tensor]:
 
 def _worst(got: torch.Tensor, truth: torch.Tensor, terms: torch.Tensor | float) -> float:
     fmt = format_of(got.dtype)
-    allowed = truth.abs().mul_(fmt.roundoff * _OF_THE_STORE[fmt.accumulator is not fmt])
+    allowed = truth.abs().mul_(fmt.roundoff * _OF_THE_STORE[fmt.is_half])
     allowed += terms * (_OF_THE_TERMS * fmt.accumulator.roundoff) + max(fmt.subnormal, fmt.accumulator.tiny)
     ratios = (truth - got).abs_().div_(allowed)
     if (worst := float(ratios.max())) <= 1:

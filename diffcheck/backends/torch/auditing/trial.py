@@ -172,8 +172,7 @@ class CallTrial:
             found = replace(self.oracle, declared=replace(self._op, knows="shapes")).assess(self.case, quick=quick)
         if self.case.upstream and not all(x.slot.is_gradient or x.kind is Kind.CRASH for x in found.errors):
             return Assessment(self.case, Verdict(Status.UNDECIDED))  # the ops of its forward are judged on their own
-        is_half = self.case.arithmetic.accumulator is not self.case.arithmetic
-        if found.errors or not is_half or (measurement := self.oracle.measure(self.case)) is None:
+        if found.errors or not self.case.arithmetic.is_half or (measurement := self.oracle.measure(self.case)) is None:
             return found
         shortfalls = [each for own in self._shortfalls(measurement).values() for each in own]
         clear = (x for x in shortfalls if x.excess > _CLEARLY and x.count >= _LEAST[x.focus.statistic])

@@ -7,6 +7,7 @@ import numpy as np
 from diffcheck.core.case import Case, Value
 from diffcheck.core.slot import UPSTREAM, Slot
 from diffcheck.core.verdict import Kind, Mismatch
+from diffcheck.findings.common_deviations import common_op_deviations
 from diffcheck.findings.deviation import (
     CONVOLUTIONS,
     FLOAT16,
@@ -318,19 +319,7 @@ OPS = (
         arithmetic=NARROW_RANGE,
         harm=Harm.RANGE,
     ),
-    Deviation(
-        "torch-arc-derivatives-square",
-        "The derivative squares its input, which leaves the range long before the answer does.",
-        {
-            "atan": elementwise.atan_by_square,
-            "asinh": elementwise.asinh_by_square,
-            "atan2": elementwise.atan2_by_squares,
-        },
-        (GRADIENTS,),
-        arithmetic=NARROW_RANGE,
-        is_customary=True,
-        harm=Harm.RANGE,
-    ),
+    *common_op_deviations("torch", is_customary=True),
     Deviation(
         "torch-norm-powers-leave-the-range",
         "Inputs are squared, and the inverse deviation cubed, without scaling.",
@@ -380,14 +369,6 @@ OPS = (
         "The gradient's denominator p(1 - p) is floored at 1e-12, and, as documented, the logarithm at -100.",
         {"binary_cross_entropy": layers.binary_cross_entropy_clamped},
         harm=Harm.RANGE,
-    ),
-    Deviation(
-        "torch-expm1-gradient-cancels",
-        "The gradient is the result plus 1, which has no digits left where x is well below 0.",
-        {"expm1": elementwise.expm1_from_its_result},
-        (GRADIENTS,),
-        is_customary=True,
-        harm=Harm.PRECISION,
     ),
     Deviation(
         "torch-half-precision-erf-near-zero",

@@ -1,7 +1,7 @@
 """Where torch's optimizers are known to be wrong."""
 
 from diffcheck.core.verdict import Kind, Mismatch
-from diffcheck.findings.common_deviations import common_deviations, has_an_empty_tensor
+from diffcheck.findings.common_deviations import common_step_deviations, has_an_empty_tensor
 from diffcheck.findings.deviation import HALVES, NARROW_RANGE, Harm, StepDeviation, is_numeric
 from diffcheck.findings.models import steps as faulty
 from diffcheck.optim import OPTIMIZERS
@@ -74,7 +74,7 @@ STEPS = (
         excuses=_wrote_to_a_gradient,
         harm=Harm.WRONG,
     ),
-    *common_deviations("torch"),
+    *common_step_deviations("torch"),
     StepDeviation(
         "torch-rprop-product-underflows",
         "The sign is taken of the product of two gradients, which is 0 where both are small.",
