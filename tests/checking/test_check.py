@@ -64,6 +64,7 @@ def test_modules_built_ins_and_partials(torch):
     assert check(functools.partial(causal_only, causal=True), "attention", dtypes="float32", examples=10).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1, 1.01])
 def test_a_custom_vjp(jax, factor):
     @jax.custom_vjp
@@ -144,6 +145,7 @@ def test_fixtures_are_kept_and_replayed_first(tmp_path):
     assert limited.ok and "doesn't fit this function's limits" in str(limited)
 
 
+@pytest.mark.slow
 def test_a_users_op_joins_the_catalogue(tmp_path, cli):
     (tmp_path / "my_ops.py").write_text(
         "import diffcheck\n"

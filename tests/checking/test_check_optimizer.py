@@ -51,6 +51,7 @@ def test_its_twin_passes(name):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_a_convention_can_be_stated_and_the_rest_is_still_checked(torch):
     assert planted("Adam", "eps inside the root", conventions="eps inside the root").ok
     assert not planted("Adam", None, conventions="eps inside the root").ok
@@ -71,6 +72,7 @@ def test_overwriting_gradients_can_be_declared(torch):
     assert "whether gradients stay unchanged" in report.not_tested
 
 
+@pytest.mark.slow
 def test_the_frameworks_own_convention_is_recognised(jax):
     optax = pytest.importorskip("optax")
     report = check_optimizer(lambda lr, eps: optax.adagrad(lr, 0.0, eps), "adagrad", dtypes="float32", examples=5)

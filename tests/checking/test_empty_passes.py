@@ -220,6 +220,7 @@ def test_a_suite_that_judges_nothing_is_no_pass_under_pytest(torch, pytester):
     result.stdout.fnmatch_lines(["No case was judged.*"])
 
 
+@pytest.mark.slow
 def test_an_export_of_no_vectors_is_an_error(cli, tmp_path):
     source = "import diffcheck\nLIMITS = diffcheck.Limits(values=(100, 200), sizes={'...': 2})"
     (tmp_path / "narrow.py").write_text(source)
@@ -227,6 +228,7 @@ def test_an_export_of_no_vectors_is_an_error(cli, tmp_path):
     assert result.returncode == 2 and "No case of exp" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_fixture_that_can_not_be_judged_is_no_pass(cli, tmp_path):
     finding = check(lambda x: np.exp(x) * 2, "exp", framework="numpy", **QUICK).findings[0]
     beyond = replace(finding, case=finding.case.with_inputs({"x": np.full_like(finding.case.args[0], 100)}))

@@ -16,6 +16,7 @@ def calls(like, limits, function, dtypes="float32"):
     return check(recording, like, framework="numpy", dtypes=dtypes, limits=limits, examples=60), seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "holds", "untested"),
     [

@@ -162,6 +162,7 @@ def test_a_scheduler_is_stepped_saved_and_restored(tmp_path):
     assert [reproduces(finding, each, tmp_path) for each in (forgets, sound)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_optax_gets_a_schedule_and_may_be_the_reference_of_torch(jax, tmp_path):
     optax = pytest.importorskip("optax")
 
@@ -198,6 +199,7 @@ def same_noise(x):
     return stochastically(x, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "sound", "faulty", "series", "statistic"),
     [

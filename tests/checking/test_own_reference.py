@@ -12,6 +12,7 @@ def namespace(name):
     return pytest.importorskip({"jax": "jax.numpy"}.get(name, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 @pytest.mark.parametrize(
     ("inputs", "formula"),
@@ -45,6 +46,7 @@ def test_its_overflow_excuses_no_other_value():
     assert check(kernel, Spec("x[...]", lambda x: np.log1p(np.exp(x)), framework="numpy"), dtypes="float16").findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_its_nan_is_a_warning(strict, torch, tmp_path, python):
     def merge(a, log_a, b, log_b):

@@ -32,6 +32,7 @@ def _reference(framework):
     return lambda x, gate: (y := x * sigmoid(gate), (y * y).mean(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", [None, "output", "gradient"])
 @pytest.mark.parametrize("framework", ["numpy", "numpy with a backward", "torch", "jax", None])
 def test_several_outputs_against_each_kind_of_reference(framework, bug):
@@ -42,6 +43,7 @@ def test_several_outputs_against_each_kind_of_reference(framework, bug):
     assert all(elements(finding) <= 4 for finding in report.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 def test_a_references_own_cancellation_is_allowed_for(framework):
     """1 + erf cancels for negative x. Only simulating the reference's steps shows that."""
@@ -77,6 +79,7 @@ def test_fused_torch_ops_are_seen_into_and_casts_do_not_narrow_the_truth(torch):
     assert not check(lambda x, w, ids: reference(x, w * 1.001, ids), spec, examples=40).ok
 
 
+@pytest.mark.slow
 def test_jax_primitives_agree_with_jax(jax):
     jnp = jax.numpy
 

@@ -67,6 +67,7 @@ def test_run_ignores_the_users_pytest_setup_and_gives_the_same_results_with_any_
     assert sum(check["cases"] for check in results["checks"] if check["name"] == "relu") >= 72
 
 
+@pytest.mark.slow
 def test_a_finding_is_printed_saved_and_replayed_by_the_printed_command(cli, tmp_path):
     result = cli("run", "a_wrong_square", *NATIVE, "-n", "2", "--json", "results.json")
     assert result.returncode == 1

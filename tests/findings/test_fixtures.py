@@ -108,6 +108,7 @@ def test_other_content_is_refused(tmp_path, content, message):
         fixture.load(tmp_path / "a.json")
 
 
+@pytest.mark.slow
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_a_damaged_fixture_gives_a_clear_error_or_a_verdict(tmp_path, data):

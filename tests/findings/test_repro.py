@@ -43,6 +43,7 @@ def names_of_ours(script):
     return {each.attr for each in attributes if getattr(each.value, "id", None) == "diffcheck"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wrong", "unwritten"])
 def test_it_runs_once_the_project_has_moved(name, kernels, tmp_path, python):
     finding = finding_of(getattr(kernels, name))
@@ -77,6 +78,7 @@ def test_one_of_our_own_op_uses_public_names(monkeypatch, capsys):
     assert ended.value.code == 0 and "got 0.76159" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_users_module_wins_over_an_installed_one_of_its_name(tmp_path, python):
     (tmp_path / "cffi.py").write_text("def kernel(x):\n    return x * 2\n")
     check = "import cffi, diffcheck; diffcheck.check(cffi.kernel, 'tanh', framework='numpy', out='found')"

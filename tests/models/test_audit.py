@@ -53,6 +53,7 @@ def test_a_healthy_step_is_quiet_and_keeps_its_bits(dtype, settings):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_id_that_comes_512_times_in_bfloat16(live, tmp_path, python):
     live("torch-half-precision-accumulator")
     model = nn.Sequential(nn.Embedding(100, 4)).bfloat16()
@@ -211,15 +212,10 @@ sys.exit(int(sys.argv[2]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "says"),
-    [
-        (("3", "0"), 1, "train.py line 5"),
-        *(
-            pytest.param(*x, marks=pytest.mark.slow)
-            for x in [(("2", "0"), 0, "audit: ok"), (("2", "5"), 2, "audit: ok")]
-        ),
-    ],
+    [(("3", "0"), 1, "train.py line 5"), (("2", "0"), 0, "audit: ok"), (("2", "5"), 2, "audit: ok")],
 )
 def test_the_command(arguments, status, says, cli, python, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

@@ -175,6 +175,7 @@ def test_an_overflow_in_float16_names_its_layer():
     assert finding.layer == f"{MLP}.up" and "beyond the range of float16" in str(finding)
 
 
+@pytest.mark.slow
 def test_the_callers_autocast_is_the_models():
     original, ids = tiny.decoder()
     with torch.autocast("cpu", torch.bfloat16):
@@ -208,6 +209,7 @@ def test_both_models_and_the_random_state_are_left_as_they_were():
     assert model.training and model[5].p == 0.5 and not model[0]._forward_hooks
 
 
+@pytest.mark.slow
 def test_no_run_outlives_its_check(check):
     def tensors():
         gc.collect()
@@ -252,6 +254,7 @@ class GarbageAtPadding(tiny.Mlp):
         return super().forward(x).masked_fill(self.padding[..., None], 7.0)
 
 
+@pytest.mark.slow
 def test_padding_is_left_out(check):
     padding = torch.arange(12) >= torch.tensor([[12], [8]])
 
@@ -329,16 +332,8 @@ def test_bad_input(arguments, says):
         diffcheck.check_model(given.pop("model"), **given)
 
 
-@pytest.mark.parametrize(
-    "bug",
-    [
-        "mask",
-        *(
-            pytest.param(x, marks=pytest.mark.slow)
-            for x in ("one element", "backward", "cut off", "detached", "dropout left on")
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["mask", "one element", "backward", "cut off", "detached", "dropout left on"])
 def test_the_repro_runs_the_layer_alone_and_passes_once_it_is_mended(bug, check, tmp_path, python):
     finding = check(BUGS[bug][0], out=tmp_path).findings[0]
     (path,) = tmp_path.glob("*.py")

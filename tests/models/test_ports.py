@@ -15,6 +15,7 @@ jnp, nn = jax.numpy, torch.nn
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torch_to_jax_port.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gelu", "layer", "says"),
     [
@@ -54,6 +55,7 @@ def convolutional():
     return original, (np.random.default_rng(0).normal(size=(2, 3, 9, 7)).astype("float32"),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_transposed_and_folded_layers_pass(dtype, convolutional):
     original, inputs = convolutional
@@ -62,6 +64,7 @@ def test_transposed_and_folded_layers_pass(dtype, convolutional):
     assert {row.layer for row in report.layers if row.status == "passed"} >= {"1", "2"}
 
 
+@pytest.mark.slow
 def test_a_repro_takes_the_ports_layer(convolutional, tmp_path, python):
     original, inputs = convolutional
     port = channels_last(original)

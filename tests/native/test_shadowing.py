@@ -54,6 +54,7 @@ def test_constants_are_not_rounded_to_the_dtype(xp):
     assert truth(xp, lambda x: x / 70_000 + 1e-12, "float16", [1]) == pytest.approx(1 / 70_000 + 1e-12, rel=1e-15)
 
 
+@pytest.mark.slow
 def test_a_narrowing_cast_is_rounding_that_a_kernel_may_do_or_not(xp):
     def reference(x):
         return cast(xp, cast(xp, x, "bfloat16"), x.dtype) * 3
@@ -64,6 +65,7 @@ def test_a_narrowing_cast_is_rounding_that_a_kernel_may_do_or_not(xp):
     assert checked(xp, reference, lambda x: x * 3).findings
 
 
+@pytest.mark.slow
 def test_a_widening_cast_does_not_hold_a_kernel_to_the_wider_dtype(xp):
     def formula(x):
         return xp.sqrt(x * x + 1) - 1
@@ -81,6 +83,7 @@ def test_a_cast_to_8_bits_is_part_of_the_meaning(xp):
     assert checked(xp, lambda x: x * 1.3, reference, limits=limits).findings
 
 
+@pytest.mark.slow
 def test_a_result_that_only_float32_inputs_reach_is_held_to_float32(xp):
     def function(x, w, factor=1.0):
         return x * cast(xp, w, x.dtype), xp.exp(w) * factor

@@ -104,6 +104,7 @@ def test_any_share_of_a_tie_passes_but_a_gradient_for_each_of_the_equals_does_no
     assert "sums to the upstream gradient" in str(only_finding(amax(lambda tied: tied)))
 
 
+@pytest.mark.slow
 def test_only_a_matrix_that_is_as_good_as_singular_may_be_called_so():
     def picky(a, b):
         if (np.linalg.cond(a.astype(np.float64)) > 20).any():

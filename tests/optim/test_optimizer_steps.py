@@ -117,6 +117,7 @@ def test_the_default_search_reaches_what_faults_need(torch):
     assert max(len(run.tracks) for run in runs) >= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "name", "dtype", "deviation"),
     [

@@ -16,6 +16,7 @@ def targets(path):
     return {(each["name"], each["backend"], each["dtype"]) for each in json.loads(Path(path).read_text())["checks"]}
 
 
+@pytest.mark.slow
 def test_run_with_declared_ops(command, mend):
     line = "run centre scaled special cube --module release_ops --backends numpy --dtypes float64 --examples 12 -n 0"
     command(1, line, "--effort", "default", "--json", "results.json")
@@ -26,6 +27,7 @@ def test_run_with_declared_ops(command, mend):
     command(0, "replay diffcheck-findings --module release_ops")
 
 
+@pytest.mark.slow
 def test_shards_join_to_the_whole_run(command):
     line = "run relu exp sgd --backends numpy --paths eager --dtypes float32,float16 --device cpu --examples 8 --strict"
     command(0, line, "--seed=2", "--shard=1/2", "-n", "0", "--json=1.json")
@@ -38,6 +40,7 @@ def test_shards_join_to_the_whole_run(command):
     command(1, "merge 1.json")
 
 
+@pytest.mark.slow
 def test_a_hunt(command):
     command(0, "run relu --backends numpy --dtypes float32 --time 1s --paths all -n 0 --json hunt.json")
     assert targets("hunt.json") == {("relu", "numpy", "float32")}
@@ -138,6 +141,7 @@ def test_wrong_usage_exits_with_2(line, command):
     command(2, line)
 
 
+@pytest.mark.slow
 def test_the_plugin_keeps_a_failing_tests_findings(child, monkeypatch):
     shutil.copy(HERE / "project" / "release_kernel_tests.py", "test_kernels.py")
     Path("pytest.ini").write_text("[pytest]\ndiffcheck_out = kept\n")
@@ -146,6 +150,7 @@ def test_the_plugin_keeps_a_failing_tests_findings(child, monkeypatch):
     assert {each.parent for each in Path().rglob("*.json")} == {Path("kept/test_kernels/test_softplus")}
 
 
+@pytest.mark.slow
 def test_the_suite_under_pytest(child, tmp_path):
     options = "--ops relu,exp --backends numpy --paths eager --dtypes float32 --device cpu --effort quick --examples 4"
     options += " --seed 1 --shard 1/1 --strict-deviations --module release_ops"

@@ -207,6 +207,7 @@ def test_replay_still_finds_the_fault(stored, command):
     assert "failed" in replay(command, 1, stored)
 
 
+@pytest.mark.slow
 @fixtures(lambda stored: "--module" in stored.flags)
 def test_a_declared_ops_fixture(stored, child):
     # One process for both, since most of the time goes into importing the framework.
@@ -302,6 +303,7 @@ def test_a_fault_in_torchs_own_optimizer(stored, command, mend):
         assert script_status(stored) == 0
 
 
+@pytest.mark.slow
 @fixtures(lambda stored: stored.path.parent.name == "numpy-built-in-optimizer")
 def test_a_fault_in_the_native_optimizer(stored, command, child):
     """It was planted in the release, and today's optimizer is sound. Another rate stands in for the fault."""
@@ -326,6 +328,7 @@ def script_status(stored):
     return 0
 
 
+@pytest.mark.slow
 @fixtures(lambda stored: "built-in-optimizer" not in stored.path.parent.name)
 def test_a_repro_fails_until_the_fault_is_mended(stored, child, mend):
     script = stored.path.with_suffix(".py")
@@ -353,6 +356,7 @@ def test_a_check_replays_its_stored_folder_first(folder, like):
     assert Path("kept", path.name).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_plugin_finds_each_tests_stored_folder(child, monkeypatch):
     files = ["release_kernel_tests.py", "without_fixtures.py"]
     for name in files:
@@ -363,6 +367,7 @@ def test_the_plugin_finds_each_tests_stored_folder(child, monkeypatch):
     assert "2 failed, 4 passed" in output and output.count(f"FAILED {files[0]}") == 2
 
 
+@pytest.mark.slow
 def test_a_stored_fixture_in_regressions_is_a_test(child, tmp_path):
     shutil.copytree(STORED / "fixtures" / "numpy-declared-op", "regressions")
     # The checkout's conftest.py is what loads the suite.

@@ -152,6 +152,7 @@ def test_an_intended_deviation():
     assert "floored at 1e-4" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_reference", [True, False])
 def test_a_spec(has_reference, mend):
     torch = kernels("torch")
@@ -210,6 +211,7 @@ def test_wrong_usage(mistake):
         mistake()
 
 
+@pytest.mark.slow
 def test_a_declared_op_can_be_checked_against(child):
     program = """
 import diffcheck, release_ops
@@ -240,6 +242,7 @@ def test_an_optimizer_with_limits():
     assert report.ok and report.counts["passed"]
 
 
+@pytest.mark.slow
 def test_an_optax_optimizer(mend):
     check = functools.partial(diffcheck.check_optimizer, kernels("jax").sgd, "sgd", dtypes="float32", examples=4)
     assert_found_until_mended(mend, lambda: check(limits=Limits(options={"momentum": 0.9}, ranks=1)))

@@ -25,6 +25,7 @@ def test_a_function_is_checked_on_it(toy_backend, tmp_path, python):
     assert finding.headline.endswith("on toy, float32: wrong output") and "toy's own" in str(finding)
 
 
+@pytest.mark.slow
 def test_its_own_ops_are_run_stored_replayed_and_reproduced(cli, python, tmp_path):
     found = {"PYTHONPATH": str(SUPPORT)}
     result = cli("run", "sin,cos,tanh", "--module=toy_backend", "--backends=toy", "--dtypes=float32", "-n0", **found)

@@ -31,6 +31,7 @@ def resolution(report, result):
     return next(row.resolution for row in report.accuracy if row.result == result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "finest", "coarsest"), [("bfloat16", 0.005, 0.01), ("float16", 0.0006, 0.0013)])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_stated_resolution_is_caught_and_half_of_it_is_not(dtype, finest, coarsest, sign):
@@ -143,6 +144,7 @@ def test_against_each_kind_of_reference(framework, gains, title):
     assert title or (report.ok and [row.resolution < 0.01 for row in report.accuracy] == [True, True])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [1, 1.02])
 def test_a_cast_to_half_in_a_float32_reference_hides_no_fault(gain, torch):
     def reference(x, w):
@@ -155,6 +157,7 @@ def test_a_cast_to_half_in_a_float32_reference_hides_no_fault(gain, torch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_positions_that_the_reference_takes_in_float32_may_not_be_taken_in_half(dtype, torch):
     def waves(x, counted_in=torch.float32):
@@ -233,6 +236,7 @@ def test_ties_are_no_inaccuracy():
     assert report.ok and not report.warnings, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faulty", "sound", "like", "settings"),
     [
@@ -267,6 +271,7 @@ def test_a_damaged_accuracy_entry_is_refused(change, tmp_path):
         fixture.load(path)
 
 
+@pytest.mark.slow
 def test_an_optimizer_whose_steps_are_2_percent_too_large(torch, tmp_path, python):
     from half_kernels import descent_too_fast
 

@@ -211,6 +211,7 @@ def test_a_predicate_for_nans_excuses_no_number_beside_them(torch, monkeypatch):
     assert statuses == ["known", "failed"]
 
 
+@pytest.mark.slow
 def test_an_optimizers_overflow_excuses_only_its_symptom(torch):
     class Jumping(torch.optim.Adagrad):
         def step(self):

@@ -59,6 +59,7 @@ def test_a_way_of_calling_is_reached_named_and_replayed(function, like, said, tm
     assert (report := checked(function, like, out=tmp_path)).ok, str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "like", "lacked"), LACKING, ids=named)
 def test_a_property_warns_unless_it_is_required(function, like, lacked, monkeypatch):
     report = checked(function, like, strict=True)
@@ -92,6 +93,7 @@ def wrong_where(condition):
     return softmax
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "condition",
     [
@@ -120,6 +122,7 @@ def test_limits_hold_for_the_rarer_cases_too():
     assert checked(kernels.with_a_negative_alpha, "elu", limits=Limits(options={"alpha": [1.0, 3.0]})).ok
 
 
+@pytest.mark.slow
 def test_a_kernel_may_refuse_a_rare_case_but_not_fail_to_launch():
     def refusing(message):
         def tanh(x):
@@ -152,6 +155,7 @@ def test_a_nan_may_spread_where_torchs_does():
     assert report.ok and "keeps-nan" in report.reached, str(report)
 
 
+@pytest.mark.slow
 def test_a_nan_in_an_ignored_row_need_not_reach_its_gradient():
     def skipping(logits, target):
         return F.cross_entropy(logits.masked_fill((target == -100)[:, None], 0), target, reduction="sum")
@@ -161,6 +165,7 @@ def test_a_nan_in_an_ignored_row_need_not_reach_its_gradient():
     assert (report := checked(skipping, like, inputs=inputs, require="keeps-nan", examples=200)).ok, str(report)
 
 
+@pytest.mark.slow
 def test_int32_targets_are_judged_although_the_reference_refuses_them():
     def loss(logits, target):
         return F.cross_entropy(logits, target.long() * (target.dtype == torch.int64))

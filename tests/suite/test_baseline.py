@@ -76,6 +76,7 @@ def edited(change, source="old.json"):
     Path("old.json").write_text(json.dumps(results))
 
 
+@pytest.mark.slow
 def test_known_findings_pass_under_any_seed_and_the_results_are_the_next_baseline(run):
     assert new_symptoms(record(run, TWO_FAULTS)) == {"wrong output", "wrong gradient of x"}
     shutil.rmtree("diffcheck-findings", ignore_errors=True)  # the one file is enough
@@ -88,6 +89,7 @@ def test_known_findings_pass_under_any_seed_and_the_results_are_the_next_baselin
         assert "Fixed: sin on toy (eager), float32: wrong gradient of x" in text and "1 known" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "symptom"),
     [
@@ -103,6 +105,7 @@ def test_another_symptom_in_the_same_op_fails(run, old, new, symptom):
     assert (status, new_symptoms(results)) == (1, {symptom}), printed
 
 
+@pytest.mark.slow
 def test_the_accuracy_test_runs_behind_a_fault_that_is_in_every_case(run):
     slope, half = lambda x, g: -g, "--dtypes=bfloat16"
     assert new_symptoms(run(sine(slope=slope), half, saves="old.json")[2]) == {"wrong gradient of x"}
@@ -111,6 +114,7 @@ def test_the_accuracy_test_runs_behind_a_fault_that_is_in_every_case(run):
     assert run(biased, half, "--baseline=old.json", "--seed=1")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_known_symptom_fails_once_it_has_spread_or_its_own_case_is_fixed(run):
     record(run, FAR_OUT)
     status, printed, _ = run(sine(lambda x, y: far_out(x, 2 * y)), "--baseline=old.json")
@@ -119,12 +123,14 @@ def test_a_known_symptom_fails_once_it_has_spread_or_its_own_case_is_fixed(run):
     assert status == 1 and "1 new finding, 0 known from the baseline, 1 fixed" in printed
 
 
+@pytest.mark.slow
 def test_a_finding_in_another_dtype_excuses_nothing(run):
     record(run, FAR_OUT)
     status, printed, _ = run(FAR_OUT, "--baseline=old.json", "--dtypes=float64")
     assert status == 1 and "1 of the baseline's findings lie outside this run" in printed
 
 
+@pytest.mark.slow
 def test_a_hunt_goes_on_past_what_is_known(run):
     record(run, FAR_OUT)
     hunting = ("--baseline=old.json", "--time=0.3", "--seed=1")
@@ -139,6 +145,7 @@ def as_the_first_release_wrote(results):
         record |= {"fixture": record["fixture"].replace(str(Path.cwd()), "/elsewhere")} if "fixture" in record else {}
 
 
+@pytest.mark.slow
 def test_older_results_are_read_by_their_words_and_their_fixtures(run):
     faulty = sine(lambda x, y: far_out(x, y, "nan"))
     run(faulty, saves="old.json")
@@ -159,6 +166,7 @@ def test_the_first_releases_own_file_is_a_baseline(cli):
     assert result.returncode == 0 and "0 new findings, 1 known" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_shards_merge_only_with_the_same_baseline(run):
     record(run, TWO_FAULTS)
     for shard in (1, 2):

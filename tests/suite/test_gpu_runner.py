@@ -80,6 +80,7 @@ def test_a_full_card_or_a_lost_context_fails_that_check_alone(runner, cli, tmp_p
     assert [each["name"] for each in results["checks"] if each["counts"]["passed"] >= 72] == SOUND
 
 
+@pytest.mark.slow
 def test_after_a_lost_context_a_users_later_checks_run_in_a_new_process(runner, python, tmp_path):
     (tmp_path / "kernels.py").write_text(
         "import gpu_ops, cupy\n"
@@ -148,6 +149,7 @@ for users in ("", "torch.set_float32_matmul_precision('medium')", "matmul.allow_
 """
 
 
+@pytest.mark.slow
 def test_torchs_precision_switches_are_set_and_restored_whichever_way_the_user_set_them(torch, python):
     result = python("-c", SWITCHES)
     assert result.returncode == 0, result.stderr

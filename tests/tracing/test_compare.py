@@ -155,6 +155,7 @@ def test_alignment_survives_repeats_extra_ops_and_another_window(tmp_path, monke
     assert (comparison.pairs, comparison.differing, comparison.first[0].pair) == (300, 1, (common[333], changed[333]))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
     monkeypatch.setattr(align, "LOOK_AHEAD", 40)
     monkeypatch.setattr(flow, "REMEMBERED", 40)

@@ -71,6 +71,7 @@ def cuts(text):
     return [text[:end] for end in sorted(breaks | set(range(0, len(text), 41))) if 0 <= end < len(text) - 1]
 
 
+@pytest.mark.slow
 def test_a_log_that_is_cut_anywhere(compare, logs):
     whole = logs[0]
     for cut in cuts(whole):

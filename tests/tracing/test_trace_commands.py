@@ -94,6 +94,7 @@ def test_wrong_usage(in_process, tmp_path):
         assert (result.exit_code, message in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_jax_alone_in_a_fresh_process(python, jax):
     code = "import sys; sys.modules['torch'] = None; import diffcheck, jax\n"
     code += (
@@ -133,6 +134,7 @@ f(torch.zeros(2, requires_grad=True))"""
     assert "hidden, float32 [2] on cpu: 2 Inf" in result.stderr
 
 
+@pytest.mark.slow
 def test_check_numerics_inside_jax_jit(python, jax):
     code = """import sys; sys.modules["torch"] = None; import diffcheck, jax
 f = jax.jit(jax.vmap(jax.grad(lambda x: diffcheck.check_numerics(jax.numpy.log(x), op="log", name="hidden"))))

@@ -61,8 +61,8 @@ def test_a_damaged_program_or_folder_changes_no_verdict(own_folder):
     assert diffcheck.check(lambda x: jax.numpy.sin(x), "sin", **SETTINGS).ok
     own_folder.unlink()
     cache.own_folder.cache_clear()
-    assert diffcheck.check(lambda x: jax.numpy.cos(x), "cos", **SETTINGS).ok and (files := list(own_folder.glob("*/*")))
-    for each in files:
+    assert diffcheck.check(lambda x: jax.numpy.cos(x), "cos", **SETTINGS).ok
+    for each in sorted(own_folder.glob("*/*")) or pytest.fail("nothing was kept"):
         each.write_bytes(each.read_bytes()[:100])
     jax.clear_caches()
     assert diffcheck.check(lambda x: jax.numpy.cos(x), "cos", **SETTINGS).ok

@@ -146,6 +146,7 @@ def test_roles():
     assert caught(lambda x: x - 1 / jax.grad(lambda x: (x * x).sum())(x), X).origin.role == "optimizer"
 
 
+@pytest.mark.slow
 def test_a_nan_in_an_argument_is_named():
     step, params, state = training_step(optax.sgd(0.1))
     error = caught(jax.jit(step), {"w": params["w"].at[1, 1].set(math.nan)}, state)
@@ -153,6 +154,7 @@ def test_a_nan_in_an_argument_is_named():
     assert error.reached.name == "0.w"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0, 1])
 def test_radam_is_healthy_and_unchanged(level):
     step, *start = training_step(optax.radam(0.1))
@@ -254,6 +256,7 @@ def test_traced_inside_grad_warns_that_it_misses_the_backward_pass():
         jax.grad(diffcheck.traced(root))(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [jax.jit, jax.vmap])
 def test_under_a_transformation(outer):
     function = outer(lambda x: diffcheck.traced(lambda y: log(y * x))(x))

@@ -93,6 +93,7 @@ def test_torch_can_be_isolated_and_exceptions_keep_their_names(torch):
     assert diffcheck.check(lambda x: x.tanh(), "tanh", framework="torch", isolate=True).ok
 
 
+@pytest.mark.slow
 def test_a_jax_function_that_cannot_be_sent_to_a_fresh_process_is_a_usage_error(jax):
     lock = threading.Lock()
     with pytest.raises(diffcheck.UsageError, match="top level of a module"):

@@ -24,6 +24,7 @@ def check(function, like, *inputs, **settings):
     return diffcheck.check(function, like, **{"inputs": inputs, "examples": 40, **settings})
 
 
+@pytest.mark.slow
 def test_the_example_runs_first_with_its_own_values_and_strides():
     x, calls = torch.randn(6, 5, 12).permute(1, 0, 2)[..., :4], []
 
@@ -86,6 +87,7 @@ def test_an_axis_that_a_number_names_stays():
     assert check(padded, lambda x, n: x.sum(-1), torch.randn(3, 8), 8).ok
 
 
+@pytest.mark.slow
 def test_a_sign_that_the_example_does_not_show_gives_a_warning():
     report = check(lambda x: x * 1, torch.relu, torch.rand(3, 4))
     assert report.ok and "x: positive" in str(report) and "values that the example doesn't show" in str(report)
@@ -94,6 +96,7 @@ def test_a_sign_that_the_example_does_not_show_gives_a_warning():
     assert not check(torch.log, torch.log, torch.rand(3, 4)).warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_counts", [False, True])
 def test_an_empty_segment_gives_a_warning_unless_the_example_has_one(is_counts):
     def sums(x, parts, is_careless=False):
@@ -116,6 +119,7 @@ def test_outputs_under_other_keys_are_no_pass():
     assert "returns a, c, but the reference a, b" in check(named("a", "c"), named("a", "b"), torch.randn(3)).problems[0]
 
 
+@pytest.mark.slow
 def test_which_gradients_are_checked():
     def without_w(x, w):
         return x * w.detach()
@@ -128,6 +132,7 @@ def test_which_gradients_are_checked():
     assert check(lambda x: x.detach().sin(), torch.sin, x.clone().requires_grad_()).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["forward", "second"])
 def test_other_paths(path):
     def flat_slope(x):
@@ -159,6 +164,7 @@ def test_intended_masks_an_undefined_part():
     assert check(garbage_in_padding, lambda x, keep: x * keep, *inputs, limits=Limits(intended=padding)).ok
 
 
+@pytest.mark.slow
 def test_each_call_of_a_list_is_checked(tmp_path):
     def shifted(x, bias):
         return x + 0 if bias is None else x + bias
@@ -187,6 +193,7 @@ def test_a_strategy_gives_every_case_and_shrinks():
     assert finding.case.args[0].shape == (17,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("like", ["softmax", Spec("x[..., N]", lambda x: x.softmax(-1))], ids=["name", "spec"])
 def test_real_arrays_join_a_declared_op(like):
     def wrong_at_one_width(x):
@@ -328,6 +335,7 @@ def test_an_error_names_its_cause(like, inputs, says):
         diffcheck.check(torch.sin, like, inputs=inputs(torch.randn(2, 3)))
 
 
+@pytest.mark.slow
 def test_bfloat16_in_tritons_interpreter_is_not_blamed_on_the_kernel(monkeypatch):
     interpreter = types.ModuleType("triton.runtime.interpreter")
     exec("def launch(x): return x.sin() * (1 + (x.element_size() == 2))", vars(interpreter))

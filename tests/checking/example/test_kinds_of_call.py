@@ -11,6 +11,7 @@ def checked(function, kind, **settings):
     return check(function, like=kind.reference, inputs=kind.inputs(), **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.rarer
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_sound_rewrite_passes(kind):

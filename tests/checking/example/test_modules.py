@@ -31,6 +31,7 @@ def test_a_sound_module_passes_and_both_are_left_as_they_were():
     assert reference.fc.weight is weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "title", "shown"),
     [("gradient", "wrong gradient of norm.weight", ""), ("eval", "wrong output", "only with self.training=False")],

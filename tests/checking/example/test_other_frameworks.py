@@ -67,12 +67,13 @@ def kernels(tmp_path, monkeypatch):
     return importlib.import_module("call_kernels")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "name"),
     [
         *(("numpy", name) for name in EXAMPLES),
-        *(pytest.param("torch", name, marks=pytest.mark.slow) for name in ("accumulate", "spectrum")),
-        *(pytest.param("jax", name, marks=pytest.mark.slow) for name in ("affine", "spectrum")),
+        *(("torch", name) for name in ("accumulate", "spectrum")),
+        *(("jax", name) for name in ("affine", "spectrum")),
     ],
 )
 def test_it_is_judged_and_reproduced(framework, name, kernels, tmp_path, python):
