@@ -50,8 +50,9 @@ def passes(function, settings):
     given = {"framework": "torch", "device": settings.device, "dtypes": "bfloat16", "limits": limits}
     if settings.examples:
         return diffcheck.check(function, function.__name__, examples=settings.examples, **given).ok
+    one_case = Budget(1, measures=False)
     with quietly():
-        checked = explore(prepare(Request(function, function.__name__, **given)).search, "bfloat16", Budget(1))
+        checked = explore(prepare(Request(function, function.__name__, **given)).search, "bfloat16", one_case)
     return checked.counts == {"passed": 1}
 
 

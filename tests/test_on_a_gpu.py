@@ -148,3 +148,14 @@ def test_a_whole_model_and_its_training_step(torch):
     with diffcheck.audit() as block:
         wrong(ids)["logits"].square().mean().backward()
     assert [each.op for each in block.report.findings] == ["Silu"], block.report
+
+
+def test_a_users_reference_gives_the_truth_of_a_large_example_on_the_gpu(torch):
+    def reference(x, w):
+        return x * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt().to(x.dtype) * w
+
+    inputs = tuple(torch.randn(shape, device=DEVICE).bfloat16() for shape in ((2048, 4096), (4096,)))
+    settings = {"like": reference, "inputs": inputs, "examples": 2, "limits": Limits(sizes="example")}
+    report = check(lambda x, w: torch.nn.functional.rms_norm(x, (4096,), w, 1e-6), **settings)
+    assert report.ok and report.accuracy, str(report)
+    assert check(lambda x, w: torch.nn.functional.rms_norm(x, (4096,), w, 1e-6) * 1.02, **settings).findings

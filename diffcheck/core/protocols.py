@@ -59,6 +59,7 @@ class Series:
     shortened: Callable[[Case], Case | None] = lambda case: None  # with a small part of that dimension
     shows_resolution: bool = False
     is_spare: bool = False  # it is beyond the budget, unless a result is too coarse without it
+    is_costly: bool = False  # each case is, so there are as few as possible
 
 
 class Source(Protocol):

@@ -148,7 +148,10 @@ def _call_verdict(op: Op, case: Case, mismatch: Mismatch) -> list[str]:
     slot, result = mismatch.slot, _result_source(mismatch.slot)
     run, expected = "outputs, gradients = run()", mismatch.detail.partition(", expected ")[2]
     if isinstance(mismatch, Shortfall):
-        return [run, *expects_statistic(f"wide({result})", mismatch)]
+        if not mismatch.places:
+            return [run, *expects_statistic(f"wide({result})", mismatch)]
+        places = f"places = np.ix_({', '.join(map(values_source, mismatch.places))})"
+        return [run, places, *expects_statistic(f"wide({result})[places]", mismatch)]
     if mismatch.detail in (OVERRUN, UNWRITTEN):
         is_spoilt = f"({result}.view(f'i{{{result}.itemsize}}') == -1).any()"
         is_spoilt = "any((each != 0x35).any() for each in guards)" if mismatch.detail == OVERRUN else is_spoilt

@@ -5,10 +5,13 @@ may skip the reference's casts, or compute in its inputs' own dtype throughout. 
 sample rounds each step in the coarser of two formats: the result's real one, and its floor.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import numpy as np
+import psutil
 
 from diffcheck.core.case import Case
 from diffcheck.core.verdict import note_once
@@ -20,6 +23,30 @@ from .simulator import active_rounder, opaque
 
 # The coarsest format among the case's values that a value derives from. A constant has none.
 Floor: TypeAlias = Format | None
+
+
+_ROOM_FOR, _NEGLIGIBLE = 4, 2**26  # arrays like the last one; bytes
+_device = ContextVar("device", default="cpu")
+
+
+@contextmanager
+def shadowing_on(device: str) -> Iterator[None]:
+    """Where an executor may work out the truth. Rounding is always simulated on the host."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
+
+
+def truths_device() -> str:
+    return "cuda" if _device.get() == "cuda" and active_rounder() is None else "cpu"  # others may lack float64
+
+
+def require_room(size: int) -> None:
+    """For a step of so many bytes on the host. The system would kill the process sooner than refuse it memory."""
+    if size > _NEGLIGIBLE and _ROOM_FOR * size > psutil.virtual_memory().available:
+        raise MemoryError(f"a step takes {size / 2**30:.1f} GiB in float64")
 
 
 def floor_of(floors: Iterable[Floor]) -> Floor:

@@ -79,6 +79,7 @@ class Shortfall(Mismatch):
     kept: float  # the quantile at which errors are capped
     truth: Array  # of the change, where the call adds to an origin
     scale: Array  # the divisor of each of their errors
+    places: tuple[Array, ...] = ()  # of a thinned result, to which all this then refers
 
     @property
     def relative(self) -> float:
@@ -189,6 +190,7 @@ class Contrast:
                 kept=self._kept,
                 truth=pooled.signal[0],
                 scale=scale,
+                places=pooled.measurements[0].readings[pooled.slot].places,
             )
 
         cases = places // mask[0].size if len(mask) > 1 else None

@@ -48,9 +48,14 @@ def is_large(op: Op, case: Case) -> bool:
     return largest**2 > BLOCK_ELEMENTS and footprint(op, case) > BLOCK_ELEMENTS  # the first is far quicker to tell
 
 
+def is_held(op: Op, case: Case) -> bool:
+    """Whether its whole reference fits in some gigabytes."""
+    return not is_large(op, case) or footprint(op, case) <= _HELD_BLOCKS * BLOCK_ELEMENTS
+
+
 def is_huge(op: Op, case: Case) -> bool:
-    """Whether it can be judged only in blocks: its whole reference would take more than some gigabytes."""
-    return bool(op.rows) and is_large(op, case) and footprint(op, case) > _HELD_BLOCKS * BLOCK_ELEMENTS
+    """Whether it can be judged only in blocks."""
+    return bool(op.rows) and not is_held(op, case)
 
 
 class Blocks:

@@ -17,7 +17,8 @@ from diffcheck.native.rounding import Jump
 from diffcheck.strategies.formats import Array, Format
 from diffcheck.strategies.realistic import BASELINES, ROUNDED_ONCE, STEPWISE
 
-from .allowance import Results, evaluate, simulate
+from .allowance import Results, evaluate, simulate, widen
+from .thinning import thinned
 
 _NUDGE, _JUMP = 1e-11, 1e-6  # relative: an element that moves so much at such a nudge stands on a tie or a kink
 
@@ -32,6 +33,7 @@ class Reading:
     origin: Array | float = 0.0  # what the call added to: an error counts against the change alone
     operand: Array | None = None  # the first input, if it has the same shape
     is_rough: bool = False  # the truth comes from finite differences, and has only the right size as a whole
+    places: tuple[Array, ...] = ()  # if it is thinned: the indices that it has along each axis
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Baseline:
     roundoff: float = 0.0  # of its coarsest step
     met_half: bool = False
     is_opaque: bool = False  # some steps are hidden, so a sound kernel may round far more often
+
+    def thinned(self) -> "Baseline":
+        return replace(self, results={slot: widen(thinned(each)) for slot, each in self.results.items()})
 
 
 Maker = Callable[[], Baseline | None]
@@ -86,13 +91,13 @@ class Measurement:
     known: Callable[[Mismatch], str | None] = lambda mismatch: None  # by a deviation that has no model
     is_users_op: bool = False
     is_irregular: bool = False  # some result is not finite where the truth is
+    # For a costly case, whose readings are thinned: a real kernel, which is the baseline until a closer look.
+    stand_in: Baseline | None = None
     _baselines: dict[str, Callable[[], Baseline]] = field(init=False)
-    _has_kinks: bool = True
+    _is_close: bool = False
 
     def __post_init__(self) -> None:
-        self._baselines = {
-            name: cache(partial(rounded_run, self.formula, self.given, self.precision, name)) for name in BASELINES
-        }
+        self._baselines = {name: cache(partial(self._simulated, self.precision, name)) for name in BASELINES}
         for reading in self.readings.values():
             size, fmt = np.abs(reading.truth), reading.fmt
             # Zeros are judged absolutely, by the allowance. So is all that is near the ends of the range.
@@ -100,21 +105,29 @@ class Measurement:
             self.is_irregular |= bool((is_usual & ~np.isfinite(reading.got)).any())
             reading.truth = np.where(is_usual & np.isfinite(reading.got), reading.truth, np.nan)
 
+    def _simulated(self, precision: Precision, name: str) -> Baseline:
+        whole = rounded_run(self.formula, self.given, precision, name)
+        return whole if self.stand_in is None else whole.thinned()
+
     def baseline(self, name: str) -> Baseline:
-        return self._baselines[name]()
+        return self._baselines[name]() if self.stand_in is None or self._is_close else self.stand_in
 
     def with_narrow_sums(self) -> Baseline:
-        return rounded_run(self.formula, self.given, replace(self.precision, narrow_sums=True), STEPWISE)
+        return self._simulated(replace(self.precision, narrow_sums=True), STEPWISE)
 
     @property
     def jumps(self) -> frozenset[Jump]:
         return self.formula.jumps
 
-    def leave_out_kinks(self) -> None:
+    def look_closer(self) -> None:
+        """For a suspect. From now on no baseline is a stand-in."""
+        if not self._is_close:
+            self._is_close = True
+            self._leave_out_kinks()
+
+    def _leave_out_kinks(self) -> None:
         """Half types have many ties, and there either side is right."""
-        if not self._has_kinks:
-            return
-        self._has_kinks, generator = False, np.random.default_rng(0)
+        generator, seen = np.random.default_rng(0), np.asarray if self.stand_in is None else thinned
         floats = {name: x.astype(np.float64) for name, x in self.given.inputs.items() if self._is_float(name)}
         nudges = {name: x * generator.uniform(-_NUDGE, _NUDGE, x.shape) for name, x in floats.items()}
         up, down = (
@@ -125,10 +138,10 @@ class Measurement:
         )
         for slot in self.readings.keys() & up.keys():
             reading = self.readings[slot]
-            jump = np.fmax(np.abs(up[slot] - reading.truth), np.abs(down[slot] - reading.truth))
+            jump = np.fmax(np.abs(seen(up[slot]) - reading.truth), np.abs(seen(down[slot]) - reading.truth))
             jumps = jump > _JUMP * np.abs(reading.truth)
             if slot.is_gradient:  # the middle one of three equals keeps its place either way
-                jumps |= np.isin(floats[slot.name], floats[slot.name][jumps])
+                jumps |= np.isin(x := seen(floats[slot.name]), x[jumps])
             reading.truth = np.where(jumps, np.nan, reading.truth)
 
     def _is_float(self, name: str) -> bool:

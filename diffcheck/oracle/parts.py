@@ -8,7 +8,7 @@ import numpy as np
 from diffcheck.strategies.formats import Array
 
 WHOLE = "throughout"
-_BLOCK = 12  # no larger than the last block of any realistic size
+LAST_BLOCK = 12  # no larger than the last block of any realistic size
 _SHARE = 8  # the largest and the smallest elements are one in so many
 
 
@@ -22,8 +22,8 @@ class Part(NamedTuple):
 def _by_position(shape: tuple[int, ...]) -> Iterator[Part]:
     for axis, size in enumerate(shape, -len(shape)):  # from the right, which shrinking leaves alone
         places = np.arange(size).reshape(-1, *[1] * (-axis - 1))
-        if size >= 2 * _BLOCK:
-            yield Part(f"in the last block along axis {axis}", places >= size - _BLOCK)
+        if size >= 2 * LAST_BLOCK:
+            yield Part(f"in the last block along axis {axis}", places >= size - LAST_BLOCK)
         if size > 1:
             yield Part(f"at the last index of axis {axis}", places == size - 1)
             yield Part(f"at the first index of axis {axis}", places == 0)

@@ -110,7 +110,7 @@ def test_what_is_required_must_exist_and_be_measurable():
 
 
 def test_sizes_too_large_to_measure_are_not_tested_and_give_no_verdict_if_required(monkeypatch):
-    monkeypatch.setattr("diffcheck.search.calls.realistic.is_large", lambda op, case: True)
+    monkeypatch.setattr("diffcheck.oracle.blocks.BLOCK_ELEMENTS", 0)
     report = check(gained(), "tanh", **FEW)
     assert report.ok and "would have caught" not in str(report)
     assert "accuracy in bfloat16 with sizes this large" in report.not_tested

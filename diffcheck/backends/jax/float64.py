@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from diffcheck.native.shadowing import is_quantised
+from diffcheck.native.shadowing import is_quantised, require_room
 from diffcheck.strategies.formats import Array, Shape, format_of
 
 from .jaxprs import POINTWISE, Equation, Interpreter, bind, opened
@@ -162,6 +162,7 @@ class Widened(Interpreter[Any]):
             return _run(step, arrays)
         if name in VIEWS:
             return [VIEWS[name](arrays[0], equation.params)]
+        require_room(8 * sum(math.prod(each.aval.shape) for each in equation.outvars))
         if name in POINTWISE and max(each.size for each in arrays) <= _MOST_PADDED:
             shape = equation.outvars[0].aval.shape
             size = _rounded_up(math.prod(shape), 256)

@@ -22,7 +22,15 @@ from diffcheck.core.verdict import note_once
 from diffcheck.native.choices import chosen
 from diffcheck.native.namespace import Tensor
 from diffcheck.native.rounding import Jump
-from diffcheck.native.shadowing import Floor, floor_of, is_quantised, note_hidden, step_format
+from diffcheck.native.shadowing import (
+    Floor,
+    floor_of,
+    is_quantised,
+    note_hidden,
+    require_room,
+    step_format,
+    truths_device,
+)
 from diffcheck.native.simulator import active_rounder, opaque
 from diffcheck.ops.declaration import Rule, as_tuple
 from diffcheck.running.subject import Callee
@@ -69,7 +77,7 @@ def _defaulting_to(dtype: torch.dtype) -> Iterator[None]:
 
 def _kind_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.dtype, not value.ndim
+        return value.dtype, not value.ndim, value.is_cpu
     if isinstance(value, list | tuple):
         return frozenset(map(_kind_of, value))
     return value if isinstance(value, torch.dtype | bool) else type(value)
@@ -160,6 +168,8 @@ class ShadowRun:
         if not _is_inexact(wide.dtype):
             return wide
         dtype = dtype if _is_inexact(dtype) and dtype.is_complex == wide.is_complex() else wide.dtype
+        if wide.is_cpu:
+            require_room(wide.numel() * wide.itemsize)
         real = wide.to(dtype, copy=True)
         if real.layout is torch.strided:
             if is_quantised(_real_format(dtype)):
@@ -267,12 +277,16 @@ class TorchShadow:
     def __call__(self, case: Case, inputs: Mapping[str, Tensor]) -> Rule:
         try:
             outputs, vjp = self._rule(case, inputs, real_dtypes=True)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception:
             return self._in_float64(case, inputs)
 
         def gradients(*upstream: Tensor) -> Any:
             try:
                 return vjp(*upstream)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
             except Exception:
                 return self._in_float64(case, inputs)[1](*upstream)
 
@@ -289,9 +303,11 @@ class TorchShadow:
         run = ShadowRun(case, self._notes)
         default = torch.get_default_dtype() if real_dtypes and case.dtype != "float64" else torch.float64
 
+        device = "cpu" if case.choices else truths_device()
+
         def real(array: Tensor, fmt: Format, dtype: torch.dtype | None = None) -> torch.Tensor:
             dtype = dtype or (getattr(torch, fmt.name) if real_dtypes else torch.float64)
-            return run.real(torch.from_numpy(np.array(array, order="C")), dtype, floor_of([fmt]))
+            return run.real(torch.from_numpy(np.array(array, order="C")).to(device), dtype, floor_of([fmt]))
 
         def read(tensors: Iterable[torch.Tensor]) -> list[Array]:
             return list(map(run.read, tensors))

@@ -17,7 +17,10 @@ from .verdict import alone, assessed, by_excuse
 
 _STAGES = (1, 3, 8, 16)  # cases of one series; a shortfall must last through all of them
 _FOR_RESOLUTION = (4, 8, 16, 32)
+_PLENTY, _PLAINLY = 1000, 1.2  # elements, and times the bound: then a few costly cases are proof enough
 _FEW = 8  # elements: a result with fewer can look right by luck, so it gets a second stage anyway
+_TOO_LARGE, _BUT_ORDINARY = "sizes this large", ", but for a sample of each result on ordinary values"
+_CANT_TELL = "its rounding can't be simulated at these sizes. Allow smaller ones"
 
 
 class Found(NamedTuple):
@@ -30,6 +33,10 @@ class _Unmeasurable(Exception):
         self.assessment = assessment
 
 
+def _is_plain(shortfall: Shortfall) -> bool:
+    return shortfall.is_proven and shortfall.count >= _PLENTY and shortfall.excess >= _PLAINLY
+
+
 class Survey:
     """The accuracy test of one subject in one dtype."""
 
@@ -39,7 +46,14 @@ class Survey:
         self._rows: dict[Slot, Accuracy] = {}
         self._settled: set[Slot] = set()
         self._excuses: set[str | None] = set()  # met so far
-        self.left_out: list[str] = []  # the series that could not be measured
+        self._left_out: list[str] = []
+        self._is_sketchy = False  # it rests on costly cases
+        self._open_suspicion = ""  # that a costly series raised, if it could not be followed up
+
+    @property
+    def left_out(self) -> list[str]:
+        """The series that could not be measured."""
+        return [_TOO_LARGE + _BUT_ORDINARY if x == _TOO_LARGE and self._is_sketchy else x for x in self._left_out]
 
     @property
     def rows(self) -> list[Accuracy]:
@@ -48,10 +62,13 @@ class Survey:
     @property
     def blind_spot(self) -> str:
         """Why there is no verdict, if there is none. A result that is wrong, but has an excuse, is coarse too."""
-        if self.rows and all(row.is_too_coarse for row in self.rows) and self._excuses <= {ROUNDED_ONCE}:
+        if self._open_suspicion:
+            return self._open_suspicion
+        rows = [] if self._is_sketchy else self.rows
+        if rows and all(row.is_too_coarse for row in rows) and self._excuses <= {ROUNDED_ONCE}:
             return "rounding is so coarse that an error of 10% would pass in every result"
-        if ROUNDED_ONCE in self._oracle.require and self.left_out and not self.rows:
-            return f"{ROUNDED_ONCE} is required, but can't be measured with {self.left_out[0]}"
+        if ROUNDED_ONCE in self._oracle.require and self._left_out and not rows:
+            return f"{ROUNDED_ONCE} is required, but can't be measured with {self._left_out[0]}"
         return ""
 
     @property
@@ -63,22 +80,27 @@ class Survey:
         if series.is_spare and self.rows and not any(row.is_too_coarse for row in self.rows):
             return
         if series.case is None:
-            self.left_out.append("sizes this large")
+            self._left_out.append(_TOO_LARGE)
             return
         try:
+            if series.is_costly:
+                self._left_out.append(_TOO_LARGE)
             self._extend(series, measured, 1)
+            self._is_sketchy |= series.is_costly and not self.rows
             if series.shows_resolution:  # first, so that the verdict rests on the same cases as the resolution
                 self._resolve(series, measured)
             for baseline in series.baselines:
                 if baseline == STEPWISE or self._asks_once:
                     yield from self._held_to(baseline, series, measured)
+            if series.is_costly:
+                self._open_suspicion = ""
         except UsageError:  # the reference doesn't take these sizes, although it took the search's
-            self.left_out.append(series.name)
+            self._left_out.append(series.name)
         except _Unmeasurable as stopped:
             if stopped.assessment.errors:
                 yield Found(stopped.assessment)
             else:
-                self.left_out.append(series.name)
+                self._left_out.append(series.name)
 
     def _extend(self, series: Series, measured: list[Measurement], count: int) -> None:
         while series.case is not None and len(measured) < count:
@@ -104,12 +126,18 @@ class Survey:
     def _lasting(self, baseline: str, series: Series, measured: list[Measurement]) -> dict[Slot, list[Shortfall]]:
         slots = list(measured[0].readings)
         is_scarce = any(each.got.size < _FEW for each in measured[0].readings.values())
-        for stage in _STAGES[1:] if is_scarce else _STAGES:
+        stages = (_STAGES[1], *_FOR_RESOLUTION[:3]) if series.is_costly else _STAGES[1:] if is_scarce else _STAGES
+        for stage in stages:
             self._extend(series, measured, stage)
             for each in measured if stage > _STAGES[1] else ():
-                each.leave_out_kinks()
+                each.look_closer()
             if not (slots := list(suspects := self._suspects(baseline, measured, slots))):
                 break
+            if series.is_costly:
+                self._open_suspicion = f"the {slots[0]} looks inaccurate, but {_CANT_TELL}"
+            plain = {slot: found for slot, each in suspects.items() if (found := list(filter(_is_plain, each)))}
+            if series.is_costly and stage > _STAGES[1] and plain:
+                return plain
         return suspects
 
     def _held_to(self, baseline: str, series: Series, measured: list[Measurement]) -> Iterator[Found]:
@@ -141,7 +169,7 @@ class Survey:
 
     def _resolve(self, series: Series, measured: list[Measurement]) -> None:
         hopeless = set[Slot]()  # in this series
-        for count in _FOR_RESOLUTION:
+        for count in _FOR_RESOLUTION[: 1 if series.is_costly else None]:
             if not (slots := [slot for slot in measured[0].readings if slot not in self._settled | hopeless]):
                 return
             self._extend(series, measured, count)

@@ -86,7 +86,7 @@ def judged_alone(measurement: Measurement, require: Collection[str]) -> Assessme
     """A case with a focus. Many cases have ruled out chance already, so it gets no margin for that."""
     case, focus, found = measurement.case, measurement.case.focus, None
     if focus is not None and focus.slot in measurement.readings:
-        measurement.leave_out_kinks()
+        measurement.look_closer()
         found = alone(measurement, focus)
     if found is None:
         return Assessment(case, Verdict(Status.UNDECIDED))

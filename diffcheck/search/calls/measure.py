@@ -1,7 +1,7 @@
 """Sets the results of a call beside the truth, for the accuracy test."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,14 +10,17 @@ import numpy as np
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Role, Slot
 from diffcheck.core.verdict import IMPRECISE, SAVED_LOGSUMEXP, Mismatch
+from diffcheck.native.processors import HOST, Processor
+from diffcheck.native.shadowing import shadowing_on
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, own_roundoff, widen
-from diffcheck.oracle.blocks import is_large
+from diffcheck.oracle.blocks import is_held, is_large
 from diffcheck.oracle.expectation import wrong_form
 from diffcheck.oracle.finite_differences import flattened
 from diffcheck.oracle.judge import Returned, Trial
 from diffcheck.oracle.measurement import Baseline, Maker, Measurement, Reading, Rivals, rounded_run
-from diffcheck.strategies.formats import FORMATS, Array, is_float
+from diffcheck.oracle.thinning import kept_along, thinned
+from diffcheck.strategies.formats import FORMATS, Array, Shape, is_float
 from diffcheck.strategies.realistic import STEPWISE
 
 from .excuses import Excuses, Grounds
@@ -25,6 +28,18 @@ from .mixing import mixed_magnitudes
 from .user_reference import choices_in, in_expected_dtype
 
 _STEP, _SMOOTH = 1e-7, 1e-4  # of finite differences in float64, and how closely its two sides must agree
+MOST_WORK = 4000  # steps of a user's reference; a case beyond that is costly
+_MOST_COSTLY_WORK, _ON_A_GPU = 70_000, 8  # that is about 2^24 input elements; so many times as much
+
+
+def is_costly(op: Op, case: Case) -> bool:
+    """Whether only a sample of each result is measured, at first beside a real kernel instead of a simulated one."""
+    return op.work_of(case) > MOST_WORK or is_large(op, case)
+
+
+def is_within_reach(op: Op, case: Case, device: str) -> bool:
+    most_work = _MOST_COSTLY_WORK * (_ON_A_GPU if device == "cuda" else 1)
+    return op.work_of(case) <= most_work and (op.shadow is not None or is_held(op, case))
 
 
 def _along_the_claim(op: Op, case: Case, name: str, claimed: Array, outputs: Results) -> Array:
@@ -44,9 +59,9 @@ def _along_the_claim(op: Op, case: Case, name: str, claimed: Array, outputs: Res
     return np.asarray(claimed * ((up + down) / 2 / np.vdot(claimed, direction) if is_smooth else np.nan))
 
 
-def _truth(op: Op, case: Case, results: Returned) -> Results:
+def _truth(op: Op, case: Case, results: Returned, on: Processor = HOST) -> Results:
     if op.knows == "gradients":
-        return evaluate(op, case)
+        return evaluate(op, case, on.namespace(), on)
     outputs = evaluate(op, case.with_upstream())
     claims = {name: results.get(Slot.gradient(name)) for name in case.differentiable if case.upstream}
     return outputs | {
@@ -56,20 +71,24 @@ def _truth(op: Op, case: Case, results: Returned) -> Results:
     }
 
 
-def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slot: Slot) -> Iterator[tuple[str, Maker]]:
+def _rivals(
+    grounds: Grounds, excuses: Excuses, given: Case, slot: Slot, shape: Shape, truth: Callable[[], Results]
+) -> Iterator[tuple[str, Maker]]:
     """The kernels whose errors would excuse the subject's."""
 
     def theirs() -> Baseline | None:
         result = excuses.theirs.results.get(slot) if isinstance(excuses.theirs, Outcome) else None
-        return None if result is None or result.shape != truth[slot].shape else Baseline({slot: widen(result)})
+        return None if result is None or result.shape != shape else Baseline({slot: widen(result)})
 
     def imprecise() -> Baseline | None:
-        if (magnitudes := mixed_magnitudes(grounds.op, given, slot, truth[slot])) is None:
-            return None
-        errors = FAILS_AT / 2 * own_roundoff(magnitudes, given.arithmetic.accumulator)
-        if (fmt := given.arithmetic).is_half:  # in a half type it shows only beside far larger results
-            errors = np.minimum(errors, np.nanmax(np.abs(truth[slot])) * fmt.roundoff / 16)
-        return Baseline({slot: truth[slot] + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
+        right, fmt = truth()[slot], given.arithmetic
+        # In a half type it shows only beside far larger results. To probe a costly op would take dozens of runs.
+        errors = np.full(shape, np.nanmax(np.abs(right)) * fmt.roundoff / 16 if fmt.is_half else np.inf)
+        if not (fmt.is_half and is_costly(grounds.op, given)):
+            if (magnitudes := mixed_magnitudes(grounds.op, given, slot, right)) is None:
+                return None
+            errors = np.minimum(errors, FAILS_AT / 2 * own_roundoff(magnitudes, fmt.accumulator))
+        return Baseline({slot: right + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
 
     for model in excuses.models(excuses.covering(slot)):
         yield model.excuse, partial(rounded_run, model.formula, given, model.precision, STEPWISE)
@@ -83,10 +102,49 @@ def _rivals(grounds: Grounds, excuses: Excuses, given: Case, truth: Results, slo
         yield SAVED_LOGSUMEXP, partial(rounded_run, grounds.op, given, saving, STEPWISE)
 
 
-def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement | None:
-    op, excuses = grounds.op, Excuses(grounds, case)
-    is_fatal = any(each.could_kill(grounds.subject, case) for each in grounds.deviations)
-    if is_fatal or op.knows == "shapes" or is_large(op, case):
+def _readings(op: Op, case: Case, results: Returned, truth: Results, *, is_thinned: bool) -> dict[Slot, Reading] | None:
+    """None if some result has the wrong form."""
+    first, readings, seen = case.args[0], {}, thinned if is_thinned else np.asarray
+    sizes = ((np.abs(y).max(initial=0), op.format_of(case, slot)) for slot, y in truth.items() if not slot.is_gradient)
+    # Backward rules start from the output, so they are out of range with it.
+    is_out_of_range = any(math.inf > size > fmt.max for size, fmt in sizes if fmt.max)
+    for slot, expected in truth.items():
+        fmt, got = op.format_of(case, slot), results.get(slot)
+        if got is not None and wrong_form(slot, got, expected, fmt) is not None:
+            return None
+        if is_float(expected) and fmt.is_computed:
+            left_out = op.exempt(case, slot, expected.shape) | (is_out_of_range and slot.is_gradient)
+            judged = np.where(seen(np.broadcast_to(left_out, expected.shape)), np.nan, seen(expected))
+            readings[slot] = Reading(
+                np.zeros(judged.shape) if got is None else widen(seen(got)),
+                judged,
+                fmt,
+                operand=widen(seen(first)) if first.shape == expected.shape and is_float(first) else None,
+                is_rough=slot.is_gradient and op.knows != "gradients",
+                places=kept_along(expected.shape) if judged.size < expected.size else (),
+            )
+    return readings
+
+
+def _stand_in(case: Case, theirs: Outcome, truth: Results) -> Baseline:
+    fitting = {
+        slot: x for slot, y in truth.items() if (x := theirs.results.get(slot)) is not None and x.shape == y.shape
+    }
+    return Baseline(fitting, case.arithmetic.roundoff, case.arithmetic.is_half).thinned()
+
+
+def _thinned(make: Maker) -> Baseline | None:
+    return (whole := make()) and whole.thinned()
+
+
+def measured(
+    grounds: Grounds, case: Case, processor: Callable[[], Processor], *, has_excuses: bool
+) -> Measurement | None:
+    """`processor` is where a costly case's truth is worked out, if its op is of the catalogue."""
+    op, excuses, device = grounds.op, Excuses(grounds, case), grounds.subject.device
+    if any(each.could_kill(grounds.subject, case) for each in grounds.deviations) or op.knows == "shapes":
+        return None
+    if (is_thinned := is_costly(op, case)) and not (is_within_reach(op, case, device) and grounds.baseline):
         return None
     if not isinstance(outcome := Trial(grounds.subject, case).first, Outcome):
         return None
@@ -94,32 +152,32 @@ def measured(grounds: Grounds, case: Case, *, has_excuses: bool) -> Measurement 
     if grounds.is_reference:
         results = in_expected_dtype(op, results, case, lambda: excuses.theirs)
     following = replace(case, choices=choices_in(results)) if grounds.is_reference else case
-    truth, first, readings = _truth(op, following, results), case.args[0], {}
-    sizes = ((np.abs(y).max(initial=0), op.format_of(case, slot)) for slot, y in truth.items() if not slot.is_gradient)
-    is_out_of_range = any(
-        math.inf > size > fmt.max for size, fmt in sizes if fmt.max
-    )  # backward rules start from the output
-    for slot, expected in truth.items():
-        fmt, got = op.format_of(case, slot), results.get(slot)
-        if got is not None and wrong_form(slot, got, expected, fmt) is not None:
+
+    def work_out() -> Results:
+        with shadowing_on(device if is_thinned else "cpu"):
+            return _truth(op, following, results, processor() if is_thinned else HOST)
+
+    whole_truth = work_out if is_thinned else cache(work_out)  # a costly one is too large to keep
+    truth, stand_in = whole_truth(), None
+    if (readings := _readings(op, case, results, truth, is_thinned=is_thinned)) is None:
+        return None
+    if is_thinned:
+        if not isinstance(excuses.theirs, Outcome):
             return None
-        if is_float(expected) and fmt.is_computed:
-            values = np.zeros(expected.shape) if got is None else widen(got)
-            operand = widen(first) if first.shape == expected.shape and is_float(first) else None
-            judged = np.where(
-                op.exempt(case, slot, expected.shape) | (is_out_of_range and slot.is_gradient), np.nan, expected
-            )
-            readings[slot] = Reading(
-                values, judged, fmt, operand=operand, is_rough=slot.is_gradient and op.knows != "gradients"
-            )
+        stand_in = _stand_in(case, excuses.theirs, truth)
     given = following if op.knows == "gradients" else following.with_upstream()
+    shapes = {slot: each.shape for slot, each in truth.items()}
 
     @cache
     def rivals(slot: Slot) -> Rivals:
-        found = _rivals(grounds, excuses, given, truth, slot) if has_excuses else ()
-        return {(name, number): cache(make) for number, (name, make) in enumerate(found)}
+        found = _rivals(grounds, excuses, given, slot, shapes[slot], whole_truth) if has_excuses else ()
+        return {
+            (name, number): cache(partial(_thinned, make) if is_thinned else make)
+            for number, (name, make) in enumerate(found)
+        }
 
     def known(mismatch: Mismatch) -> str | None:
         return excuses.of_failure(mismatch, outcome) if has_excuses else None
 
-    return Measurement(case, readings, op, given, grounds.precision, rivals, known, grounds.subject.is_users)
+    is_users = grounds.subject.is_users
+    return Measurement(case, readings, op, given, grounds.precision, rivals, known, is_users, stand_in=stand_in)

@@ -52,7 +52,7 @@ from diffcheck.strategies.triggers import LONG
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
-from .measure import measured
+from .measure import is_within_reach, measured
 from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
 from .rare import is_rare, is_refusal, with_usual_ids
@@ -62,7 +62,8 @@ Referenced: TypeAlias = Expectation | Blockwise
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**22  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
-_SCREENED_FROM = 100  # elements
+_SCREENED_FROM, _WORTH_COLLECTING = 100, 2**20  # elements
+_SECOND_LOOK = 2  # samples
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
     "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
@@ -97,7 +98,6 @@ class CallOracle(Triage[Op]):
             return TangentExpectation(op, case, precision, QUICK_SAMPLES)
         if not is_large(op, case):
             return Expectation(op, case, precision, QUICK_SAMPLES)
-        gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         processor = self._processor(op)
         if op.rows and len(Blocks(op, case, processor)) > 1:
             return Blockwise(op, case, precision, QUICK_SAMPLES, processor)
@@ -128,7 +128,8 @@ class CallOracle(Triage[Op]):
         return Evidence(self, takes_zeros=self._has_own_reference)
 
     def measure(self, case: Case) -> Measurement | None:
-        return measured(self._grounds, case, has_excuses=self.subject.is_users or not self.strict)
+        processor = partial(self._processor, self.declared)
+        return measured(self._grounds, case, processor, has_excuses=self.subject.is_users or not self.strict)
 
     def screen(self, case: Case) -> Assessment:
         if case.size > _SCREENED_FROM and not self.subject.route.has_tangents and not self._fatal(case):
@@ -209,6 +210,8 @@ class CallOracle(Triage[Op]):
         return verdict
 
     def _verdict(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Verdict:
+        if case.size > _WORTH_COLLECTING or is_large(self.declared, case):
+            gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         excuses = Excuses(self._grounds, case)
         is_costly = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
         if is_costly and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
@@ -255,13 +258,27 @@ class CallOracle(Triage[Op]):
             case = case.with_upstream()
         results = {slot: x for slot, x in theirs.results.items() if case.asked or not slot.is_gradient}
         glance = Glance(op, case, self.precision, results, is_final=is_final)
-        verdict = self._judged(Trial(self.subject, case, self._repeats), glance, excuses)
+        verdict = self._judged(trial := Trial(self.subject, case, self._repeats), glance, excuses)
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
+        if is_final and is_of_values and verdict.mismatches and not quick:
+            verdict = self._cleared_in_shadow(trial, excuses) or verdict
         is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
         if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
             note_once(self.subject.notes, _GLANCED)
             return verdict
         return None
+
+    def _cleared_in_shadow(self, trial: Trial, excuses: Excuses) -> Verdict | None:
+        """A glance can't tell where all of a result cancels, and two sound kernels differ by as much as is left."""
+        if not is_within_reach(self.declared, trial.case, "cpu"):
+            return None
+        try:
+            closer = Expectation(self.declared, trial.case, self.precision, _SECOND_LOOK)
+            closer.neighbours = Neighbours()
+            verdict = self._judged(trial, closer, excuses)
+        except Refused:
+            return None
+        return None if verdict.mismatches else verdict
 
     def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
         if isinstance(trial.first, Exception):

@@ -14,21 +14,21 @@ from diffcheck.core.protocols import Budget, Series
 from diffcheck.core.slot import Role
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import evaluate, widen
-from diffcheck.oracle.blocks import is_large
+from diffcheck.running.subject import Subject
 from diffcheck.search.dealer import Dealer, deal
 from diffcheck.strategies.domain import Domain, is_batch
 from diffcheck.strategies.formats import FORMATS, Format
-from diffcheck.strategies.realistic import SHORT, USUAL, Setting, has_classes, labels_of, settings
+from diffcheck.strategies.realistic import SHORT, STEPWISE, USUAL, Setting, has_classes, labels_of, settings
 from diffcheck.strategies.recipes import Recipe, draw_recipe, is_within
 from diffcheck.strategies.signatures import Signature, draw_signature
 from diffcheck.strategies.spec import BATCH, SpecError
 from diffcheck.strategies.triggers import Extent
 
 from .generate import build_case
+from .measure import MOST_WORK, is_costly, is_within_reach
 from .slicing import dimension_sizes, take
 
 _MOST_IGNORED = 0.3
-_MOST_WORK = 4000  # steps of a user's reference
 _SPARE_TIMES = 3  # a costly case
 _SHORTER = 32  # times
 _ASIDE = 0.05  # how much of an aligned upstream gradient is random
@@ -106,12 +106,13 @@ def _recipes(domain: Domain, fmt: Format, chosen: list[Setting], seed: str, *, s
 
 def series_like(op: Op, recipe: Recipe, *, gradients: bool) -> Iterator[Series]:
     """At an example's sizes. If those are costly, it is only for want of another."""
-    if (work := op.work(recipe.signature.sizes)) <= min(_MOST_WORK, _SPARE_TIMES * op.most_work):
+    if (work := op.work(recipe.signature.sizes)) <= min(MOST_WORK, _SPARE_TIMES * op.most_work):
         case = partial(_case, op, recipe, Setting("the example's sizes", recipe.trigger), gradients)
         yield Series("the example's sizes", case, shows_resolution=True, is_spare=work > op.most_work)
 
 
-def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, compiles: bool) -> Iterator[Series]:
+def realistic_series(op: Op, dtype: str, budget: Budget, subject: Subject, *, gradients: bool) -> Iterator[Series]:
+    compiles, device = subject.compiles, subject.device
     domain, fmt, seed = replace(op.domain, contiguous=True), FORMATS[dtype], f"{budget.seed} {op.name} {dtype} accuracy"
     count = budget.signatures // 2 if compiles and budget.signatures is not None else budget.other_sizes
     everything = settings(domain, fmt)
@@ -121,9 +122,10 @@ def realistic_series(op: Op, dtype: str, budget: Budget, *, gradients: bool, com
         if recipe is None:
             continue
         empty = {name: np.broadcast_to(0.0, shape) for name, shape in recipe.signature.shapes.items()}
-        is_too_slow = op.work(recipe.signature.sizes) > _MOST_WORK
-        if is_too_slow or is_large(op, Case.of(op.name, dtype, empty, recipe.signature.options)):
-            yield Series(setting.name, None)
+        if is_costly(op, blank := Case.of(op.name, dtype, empty, recipe.signature.options)):
+            is_tried = setting.name == USUAL and is_within_reach(op, blank, device)
+            case = partial(_case, op, recipe, setting, gradients)
+            yield Series(setting.name, case if is_tried else None, (STEPWISE,), shows_resolution=True, is_costly=True)
         else:
             case, long = partial(_case, op, recipe, setting, gradients), setting.long.replace(BATCH, "the batch size")
             shortened = partial(_shortened, op, setting.long)

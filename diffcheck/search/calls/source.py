@@ -88,9 +88,7 @@ class CallSource:
 
     def series(self, dtype: str, budget: Budget) -> Iterator[Series]:
         if self.op.knows != "shapes" and not self.subject.route.has_tangents:
-            yield from realistic_series(
-                self.op, dtype, budget, gradients=self.gradients, compiles=self.subject.compiles
-            )
+            yield from realistic_series(self.op, dtype, budget, self.subject, gradients=self.gradients)
 
     def _shrink_recipe(self, dealt: Dealt, probe: Probe) -> None:
         """By Hypothesis, from the choices that made it."""
