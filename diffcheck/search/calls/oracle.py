@@ -52,7 +52,7 @@ from diffcheck.strategies.triggers import LONG
 
 from .excuses import Excuses, Grounds
 from .explain import Explanation
-from .measure import is_within_reach, measured
+from .measure import is_costly, is_within_reach, measured
 from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
 from .rare import is_rare, is_refusal, with_usual_ids
@@ -96,7 +96,7 @@ class CallOracle(Triage[Op]):
         case = with_usual_ids(op.domain, case)
         if self.subject.route.has_tangents:
             return TangentExpectation(op, case, precision, QUICK_SAMPLES)
-        if not is_large(op, case):
+        if not is_costly(op, case):
             return Expectation(op, case, precision, QUICK_SAMPLES)
         processor = self._processor(op)
         if op.rows and len(Blocks(op, case, processor)) > 1:
@@ -213,8 +213,8 @@ class CallOracle(Triage[Op]):
         if case.size > _WORTH_COLLECTING or is_large(self.declared, case):
             gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         excuses = Excuses(self._grounds, case)
-        is_costly = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
-        if is_costly and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
+        is_glanced = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
+        if is_glanced and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
             return verdict
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)
         if (
