@@ -85,7 +85,10 @@ def test_against_a_users_reference(torch):
 
 
 @pytest.mark.slow
-def test_a_kernel_that_is_noisier_than_the_reference_but_sound_passes(torch):
+def test_a_kernel_that_is_noisier_than_the_reference_but_sound_passes(torch, monkeypatch):
+    runs, run = [], measurement.rounded_run
+    monkeypatch.setattr(measurement, "rounded_run", lambda *given: runs.append(1) or run(*given))
+
     def exact(x, w):
         return stepwise_rms_norm(x.float() + 20, w.float()).sub(w).to(x.dtype)
 
@@ -93,7 +96,21 @@ def test_a_kernel_that_is_noisier_than_the_reference_but_sound_passes(torch):
         return stepwise_rms_norm(x + 20, w) - w
 
     report = check(stepwise, examples=2, **example(torch) | {"like": exact})
-    assert report.ok and report.accuracy[0].excess > 4, report
+    assert report.ok and runs and report.accuracy[0].excess < 4, report
+
+
+@pytest.mark.slow
+def test_a_few_large_elements_excuse_no_bias_in_the_others(torch):
+    def reference(logits, target):
+        return torch.nn.functional.cross_entropy(logits.float(), target, reduction="none")
+
+    def loss(logits, target):
+        return reference(logits * 1.02 - logits.detach() * 0.02, target)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(8, 20_000).bfloat16(), torch.randint(20_000, (8,))
+    report = check(loss, reference, inputs=inputs, examples=2, limits=Limits(sizes="example"))
+    assert only_finding(report).title == "inaccurate gradient of logits"
 
 
 def test_a_reference_that_would_fill_the_memory_is_left_out(torch, monkeypatch):

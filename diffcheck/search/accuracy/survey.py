@@ -94,6 +94,8 @@ class Survey:
                     yield from self._held_to(baseline, series, measured)
             if series.is_costly:
                 self._open_suspicion = ""
+                # A closer look may have changed their baseline.
+                self._rows |= {slot: accuracy_of(measured, slot)[0] for slot in measured[0].readings}
         except UsageError:  # the reference doesn't take these sizes, although it took the search's
             self._left_out.append(series.name)
         except _Unmeasurable as stopped:

@@ -82,12 +82,14 @@ def _rivals(
 
     def imprecise() -> Baseline | None:
         right, fmt = truth()[slot], given.arithmetic
-        # In a half type it shows only beside far larger results. To probe a costly op would take dozens of runs.
-        errors = np.full(shape, np.nanmax(np.abs(right)) * fmt.roundoff / 16 if fmt.is_half else np.inf)
-        if not (fmt.is_half and is_costly(grounds.op, given)):
-            if (magnitudes := mixed_magnitudes(grounds.op, given, slot, right)) is None:
-                return None
-            errors = np.minimum(errors, FAILS_AT / 2 * own_roundoff(magnitudes, fmt.accumulator))
+        largest = np.nanmax(np.abs(right))
+        is_guessed = fmt.is_half and is_costly(grounds.op, given)  # to probe it would take dozens of runs
+        magnitudes = np.full(shape, largest) if is_guessed else mixed_magnitudes(grounds.op, given, slot, right)
+        if magnitudes is None:
+            return None
+        errors = FAILS_AT / 2 * own_roundoff(magnitudes, fmt.accumulator)
+        if fmt.is_half:  # there it shows only beside far larger results
+            errors = np.minimum(errors, largest * fmt.roundoff / 16)
         return Baseline({slot: right + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
 
     for model in excuses.models(excuses.covering(slot)):

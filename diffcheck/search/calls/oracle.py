@@ -141,8 +141,8 @@ class CallOracle(Triage[Op]):
         return self.assess(case)
 
     def _agrees_with_the_usual_call(self, case: Case) -> bool:
-        """Bit for bit. For a large case, to run the subject again costs far less than the reference."""
-        if case.twins or case.pattern.calling is Calling.POISONED or not is_large(self.declared, case):
+        """Bit for bit. For a costly case, to run the subject again costs far less than the reference."""
+        if case.twins or case.pattern.calling is Calling.POISONED or not is_costly(self.declared, case):
             return False
         ours, usual = (fingerprints(self.subject, each) for each in (case, replace(case, pattern=USUAL)))
         due = {slot: each for slot, each in usual.items() if not slot.is_gradient or slot.name in case.asked}
