@@ -15,6 +15,7 @@ from diffcheck.core.protocols import Budget
 from diffcheck.errors import Refused
 from diffcheck.findings import fixture
 from diffcheck.native import shadowing
+from diffcheck.native.precision import STRICT
 from diffcheck.oracle import measurement, thinning
 
 ONE_SIZE = Limits(sizes={"...": 150}, ranks=2, contiguous=True)
@@ -25,7 +26,7 @@ SKETCHY = "accuracy in bfloat16 with sizes this large, but for a sample of each 
 @pytest.fixture(autouse=True)
 def all_is_costly(monkeypatch):
     monkeypatch.setattr("diffcheck.oracle.blocks.BLOCK_ELEMENTS", 10_000)
-    monkeypatch.setattr("diffcheck.search.calls.measure.MOST_WORK", 0)
+    monkeypatch.setattr("diffcheck.search.calls.costly.MOST_WORK", 0)
     monkeypatch.setattr("diffcheck.search.calls.realistic.MOST_WORK", 0)
 
 
@@ -120,6 +121,22 @@ def test_a_reference_that_would_fill_the_memory_is_left_out(torch, monkeypatch):
     monkeypatch.setattr(shadowing, "_ROOM_FOR", 2**40)
     with pytest.raises(ValueError, match="MemoryError: a step takes"):
         prepared.search.oracle.measure(series.case(0))
+
+
+def test_the_truth_alone_is_taken_to_the_gpu(torch, monkeypatch):
+    (prepared,) = searches(Request(stepwise_rms_norm, **example(torch)), Budget(2))
+    op, case = prepared.search.oracle.declared, next(prepared.search.source.draws("bfloat16", Budget(2))).case
+    moved, to = [], torch.Tensor.to
+
+    def staying(tensor, *args, **kwargs):
+        return moved.append(tensor.dtype) or tensor if args == ("cuda",) else to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", staying)
+    with shadowing.shadowing_on("cuda"):
+        measurement.rounded_run(op, case, STRICT, "stepwise")
+        assert not moved
+        measurement.evaluate(op, case)
+    assert moved == [torch.float64] * 3
 
 
 def test_a_suspect_that_cannot_be_simulated_is_no_pass(monkeypatch):

@@ -16,11 +16,14 @@ from .symptom import most_telling, symptoms
 from .verdict import alone, assessed, by_excuse
 
 _STAGES = (1, 3, 8, 16)  # cases of one series; a shortfall must last through all of them
+_COSTLY_STAGES = (3, 4, 8, 16)  # the resolution has taken four already
 _FOR_RESOLUTION = (4, 8, 16, 32)
 _PLENTY, _PLAINLY = 1000, 1.2  # elements, and times the bound: then a few costly cases are proof enough
 _FEW = 8  # elements: a result with fewer can look right by luck, so it gets a second stage anyway
 _TOO_LARGE, _BUT_ORDINARY = "sizes this large", ", but for a sample of each result on ordinary values"
 _CANT_TELL = "its rounding can't be simulated at these sizes. Allow smaller ones"
+
+_Suspects = dict[Slot, list[Shortfall]]
 
 
 class Found(NamedTuple):
@@ -114,7 +117,7 @@ class Survey:
                     raise _Unmeasurable(assessment)
             measured.append(measurement)
 
-    def _suspects(self, baseline: str, measured: list[Measurement], slots: list[Slot]) -> dict[Slot, list[Shortfall]]:
+    def _suspects(self, baseline: str, measured: list[Measurement], slots: list[Slot]) -> _Suspects:
         pooled = (Pooled(measured, slot) for slot in slots)
         found = {each.slot: each.beside(baseline).shortfalls() for each in pooled if not each.is_rounded_correctly}
         return {slot: each for slot, each in found.items() if each and not self._is_old_news(each, measured)}
@@ -125,11 +128,10 @@ class Survey:
             return False
         return by_excuse(shortfalls, measured, self._oracle.require).keys() <= self._excuses
 
-    def _lasting(self, baseline: str, series: Series, measured: list[Measurement]) -> dict[Slot, list[Shortfall]]:
+    def _lasting(self, baseline: str, series: Series, measured: list[Measurement]) -> _Suspects:
         slots = list(measured[0].readings)
         is_scarce = any(each.got.size < _FEW for each in measured[0].readings.values())
-        stages = (_STAGES[1], *_FOR_RESOLUTION[:3]) if series.is_costly else _STAGES[1:] if is_scarce else _STAGES
-        for stage in stages:
+        for stage in _COSTLY_STAGES if series.is_costly else _STAGES[1:] if is_scarce else _STAGES:
             self._extend(series, measured, stage)
             for each in measured if stage > _STAGES[1] else ():
                 each.look_closer()
@@ -137,10 +139,13 @@ class Survey:
                 break
             if series.is_costly:
                 self._open_suspicion = f"the {slots[0]} looks inaccurate, but {_CANT_TELL}"
-            plain = {slot: found for slot, each in suspects.items() if (found := list(filter(_is_plain, each)))}
-            if series.is_costly and stage > _STAGES[1] and plain:
-                return plain
+                if stage > _STAGES[1] and (plain := self._plain_errors(suspects, measured)):
+                    return plain
         return suspects
+
+    def _plain_errors(self, suspects: _Suspects, measured: list[Measurement]) -> _Suspects:
+        plain = {slot: list(filter(_is_plain, each)) for slot, each in suspects.items()}
+        return {slot: x for slot, x in plain.items() if x and None in by_excuse(x, measured, self._oracle.require)}
 
     def _held_to(self, baseline: str, series: Series, measured: list[Measurement]) -> Iterator[Found]:
         for shortfalls in self._lasting(baseline, series, measured).values():

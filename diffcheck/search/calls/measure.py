@@ -14,7 +14,6 @@ from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.shadowing import shadowing_on
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import FAILS_AT, Results, evaluate, own_roundoff, widen
-from diffcheck.oracle.blocks import is_held, is_large
 from diffcheck.oracle.expectation import wrong_form
 from diffcheck.oracle.finite_differences import flattened
 from diffcheck.oracle.judge import Returned, Trial
@@ -23,23 +22,12 @@ from diffcheck.oracle.thinning import kept_along, thinned
 from diffcheck.strategies.formats import FORMATS, Array, Shape, is_float
 from diffcheck.strategies.realistic import STEPWISE
 
+from .costly import is_costly, is_within_reach
 from .excuses import Excuses, Grounds
 from .mixing import mixed_magnitudes
 from .user_reference import choices_in, in_expected_dtype
 
 _STEP, _SMOOTH = 1e-7, 1e-4  # of finite differences in float64, and how closely its two sides must agree
-MOST_WORK = 4000  # steps of a user's reference; a case beyond that is costly
-_MOST_COSTLY_WORK, _ON_A_GPU = 70_000, 8  # that is about 2^24 input elements; so many times as much
-
-
-def is_costly(op: Op, case: Case) -> bool:
-    """Whether only a sample of each result is measured, at first beside a real kernel instead of a simulated one."""
-    return op.work_of(case) > MOST_WORK or is_large(op, case)
-
-
-def is_within_reach(op: Op, case: Case, device: str) -> bool:
-    most_work = _MOST_COSTLY_WORK * (_ON_A_GPU if device == "cuda" else 1)
-    return op.work_of(case) <= most_work and (op.shadow is not None or is_held(op, case))
 
 
 def _along_the_claim(op: Op, case: Case, name: str, claimed: Array, outputs: Results) -> Array:
@@ -156,7 +144,7 @@ def measured(
     following = replace(case, choices=choices_in(results)) if grounds.is_reference else case
 
     def work_out() -> Results:
-        with shadowing_on(device if is_thinned else "cpu"):
+        with shadowing_on(grounds.baseline.device if is_thinned and grounds.baseline else "cpu"):
             return _truth(op, following, results, processor() if is_thinned else HOST)
 
     whole_truth = work_out if is_thinned else cache(work_out)  # a costly one is too large to keep

@@ -2,9 +2,9 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -28,13 +28,13 @@ from diffcheck.findings.finding import Finding
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.ops.declaration import CATALOGUE, Op
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, evaluate
-from diffcheck.oracle.blocks import Blocks, is_huge, is_large
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
+from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
-from diffcheck.oracle.expectation import Excuser, Expectation, wrong_form
-from diffcheck.oracle.glance import Glance, agree
-from diffcheck.oracle.judge import Returned, Trial, fingerprints, summary
+from diffcheck.oracle.expectation import Excuser, Expectation
+from diffcheck.oracle.glance import Glance
+from diffcheck.oracle.judge import Returned, Trial, summary
 from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.neighbours import Neighbours
@@ -50,19 +50,21 @@ from diffcheck.search.triage import Triage, wants_more_samples
 from diffcheck.strategies.formats import Array
 from diffcheck.strategies.triggers import LONG
 
+from .costly import is_costly, is_within_reach
 from .excuses import Excuses, Grounds
 from .explain import Explanation
-from .measure import is_costly, is_within_reach, measured
+from .measure import measured
 from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
 from .rare import is_rare, is_refusal, with_usual_ids
+from .screening import passes_at_once
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**22  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
-_SCREENED_FROM, _WORTH_COLLECTING = 100, 2**20  # elements
+_WORTH_COLLECTING = 2**20  # elements
 _SECOND_LOOK = 2  # samples
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
@@ -132,42 +134,11 @@ class CallOracle(Triage[Op]):
         return measured(self._grounds, case, processor, has_excuses=self.subject.is_users or not self.strict)
 
     def screen(self, case: Case) -> Assessment:
-        if case.size > _SCREENED_FROM and not self.subject.route.has_tangents and not self._fatal(case):
-            is_usual = case.pattern == USUAL
-            if self._agrees_with_a_standard(case) if is_usual else self._agrees_with_the_usual_call(case):
-                return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
+        if not self._fatal(case) and passes_at_once(self._grounds, case, strict=self.strict):
+            return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
         if case.size > LONG and not (assessment := self.assess(case, quick=True)).errors:
             return assessment
         return self.assess(case)
-
-    def _agrees_with_the_usual_call(self, case: Case) -> bool:
-        """Bit for bit. For a costly case, to run the subject again costs far less than the reference."""
-        if case.twins or case.pattern.calling is Calling.POISONED or not is_costly(self.declared, case):
-            return False
-        ours, usual = (fingerprints(self.subject, each) for each in (case, replace(case, pattern=USUAL)))
-        due = {slot: each for slot, each in usual.items() if not slot.is_gradient or slot.name in case.asked}
-        return bool(ours) and ours == due
-
-    def _agrees_with_a_standard(self, case: Case) -> bool:
-        """With the baseline or with the truth. A user's reference could be too slow in float64."""
-        op, truth = self.declared, cache(partial(evaluate, self.declared, case))
-        if self.baseline is None or is_huge(op, case):
-            return False
-        if not isinstance(ours := Trial(self.subject, case).first, Outcome):
-            return False
-        if not self._has_own_reference and (self.strict or self.baseline.compiles):
-            pairs = ((slot, ours.results.get(slot), x) for slot, x in truth().items())
-            is_formed = all(
-                got is not None and not wrong_form(slot, got, x, op.format_of(case, slot)) for slot, got, x in pairs
-            )
-            return is_formed and len(ours.results) == len(truth()) and agree(case, ours, [truth])
-        if not isinstance(theirs := Excuses(self._grounds, case).theirs, Outcome):
-            return False
-        forms = [
-            {slot: None if x is None else x.dtype.name for slot, x in each.results.items()} for each in (ours, theirs)
-        ]
-        standards: list[Callable[[], Returned]] = [lambda: theirs.results]
-        return forms[0] == forms[1] and agree(case, ours, standards if self._has_own_reference else [*standards, truth])
 
     def _fatal(self, case: Case) -> list[str]:
         return [each.name for each in self.deviations if each.could_kill(self.subject, case)]

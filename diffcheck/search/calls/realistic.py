@@ -24,8 +24,8 @@ from diffcheck.strategies.signatures import Signature, draw_signature
 from diffcheck.strategies.spec import BATCH, SpecError
 from diffcheck.strategies.triggers import Extent
 
+from .costly import MOST_WORK, is_costly, is_within_reach
 from .generate import build_case
-from .measure import MOST_WORK, is_costly, is_within_reach
 from .slicing import dimension_sizes, take
 
 _MOST_IGNORED = 0.3
