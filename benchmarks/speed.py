@@ -19,6 +19,7 @@ from diffcheck.running.registry import find_backend
 from diffcheck.search.replay import own_search
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # as for the peer
 
 import numpy as np
 import psutil
