@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # the times are those of a first run
 
 import peers
 from corpus import ENTRIES, MISSED
