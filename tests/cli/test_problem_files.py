@@ -56,6 +56,7 @@ def checked(cli, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_a_finding_at_smaller_sizes_replays_and_reproduces(checked, cli, python, tmp_path):
     result = checked("True", batch=2**20, features=2**16)
     assert result.returncode == 1 and "searched with each size cut to at most" in result.stdout

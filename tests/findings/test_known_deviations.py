@@ -41,6 +41,7 @@ def test_its_fixture_needs_this_very_deviation(deviation, monkeypatch):
 
 @pytest.mark.slow
 @each_deviation
+@pytest.mark.long
 def test_it_does_not_mask_another_fault_in_its_ops(deviation, monkeypatch):
     """In ordinary cases every result is negated. Each that this changes must be an error, whatever else is excused."""
     route = oracle_and_case(deviation)[0].subject.route

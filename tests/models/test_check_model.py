@@ -334,6 +334,7 @@ def test_bad_input(arguments, says):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bug", ["mask", "one element", "backward", "cut off", "detached", "dropout left on"])
+@pytest.mark.long
 def test_the_repro_runs_the_layer_alone_and_passes_once_it_is_mended(bug, check, tmp_path, python):
     finding = check(BUGS[bug][0], out=tmp_path).findings[0]
     (path,) = tmp_path.glob("*.py")

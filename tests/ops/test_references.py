@@ -66,6 +66,7 @@ def test_pointwise_values_and_derivatives_match_mpmath(name, options, exact):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.long
 def test_finite_differences_expose_a_reference_gradient_that_is_one_percent_off(name):
     """The suite's numpy float64 check is this one, on the references as they are."""
     op = CATALOGUE[name]

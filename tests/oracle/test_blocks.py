@@ -112,6 +112,7 @@ def drops_the_last_row(x):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_large_finding_has_a_repro_that_reads_its_fixture(block_of, monkeypatch, python, tmp_path):
     block_of(500)
     monkeypatch.setattr(repro, "EMBEDDED_ELEMENTS", 1000)

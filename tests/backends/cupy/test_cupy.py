@@ -22,6 +22,7 @@ from diffcheck.strategies.formats import FORMATS
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*CATALOGUE, *OPTIMIZERS])
+@pytest.mark.long
 def test_every_op_and_optimizer_runs_on_the_stand_in(name, stand_in):
     for dtype in ("float32", "bfloat16"):
         check = explore(own_search(name, "cupy", "cuda"), dtype, Budget(24))
