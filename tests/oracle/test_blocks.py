@@ -20,6 +20,7 @@ from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.running.registry import own_subject
 from diffcheck.search.calls.generate import build_case, first_recipe, output_shapes, recipes
+from diffcheck.search.calls.source import CallSource
 from diffcheck.search.explore import explore
 from diffcheck.search.replay import own_search
 from diffcheck.strategies.formats import FORMATS
@@ -165,3 +166,12 @@ def test_a_write_to_a_large_input_is_seen_by_its_checksum(monkeypatch):
 
     report = check(kernel, "softmax", framework="numpy", dtypes="bfloat16", examples=4)
     assert report.findings[0].mismatches[0].detail == "was changed"
+
+
+def test_an_op_whose_cases_are_all_large_still_gets_an_empty_one(block_of):
+    block_of(100)
+    op = CATALOGUE["cross_entropy"]
+    op = replace(op, domain=replace(op.domain, sizes={"C": (200,)}, may_be_empty=("N",)))
+    source = CallSource(op, own_subject(op, "numpy"))
+    draws = itertools.islice(source.reach("float32", Budget(2, reach=1.0)).draws, 40)
+    assert any(not len(each.case.args[0]) for each in draws)

@@ -137,6 +137,7 @@ class CallReach:
         """Groups of cases. Each way of calling meets several sizes and options."""
         triggers = [_plain(Extent(name), ids="skewed") for name in ("square", "wide", "last options")]
         triggers += [Trigger(Extent("wide")), *(_plain(each) for each in block_edges(self.op.domain)[-1:])]
+        is_only = False
         for number, (_, case) in enumerate(self._cases(self._recipes(triggers, dtype, seed))):
             is_only = is_large(self.op, case)  # the others would be as large, and all be held at once
             if number == 0:
@@ -148,10 +149,11 @@ class CallReach:
             for kind in (patterns.again, patterns.without_gradients, patterns.with_one_tensor, patterns.with_other_ids):
                 yield kind(case)
             if is_only:
-                return
+                break
         empty = self._cases(self._recipes(list(map(_plain, empty_sizes(self.op.domain))), dtype, seed))
         yield ((recipe.trigger.names[0], case) for recipe, case in empty)
-        for _, case in self._cases(self._recipes([_plain(Extent("square"))] * 2, dtype, f"{seed} square")):
+        squares = [] if is_only else [_plain(Extent("square"))] * 2
+        for _, case in self._cases(self._recipes(squares, dtype, f"{seed} square")):
             yield patterns.with_one_tensor(case)
 
     def _within_budget(self, groups: Iterable[Named], budget: Budget) -> Named:
