@@ -73,9 +73,17 @@ def _has_inf(xp: Any, sizes: Tensor) -> bool:
 
 
 def contracted(
-    rounder: Rounder, contract: Any, operands: tuple[Any, ...], terms: Any = None, is_matmul: bool = True
+    rounder: Rounder,
+    contract: Any,
+    operands: tuple[Any, ...],
+    terms: Any = None,
+    is_matmul: bool = True,
+    exact: Tensor | None = None,
 ) -> Tensor:
-    """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is."""
+    """A sum of products, such as a matmul. Whatever in `operands` is not a float array is passed on as it is.
+
+    A caller that knows the number of `terms`, or has the `exact` result, spares a run for each.
+    """
     xp, rounder.steps = rounder.xp, rounder.steps + 3  # it runs several times
     floats = [place for place, each in enumerate(operands) if _is_inexact(each)]
     rounder.largest = max([rounder.largest, *(operands[place].size for place in floats)])
@@ -83,11 +91,13 @@ def contracted(
     def run(change: Any) -> Tensor:
         return xp.asarray(contract(*[change(x) if place in floats else x for place, x in enumerate(operands)]))
 
-    magnitude = xp.abs(run(xp.abs))
+    magnitude = run(xp.abs) if contract is np.matmul else xp.abs(run(xp.abs))  # others may have a negative factor
     has_inf = _has_inf(xp, magnitude) and any(xp.isinf(operands[place]).any() for place in floats)
     if terms is None:
         terms = operands[0].shape[-1] if contract is np.matmul else xp.abs(run(xp.ones_like))
-    return rounder.summed(run(rounder.matmul_operand if is_matmul else xp.asarray), magnitude, terms, has_inf)
+    if is_matmul and rounder.precision.tf32:
+        exact = run(rounder.matmul_operand)
+    return rounder.summed(xp.asarray(contract(*operands)) if exact is None else exact, magnitude, terms, has_inf)
 
 
 def elementwise(rounder: Rounder, name: str, exact: Tensor, operands: tuple[Any, ...]) -> Tensor:

@@ -28,6 +28,7 @@ _ENOUGH_IN_A_HURRY = 24  # examples, of which half must pass
 _MAX_FINDINGS = 3
 _MAX_REPEATS = 5  # failures of a kind already reported; a fault that is everywhere needs no more cases
 _REFUSALS_THAT_SETTLE_IT = 8
+_LARGE, _FEW_SAMPLES = 2**19, 2  # elements of a case that takes seconds to simulate
 _TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
 _NOT_SHRUNK = "the check was interrupted, so the case is not shrunk"
@@ -84,6 +85,7 @@ class _Exploration:
         self._listeners = listeners
         self.pool, self.refusal, self.blind_spot = search.oracle.pool(), "", ""
         self.smallest: dict[str, Assessment] = {}  # by excuse
+        self._has_measured = False
         self.aims = search.source.essential_triggers(check.dtype)
 
     def _in_time(self, part: str, items: Iterable[T]) -> Iterator[T]:
@@ -95,21 +97,33 @@ class _Exploration:
             yield item
 
     def run(self) -> None:
-        (source, oracle), check, budget, reported = self._search, self._check, self._budget, self._reported
+        source, check, budget, reported = self._search.source, self._check, self._budget, self._reported
         for draw in self._in_time(
             EXAMPLES, itertools.islice(source.draws(check.dtype, budget), 4 * budget.examples + 40)
         ):
-            assessment = self.pool.add(draw, oracle.assess(draw.case, reported=reported.keys), reported.keys)
-            self.refusal = assessment.verdict.reason or self.refusal
-            self._count(draw, assessment)
+            if draw.case.size > _LARGE and reported.findings:  # a further finding isn't worth the wait
+                reported.repeats += 1
+            else:
+                self._judge(draw)
             if check.counts[Status.UNSUPPORTED] == check.counts.total() >= _REFUSALS_THAT_SETTLE_IT:
                 return
-            if any(each.key in reported.keys for each in assessment.errors):
-                reported.repeats += 1
-            elif assessment.errors:
-                self._write_up(assessment, draw)
             if reported.is_enough or (check.cases >= budget.examples and (reported.keys or not self.pool.gap(budget))):
                 return
+
+    def _judge(self, draw: Draw) -> None:
+        reported = self._reported
+        assessment = self._search.oracle.assess(draw.case, reported=reported.keys)
+        if draw.case.size > _LARGE and assessment.verdict.samples > _FEW_SAMPLES and not assessment.errors:
+            # Each such case would take as long. If the result is slightly off, the accuracy test tells far sooner.
+            self.measure()
+        if draw.case.size <= _LARGE or not reported.findings:
+            assessment = self.pool.add(draw, assessment, reported.keys)
+        self.refusal = assessment.verdict.reason or self.refusal
+        self._count(draw, assessment)
+        if any(each.key in reported.keys for each in assessment.errors):
+            reported.repeats += 1
+        elif assessment.errors:
+            self._write_up(assessment, draw)
 
     def reach(self) -> None:
         """The rarer cases, up to the first error."""
@@ -137,7 +151,10 @@ class _Exploration:
             )
 
     def measure(self) -> None:
-        """The accuracy test, up to its first error."""
+        """The accuracy test, up to its first error. It runs once."""
+        if self._has_measured or not self._budget.measures or self._reported.keys:
+            return
+        self._has_measured = True
         (source, oracle), check = self._search, self._check
         survey = Survey(oracle, warns=oracle.subject.is_users and not self._reported.has_warned)
         series = self._in_time(ACCURACY, source.series(check.dtype, self._budget))
@@ -189,7 +206,7 @@ def explore(
             exploration.run()
             if budget.reach and not reported.keys and check.cases and not check.cut_short:
                 exploration.reach()
-            if budget.measures and not reported.keys and check.cases and EXAMPLES not in check.cut_short:
+            if check.cases and EXAMPLES not in check.cut_short:
                 exploration.measure()
         except ContextLost as lost:
             check.counts[Status.FAILED] += 1

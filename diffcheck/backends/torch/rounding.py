@@ -12,7 +12,7 @@ from diffcheck.native.shadowing import complex_step, note_hidden, unknown_step
 from diffcheck.native.simulator import contracted, elementwise
 from diffcheck.strategies.formats import Array
 
-from .dispatch import Dispatch, decomposition_of, named_arguments, tensors_in
+from .dispatch import Dispatch, decomposition_of, named_arguments, tensors_in, written_arguments
 
 # They choose, move or make up elements.
 _EXACT = frozenset(
@@ -30,6 +30,7 @@ _CONTRACTIONS = frozenset(
     _index_put_impl mean mm mv scatter_add sum convolution_backward max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward""".split()
 )
+_PRODUCTS = ("bmm", "dot", "mm", "mv")
 _AVERAGES = frozenset(
     f"{name}{rank}d{way}" for name in ("avg_pool", "_adaptive_avg_pool") for rank in (2, 3) for way in ("", "_backward")
 )
@@ -95,12 +96,18 @@ class Steps:
             self._running.remove(func)
 
 
-def _averaged(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
-    """Of how many terms each result is a mean, if it is one."""
-    if name_of(func) != "mean" and name_of(func) not in _AVERAGES:
+def _terms(func: Any, args: Any, kwargs: Any, results: int) -> int | None:
+    """How many each result sums, where the shapes tell."""
+    if (name := name_of(func)) in _PRODUCTS:
+        return int(args[0].shape[-1])
+    if name not in ("mean", "sum") and name not in _AVERAGES:
         return None
     window = named_arguments(func, args, kwargs).get("kernel_size", ())
     return int(max(args[0].numel() // max(results, 1), math.prod(window)))
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate([each.ravel() for each in parts])
 
 
 class Rounding:
@@ -143,21 +150,22 @@ class Rounding:
         return result
 
     def _contraction(self, func: Any, args: Any, kwargs: Any) -> Any:
-        def contract(*arrays: Any) -> Any:
-            tensors = (torch.tensor(new) if _is_float(old) else old for new, old in zip(arrays, args, strict=True))
-            parts = _floats(func(*tensors, **kwargs))
-            return parts[0] if len(parts) == 1 else np.concatenate([each.ravel() for each in parts])
+        writes = bool(written_arguments(func))
 
-        arrays = tuple(each.detach().numpy().copy() if _is_float(each) else each for each in args)
+        def contract(*arrays: Any) -> Any:
+            convert = torch.tensor if writes else torch.as_tensor
+            tensors = (convert(new) if _is_float(old) else old for new, old in zip(arrays, args, strict=True))
+            return _joined(_floats(func(*tensors, **kwargs)))
+
+        arrays = tuple(np.array(x.detach().numpy(), copy=writes) if _is_float(x) else x for x in args)
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if parts := _floats(result):
-            terms = _averaged(func, args, kwargs, parts[0].size)
+            terms, exact = _terms(func, args, kwargs, parts[0].size), None if writes else _joined(parts)
             if name == "convolution":  # in float64 it has no fast kernel, so it costs far more than its size says
                 self._rounder.steps += _STEPS_OF_A_CONVOLUTION
                 self._rounder.elements += max(parts[0].size, args[0].numel()) * args[1][0].numel() // _TERMS_PER_ELEMENT
-            noisy = contracted(self._rounder, contract, arrays, terms, name.endswith(("mm", "tion", "tion_backward")))
-            for part, values in zip(
-                parts, np.split(noisy.ravel(), np.cumsum([each.size for each in parts[:-1]], dtype=int)), strict=True
-            ):
-                part[...] = values.reshape(part.shape)
+            is_matmul = name.endswith(("mm", "tion", "tion_backward"))
+            noisy, start = contracted(self._rounder, contract, arrays, terms, is_matmul, exact).ravel(), 0
+            for part in parts:
+                part[...] = noisy[start : (start := start + part.size)].reshape(part.shape)
         return result

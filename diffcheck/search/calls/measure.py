@@ -1,7 +1,7 @@
 """Sets the results of a call beside the truth, for the accuracy test."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -61,8 +61,8 @@ def _truth(op: Op, case: Case, results: Returned, on: Processor = HOST) -> Resul
 
 def _rivals(
     grounds: Grounds, excuses: Excuses, given: Case, slot: Slot, shape: Shape, truth: Callable[[], Results]
-) -> Iterator[tuple[str, Maker]]:
-    """The kernels whose errors would excuse the subject's."""
+) -> Iterator[tuple[str, Hashable, Maker]]:
+    """The kernels whose errors would excuse the subject's. Each has a key, under which it may serve other results."""
 
     def theirs() -> Baseline | None:
         result = excuses.theirs.results.get(slot) if isinstance(excuses.theirs, Outcome) else None
@@ -81,15 +81,15 @@ def _rivals(
         return Baseline({slot: right + errors * np.random.default_rng(0).choice((-1, 1), errors.shape)})
 
     for model in excuses.models(excuses.covering(slot)):
-        yield model.excuse, partial(rounded_run, model.formula, given, model.precision, STEPWISE)
+        yield model.excuse, model.key, partial(rounded_run, model.formula, given, model.precision, STEPWISE)
         if model.precision.running_sums and not grounds.subject.is_users:  # we don't know in which order it sums
             any_order = replace(model.precision, narrow_sums=True, running_sums=False)
-            yield model.excuse, partial(rounded_run, model.formula, given, any_order, STEPWISE)
+            yield model.excuse, (model.key, any_order), partial(rounded_run, model.formula, given, any_order, STEPWISE)
     if grounds.subject.is_users:
-        yield excuses.shared, theirs
-        yield IMPRECISE, imprecise
+        yield excuses.shared, (excuses.shared, slot), theirs
+        yield IMPRECISE, (IMPRECISE, slot), imprecise
         saving = replace(grounds.precision, saved_logsumexp=True)
-        yield SAVED_LOGSUMEXP, partial(rounded_run, grounds.op, given, saving, STEPWISE)
+        yield SAVED_LOGSUMEXP, SAVED_LOGSUMEXP, partial(rounded_run, grounds.op, given, saving, STEPWISE)
 
 
 def _readings(op: Op, case: Case, results: Returned, truth: Results, *, is_thinned: bool) -> dict[Slot, Reading] | None:
@@ -157,13 +157,14 @@ def measured(
         stand_in = _stand_in(case, excuses.theirs, truth)
     given = following if op.knows == "gradients" else following.with_upstream()
     shapes = {slot: each.shape for slot, each in truth.items()}
+    makers: dict[Hashable, Maker] = {}
 
     @cache
     def rivals(slot: Slot) -> Rivals:
         found = _rivals(grounds, excuses, given, slot, shapes[slot], whole_truth) if has_excuses else ()
         return {
-            (name, number): cache(partial(_thinned, make) if is_thinned else make)
-            for number, (name, make) in enumerate(found)
+            (name, number): makers.setdefault(key, cache(partial(_thinned, make) if is_thinned else make))
+            for number, (name, key, make) in enumerate(found)
         }
 
     def known(mismatch: Mismatch) -> str | None:
