@@ -20,6 +20,10 @@ class Processor:
     def upload(self, array: Array) -> Tensor:
         return array
 
+    def upload_as(self, array: Array, dtype: np.dtype[Any]) -> Tensor:
+        """A copy in a floating-point type that is at least as wide."""
+        return array.astype(dtype)
+
     def download(self, array: Tensor) -> Array:
         return np.asarray(array)
 

@@ -23,6 +23,7 @@ FAILS_AT = 4.0  # times the allowance; in between is undecided, so that no verdi
 FULL_SAMPLES = 48
 QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
 GLANCE_SAMPLES = 4
+_FLOAT64 = np.dtype(np.float64)
 
 Results = dict[Slot, Array]
 
@@ -32,14 +33,21 @@ def widen(array: Any) -> Array:
     return plain.astype(np.float64) if is_float(plain) else plain
 
 
-def _wide(value: Value) -> Array:
-    return widen(value.array.copy() if value.is_state else value.array)
+def _wide(value: Value, on: Processor) -> Tensor:
+    array = np.asarray(value.array)
+    if is_float(array):
+        return on.upload_as(array, _FLOAT64)
+    return on.upload(array.copy() if value.is_state else array)
+
+
+def evaluate_on(on: Processor, formula: Formula, case: Case, xp: Namespace) -> dict[Slot, Tensor]:
+    """The truth, where it was worked out."""
+    return formula.results(xp, case, {slot: _wide(value, on) for slot, value in case.values.items()})
 
 
 def evaluate(formula: Formula, case: Case, xp: Namespace | None = None, on: Processor = HOST) -> Results:
     """The truth, in float64."""
-    arrays = {slot: on.upload(_wide(value)) for slot, value in case.values.items()}
-    results = {slot: on.download(each) for slot, each in formula.results(xp or Namespace(), case, arrays).items()}
+    results = {slot: on.download(each) for slot, each in evaluate_on(on, formula, case, xp or Namespace()).items()}
     return {slot: x if x.dtype == np.float64 and x.flags.owndata else widen(x) for slot, x in results.items()}
 
 
@@ -48,7 +56,7 @@ def simulate(formula: Formula, case: Case, rounder: Rounder, *, jitter_inputs: b
     originals: dict[int, Tensor] = {}
 
     def rounded(value: Value) -> Tensor:
-        wide = on.upload(_wide(value))
+        wide = _wide(value, on)
         if not value.format.is_computed:
             return on.simulated(wide)
         with rounder.working_in(value.format):
@@ -65,12 +73,15 @@ def simulate(formula: Formula, case: Case, rounder: Rounder, *, jitter_inputs: b
     return {slot: on.download(result) for slot, result in results.items() if slot.is_gradient or not leading}
 
 
+def roundoff_of_sizes(sizes: Tensor, fmt: Format) -> Tensor:
+    return sizes * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * max(fmt.subnormal, fmt.accumulator.tiny)
+
+
 def own_roundoff(values: Array, fmt: Format) -> Array:
     """The least allowance: what storing a value costs, or flushing it."""
-    underflow = max(fmt.subnormal, fmt.accumulator.tiny)
     if not greatest(sizes := np.abs(values)) < np.inf:
         sizes = np.where(np.isfinite(sizes), sizes, 0)
-    return np.asarray(sizes * (CONSTANT * JITTER * fmt.roundoff) + CONSTANT * underflow)
+    return np.asarray(roundoff_of_sizes(sizes, fmt))
 
 
 class Allowance:

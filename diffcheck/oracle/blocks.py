@@ -31,6 +31,10 @@ class Block:
     places: dict[Slot, Index]  # where its results lie in the whole case's, by slot
 
 
+def block_size(processor: Processor) -> int:
+    return min(BLOCK_ELEMENTS, _ON_HOST) if processor is HOST else BLOCK_ELEMENTS
+
+
 def is_row(op: Op, label: str) -> bool:
     return (BATCH if is_batch(label) else label) in op.rows
 
@@ -63,7 +67,7 @@ class Blocks:
 
     def __init__(self, op: Op, case: Case, processor: Processor = HOST) -> None:
         self._op, self._case = op, case
-        most = min(BLOCK_ELEMENTS, _ON_HOST) if processor is HOST else BLOCK_ELEMENTS
+        most = block_size(processor)
         self._axes = {i.name: op.domain.axes(i, case.inputs[i.name].ndim, case.options) for i in op.domain.inputs}
         leading = zip(self._axes[op.domain.inputs[0].name], case.args[0].shape, strict=True)
         rows = itertools.takewhile(lambda row: len(row[0]) == 1 and is_row(op, str(row[0][0])), leading)

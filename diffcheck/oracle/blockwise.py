@@ -16,11 +16,12 @@ from diffcheck.native.rounding import Rounder, error_growth
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array
 
-from .allowance import GLANCE_SAMPLES, Results, evaluate, own_roundoff, simulate
+from .allowance import GLANCE_SAMPLES, Results, evaluate, evaluate_on, own_roundoff, simulate
 from .blocks import Block, Blocks, Index
 from .expectation import Excuser, Expectation, no_excuse, wrong_form
 from .judge import Returned
 from .neighbours import Neighbours
+from .sieve import needs_no_sample
 
 _WIDESPREAD = 8  # blocks; once so many have failed, a rough outline of the failure will do
 _Found = dict[tuple[str, Kind, Slot], Mismatch]  # by excuse, which is empty for an error, kind and slot
@@ -123,7 +124,15 @@ class Blockwise:
         self.shapes = {OUTPUT: case.upstream[0].shape if case.upstream else self.blocks.output_shape()}
         self.shapes |= {Slot.gradient(name): case.inputs[name].shape for name in case.differentiable if case.upstream}
 
-    def _parts(self, results: Returned) -> Iterator[tuple[Expectation, dict[Slot, Index], Results]]:
+    def _is_cleared(self, block: Block, got: Results, totals: _Totals) -> bool:
+        """Whether it passes where its truth is worked out. Then only its share of the sums comes to the host."""
+        on = self.processor
+        truth = evaluate_on(on, self.op, block.case, on.namespace())
+        if is_cleared := needs_no_sample(self.op, block.case, got, truth, self.neighbours, on):
+            totals.add(block, {slot: on.download(truth[slot]) for slot in self.blocks.summed})
+        return is_cleared
+
+    def _parts(self, results: Returned, so_far: Verdict) -> Iterator[tuple[Expectation, dict[Slot, Index], Results]]:
         """Each expectation, where its results lie, and the subject's there. The sums come last."""
         given = {
             slot: np.broadcast_to(self.op.format_of(self.case, slot).round(0), shape)
@@ -131,10 +140,15 @@ class Blockwise:
         }
         given |= {slot: each for slot, each in results.items() if each is not None}
         own, totals = [slot for slot in self.shapes if slot not in self.blocks.summed], _Totals(self)
+        is_easy = False  # the last block that was compared in full
         for block in self.blocks if own else ():
+            got = {slot: given[slot][block.places[slot]] for slot in own}
+            if is_easy and self._is_cleared(block, got, totals):
+                continue
             part = _Part(self.op, block, self.precision, self.processor, self.blocks.summed)
             totals.add(block, part.whole_truth)
-            yield part, block.places, {slot: given[slot][block.places[slot]] for slot in own}
+            yield part, block.places, got
+            is_easy = not part.allowance.samples and so_far.exercised >= set(own)
             vars(part).clear()  # it and its allowance refer to each other, and would wait for the collector
         if self.blocks.summed:
             self._sums = self._sums or _Sums(self, self.op, self.precision, self.processor, totals if own else None)
@@ -155,7 +169,7 @@ class Blockwise:
             return Verdict(Status.FAILED, wrong, compared=set(self.shapes))
         verdict, found = Verdict(Status.PASSED, compared=set(self.shapes)), _Found()
         failed_blocks = 0
-        for expectation, places, got in self._parts(results):
+        for expectation, places, got in self._parts(results, verdict):
             expectation.excuser, expectation.neighbours = self.excuser, self.neighbours
             expectation.samples, failed = self.samples, {slot for excuse, _, slot in found if not excuse}
             if failed and isinstance(expectation, _Part):  # the other blocks only tell how far the failure reaches

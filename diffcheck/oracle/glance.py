@@ -9,45 +9,81 @@ from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
+from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.rounding import JITTER, error_growth
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
-from .allowance import CONSTANT, Results, own_roundoff, widen
+from .allowance import CONSTANT, FAILS_AT, Results, own_roundoff, widen
 from .expectation import Expectation
 from .judge import Returned
+from .sieve import strays
 
 _CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
 _OF_A_SUM = 0.0025  # of a gradient's largest element: what a few such terms may add to one that sums them
 _SAMPLED, _FEW_SAMPLED = 2**16, 500
 
 
-def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int) -> bool:
+def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int, on: Processor) -> bool:
     """Within the roundoff of each element and of a typical one. A few, being ill conditioned, may lose half their
-    digits. It takes a few passes, in no wider type than needed."""
+    digits."""
     if not is_float(theirs) or not theirs.size:
         return bool(np.array_equal(ours, theirs))
-    ours, theirs = (each.astype(fmt.accumulator.dtype, copy=False).ravel() for each in (ours, theirs))
-    sizes = np.abs(theirs)
-    typical = float(sizes[:: sizes.size // _FEW_SAMPLED | 1].mean()) + fmt.tiny
-    errors = np.abs(ours - theirs) / (sizes + typical)
+    dtype = fmt.accumulator.dtype
+    typical = float(np.abs(theirs.flat[:: theirs.size // _FEW_SAMPLED | 1].astype(dtype)).mean()) + fmt.tiny
     tight = CONSTANT * JITTER * (fmt.roundoff + fmt.accumulator.roundoff * math.sqrt(terms) * 2)
-    loose, worst = max(CONSTANT * math.sqrt(fmt.roundoff), tight), errors.max()
-    return bool(worst <= tight or (worst <= loose and (errors > tight).mean() <= _CROSSING))
+    worst, number = strays(ours, theirs, typical, tight, dtype, on)
+    return worst <= max(CONSTANT * math.sqrt(fmt.roundoff), tight) and number <= _CROSSING * theirs.size
 
 
-def agree(case: Case, ours: Outcome, standards: Sequence[Callable[[], Returned]]) -> bool:
+def agree(case: Case, ours: Outcome, standards: Sequence[Callable[[], Returned]], on: Processor = HOST) -> bool:
     """Whether each result is that of some standard, but for rounding."""
     largest, longest = max(x.size for x in case.args), max(max(x.shape, default=1) for x in case.args)
 
     def is_like(slot: Slot, got: Array, theirs: Returned) -> bool:
         if (like := theirs.get(slot)) is None or got.shape != like.shape:
             return False
-        return _is_close(got, like, case.arithmetic, max(largest // max(like.size, 1), longest))
+        return _is_close(got, like, case.arithmetic, max(largest // max(like.size, 1), longest), on)
 
     given = {slot: got for slot, got in ours.results.items() if got is not None}
     is_plain = not ours.side_effects and not ours.shared
     return is_plain and all(any(is_like(*each, theirs()) for theirs in standards) for each in given.items())
+
+
+def _sampled_sizes(values: Array) -> Array:
+    return np.abs(widen(values.flat[:: values.size // _SAMPLED + 1]))
+
+
+def _floor(case: Case, precision: Precision, slot: Slot, values: Array, *, is_final: bool) -> float:
+    """What each element of a result is allowed beside its own roundoff."""
+    sizes = np.abs(values) if is_final else _sampled_sizes(values)
+    sizes = sizes[np.isfinite(sizes)]
+    scale = np.asarray(sizes.max(initial=0) if is_final or not sizes.size else np.quantile(sizes, 0.75))
+    stated = FORMATS["float16" if precision.names else "float64"]
+    arithmetic = max(case.arithmetic, stated, key=lambda each: each.roundoff)
+    # A gradient, or a result that is reduced, may be a sum over all of an input.
+    longest = max(max(x.size // values.size, *x.shape, 1) for x in case.args)
+    growth = error_growth(np, longest) if is_final else longest**0.5 / 2
+    crossing = _OF_A_SUM * scale if is_final and slot.is_gradient else 0
+    return float(crossing + own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator))
+
+
+def passes_in_parts(op: Op, case: Case, precision: Precision, ours: Outcome, theirs: Returned, on: Processor) -> bool:
+    """Whether any `Glance` would pass, and tell each result from zeros. It makes no float64 copy of a whole result."""
+
+    def is_close(slot: Slot, got: Array | None, like: Array | None) -> bool:
+        if got is None or like is None or (got.dtype, got.shape) != (like.dtype, like.shape) or not like.size:
+            return False
+        if (fmt := op.format_of(case, slot)).dtype != like.dtype or not fmt.is_computed:
+            return False
+        floor, relative = _floor(case, precision, slot, like, is_final=False), CONSTANT * JITTER * fmt.roundoff
+        largest = _sampled_sizes(like).max()
+        if not largest > FAILS_AT * (relative * largest + floor):
+            return False
+        return strays(got, like, floor / relative, relative, fmt.accumulator.dtype, on).worst <= relative
+
+    is_plain = not ours.side_effects and ours.results.keys() == theirs.keys() and not op.invariants
+    return is_plain and all(is_close(slot, got, theirs[slot]) for slot, got in ours.results.items())
 
 
 class Glance(Expectation):
@@ -65,21 +101,7 @@ class Glance(Expectation):
         least = super()._storing(slot, values)
         if not is_float(values) or not values.size:
             return least
-        sizes = np.abs(values.ravel()[:: 1 if self._is_final else values.size // _SAMPLED + 1])
-        sizes = sizes[np.isfinite(sizes)]
-        scale = np.asarray(sizes.max(initial=0) if self._is_final or not sizes.size else np.quantile(sizes, 0.75))
-        arithmetic = max(
-            self.case.arithmetic,
-            FORMATS["float16" if self._precision.names else "float64"],
-            key=lambda each: each.roundoff,
-        )
-        # A gradient, or a result that is reduced, may be a sum over all of an input.
-        longest = max(max(x.size // values.size, *x.shape, 1) for x in self.case.args)
-        growth = error_growth(np, longest) if self._is_final else longest**0.5 / 2
-        least = least + (_OF_A_SUM * scale if self._is_final and slot.is_gradient else 0)
-        return np.asarray(
-            least + own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator)
-        )
+        return np.asarray(least + _floor(self.case, self._precision, slot, values, is_final=self._is_final))
 
     def _distance(self, slot: Slot, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
         """Nothing tells here which elements stand at a kink. So in a last word, a few may differ."""

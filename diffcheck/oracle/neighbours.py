@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diffcheck.core.slot import Slot
+from diffcheck.native.namespace import Tensor
+from diffcheck.native.processors import HOST, Processor
 from diffcheck.strategies.formats import Array
 
 from .allowance import FAILS_AT, Allowance
@@ -64,14 +66,20 @@ class Neighbours:
             return bounds
         if allowance.samples:
             self._learn(slot, truth, bounds)
-        if slot not in self._rates:
+        if (lent := self.lent(slot, np.abs(truth), bounds)) is None:
             return bounds
-        rates, sizes = self._rates[slot], _as_rows(np.abs(truth))
-        typical = _medians(_thinned(sizes))
-        # The rates may come from noisier rows. So a row gets no more than what would fail its own median element.
-        most = FAILS_AT * _medians(_thinned(_as_rows(bounds)) / np.maximum(_thinned(sizes), typical))
-        lent = np.minimum(sizes, rates.largest * typical) * np.minimum(rates.relative, most)
-        if rates.cancelling:  # an exact 0, such as a mask leaves, is no matter of rounding
-            lent = np.maximum(lent, (sizes > 0) * (typical * np.minimum(rates.cancelling, most)))
-        lent = lent.reshape(truth.shape)
         return np.where(error <= lent, np.maximum(bounds, lent), bounds)
+
+    def lent(self, slot: Slot, sizes: Tensor, bounds: Tensor, on: Processor = HOST) -> Tensor | None:
+        """The neighbours' allowance for true values of these sizes, if it is known. Both lie on the processor."""
+        if slot not in self._rates or sizes.size < _FEWEST:
+            return None
+        rates, rows, xp = self._rates[slot], _as_rows(sizes), on.xp
+        few, their_bounds = (on.download(_thinned(each)) for each in (rows, _as_rows(bounds)))
+        typical = _medians(few)
+        # The rates may come from noisier rows. So a row gets no more than what would fail its own median element.
+        most = FAILS_AT * _medians(their_bounds / np.maximum(few, typical))
+        lent = xp.minimum(rows, on.upload(rates.largest * typical)) * on.upload(np.minimum(rates.relative, most))
+        if rates.cancelling:  # an exact 0, such as a mask leaves, is no matter of rounding
+            lent = xp.maximum(lent, (rows > 0) * on.upload(typical * np.minimum(rates.cancelling, most)))
+        return lent.reshape(sizes.shape)

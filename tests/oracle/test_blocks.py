@@ -97,12 +97,12 @@ def test_memory_is_that_of_a_block(block_of):
 @pytest.mark.parametrize("name", ["cross_entropy", "attention", "matmul"])
 def test_on_a_gpu_a_large_reference_runs_on_cupy(name, block_of, stand_in, monkeypatch):
     block_of(2000)
-    uploads, upload = [], Gpu.upload
+    downloads, download = [], Gpu.download
     monkeypatch.setattr("diffcheck.search.calls.oracle.why_unavailable", lambda *where: None)
-    monkeypatch.setattr(Gpu, "upload", lambda self, array: uploads.append(array.dtype) or upload(self, array))
+    monkeypatch.setattr(Gpu, "download", lambda self, array: downloads.append(array.dtype) or download(self, array))
     checked = explore(own_search(name, "cupy", "cuda"), "float32", Budget(45))
     assert not checked.findings and not checked.inconclusive
-    assert np.float64 in uploads
+    assert np.float64 in downloads
 
 
 def drops_the_last_row(x):

@@ -157,3 +157,25 @@ def test_a_result_that_cancels_throughout_is_not_failed_at_a_glance(gain, fails,
     shifted = {name: case.format.round(x.astype(float) + 200) for name, x in case.inputs.items()}
     case = case.with_inputs(shifted).with_upstream([np.ones_like(case.upstream[0])])
     assert oracle.assess(case, quick=True).errors and bool(oracle.assess(case).errors) == fails
+
+
+def test_a_large_kernel_that_is_slightly_off_is_measured_after_its_first_case(monkeypatch):
+    monkeypatch.setattr("diffcheck.search.explore._LARGE", 10_000)
+    report = check(lambda x: tanh(x, 1.1), "tanh", **SETTINGS | {"examples": 30})
+    assert only_finding(report).diagnosis[0] == "10% too large throughout"
+    assert sum(report.counts.values()) == 2
+
+
+def test_a_large_example_is_compared_in_parts(torch, monkeypatch):
+    def last_row_is_lost(x, w):
+        return torch.cat([rms_norm(x, w)[:-1], x[-1:] * 0])
+
+    monkeypatch.setattr("diffcheck.search.calls.oracle._SIZABLE", 0)
+    statuses = []
+    for function in (last_row_is_lost, stepwise_rms_norm):
+        (prepared,) = searches(Request(function, **example(torch)), Budget(2))
+        oracle, case = prepared.search.oracle, next(prepared.search.source.draws("bfloat16", Budget(2))).case
+        monkeypatch.setitem(vars(oracle.declared), "most_work", 0)
+        statuses.append(oracle.assess(case, quick=True).verdict.status)
+        monkeypatch.setattr("diffcheck.search.calls.oracle.Glance", None)
+    assert statuses == ["failed", "passed"]

@@ -12,7 +12,7 @@ cos cumprod cumsum diagonal einsum exp expand_dims expm1 eye flip floor frexp fu
 log1p logical_not max maximum mean min minimum moveaxis not_equal ones ones_like pad prod repeat rint roll sign sin
 split sqrt square squeeze stack sum take take_along_axis tanh tile transpose tril triu where zeros_like
 may_share_memory shares_memory""".split()
-METHODS = ("any", "argmax", "argmin", "astype", "copy", "ravel", "reshape", "sum", "swapaxes")
+METHODS = ("any", "argmax", "argmin", "astype", "copy", "ravel", "reshape", "sum", "swapaxes", "view")
 SPECIAL = ("digamma", "erf", "erfc", "expit", "ndtr")
 _TAKE_SEQUENCES = (np.concatenate, np.stack)
 _MISSING_KEYWORDS = {"where", "initial", "stable"}
@@ -76,7 +76,7 @@ def _reflected(function):
     return _on_device(lambda left, right: function(right, left))
 
 
-for _name in "add sub mul truediv floordiv pow mod matmul and or".split():
+for _name in "add sub mul truediv floordiv pow mod matmul and or lshift".split():
     setattr(DeviceArray, f"__{_name}__", _on_device(getattr(operator, f"__{_name}__")))
     setattr(DeviceArray, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
 for _name in "neg invert lt le gt ge eq ne".split():

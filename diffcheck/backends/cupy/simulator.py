@@ -135,6 +135,15 @@ class Gpu(Processor):
     def upload(self, array: Array) -> Tensor:
         return self.xp.asarray(array)
 
+    def upload_as(self, array: Array, dtype: np.dtype[Any]) -> Tensor:
+        """It crosses the bus in its narrow type. bfloat16, which is new to CuPy, goes as the upper half of float32."""
+        if array.dtype.name == "bfloat16":
+            bits = self.upload(array.view(np.uint16)).astype(np.uint32) << 16
+            return bits.view(np.float32).astype(dtype, copy=False)
+        return self.upload(array if array.dtype.kind == "f" and array.itemsize > 1 else array.astype(dtype)).astype(
+            dtype
+        )
+
     def download(self, array: Tensor) -> Array:
         return np.asarray(unwrapped(array).get())
 

@@ -33,7 +33,7 @@ from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
 from diffcheck.oracle.comparison import Comparison
 from diffcheck.oracle.expectation import Excuser, Expectation
-from diffcheck.oracle.glance import Glance
+from diffcheck.oracle.glance import Glance, passes_in_parts
 from diffcheck.oracle.judge import Returned, Trial, summary
 from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
@@ -64,7 +64,7 @@ Referenced: TypeAlias = Expectation | Blockwise
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**22  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
-_WORTH_COLLECTING = 2**20  # elements
+_SIZABLE = 2**20  # elements of a case whose copies and passes count
 _SECOND_LOOK = 2  # samples
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
@@ -83,15 +83,19 @@ class CallOracle(Triage[Op]):
         """Whether the op is a user's `Spec`, and the baseline its reference."""
         return self.declared.shadow is not None and self.baseline is not None
 
+    def _comparer(self, case: Case) -> Processor:
+        """Where a case's results meet their cheap tests."""
+        return self._gpu_or_host() if case.size > _SIZABLE else HOST
+
+    def _gpu_or_host(self) -> Processor:
+        is_there = self.subject.device == "cuda" and not context.is_lost
+        has_gpu = is_there and why_unavailable(native_backend("cuda"), "cuda") is None
+        return find_backend(native_backend("cuda")).processor() if has_gpu else HOST
+
     def _processor(self, op: Op) -> Processor:
         """For a large case. The catalogue's references are those known to run on CuPy."""
         is_portable = op.name in CATALOGUE and op.reference is CATALOGUE[op.name].reference
-        has_gpu = (
-            self.subject.device == "cuda"
-            and not context.is_lost
-            and why_unavailable(native_backend("cuda"), "cuda") is None
-        )
-        return find_backend(native_backend("cuda")).processor() if is_portable and has_gpu else HOST
+        return self._gpu_or_host() if is_portable else HOST
 
     def expectation_of(self, op: Op, precision: Precision, case: Case) -> Referenced:
         """What this op, soundly implemented, gives on the subject's path."""
@@ -134,7 +138,7 @@ class CallOracle(Triage[Op]):
         return measured(self._grounds, case, processor, has_excuses=self.subject.is_users or not self.strict)
 
     def screen(self, case: Case) -> Assessment:
-        if not self._fatal(case) and passes_at_once(self._grounds, case, strict=self.strict):
+        if not self._fatal(case) and passes_at_once(self._grounds, case, self._comparer(case), strict=self.strict):
             return Assessment(case, Verdict(Status.PASSED, has_evidence=True))
         if case.size > LONG and not (assessment := self.assess(case, quick=True)).errors:
             return assessment
@@ -181,7 +185,7 @@ class CallOracle(Triage[Op]):
         return verdict
 
     def _verdict(self, case: Case, *, quick: bool, reported: Collection[Key]) -> Verdict:
-        if case.size > _WORTH_COLLECTING or is_large(self.declared, case):
+        if case.size > _SIZABLE or is_large(self.declared, case):
             gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         excuses = Excuses(self._grounds, case)
         is_glanced = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
@@ -228,8 +232,12 @@ class CallOracle(Triage[Op]):
         if case.upstream and op.knows != "gradients":
             case = case.with_upstream()
         results = {slot: x for slot, x in theirs.results.items() if case.asked or not slot.is_gradient}
-        glance = Glance(op, case, self.precision, results, is_final=is_final)
-        verdict = self._judged(trial := Trial(self.subject, case, self._repeats), glance, excuses)
+        trial = Trial(self.subject, case, self._repeats)
+        ours = trial.first if case.size > _SIZABLE else None
+        if isinstance(ours, Outcome) and passes_in_parts(op, case, self.precision, ours, results, self._comparer(case)):
+            note_once(self.subject.notes, _GLANCED)
+            return Verdict(Status.PASSED, has_evidence=True, compared=set(results), exercised=set(results))
+        verdict = self._judged(trial, Glance(op, case, self.precision, results, is_final=is_final), excuses)
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
         if is_final and is_of_values and verdict.mismatches and not quick:
             verdict = self._cleared_in_shadow(trial, excuses) or verdict
