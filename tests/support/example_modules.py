@@ -49,3 +49,9 @@ class Fused(Block):
         weight = Scaled.apply(norm.weight, 1.01 if fault == "gradient" else 1.0)
         y = (y - mean) * torch.rsqrt(variance + norm.eps) * weight + norm.bias
         return F.dropout(y, 0.3, self.training)
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, input):
+        scaled = Scaled.apply(input, 1.0 if "FIXED" in os.environ else 1.01)
+        return checkpoint(super().forward, scaled, use_reentrant=False)

@@ -23,6 +23,19 @@ _DROPOUTS = {
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout),
 }
 _MOST_SPELLED_OUT = 4096  # elements of a buffer, in a repro
+# For a repro. `functional_call` would take the tensors back before a checkpoint runs a part of the module again.
+_LENDING = """new = {name: x.clone() for name, x in own.items()}
+def lend(*gradient):
+    for name, x in new.items():
+        path, _, key = name.rpartition(".")
+        part = getattr(function.get_submodule(path), "_orig_mod", function.get_submodule(path))
+        (part._parameters if key in part._parameters else part._buffers)[key] = x
+lend()
+result = function(*args, **kwargs)
+for name in own.keys() & dict(function.named_buffers()):
+    own[name].data.copy_(function.get_buffer(name))
+for y in filter(lambda y: y.requires_grad, flat(result)):
+    y.register_hook(lend)"""
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -144,19 +157,11 @@ class ModuleOwner(Owner):
             lines.append("torch.nn.functional.dropout = lambda x, *args, **kwargs: x")
         if self._function is not self._module:
             lines.append(f"function.forward = function.{self._function.__name__}")
-        return [
-            *lines,
-            f"function.train({is_training})",
-            f"own = {arrays}",
-            "new = {name: x.clone() for name, x in own.items()}",
-            "result = torch.func.functional_call(function, new, args, kwargs, tie_weights=False)",
-            "for name in own.keys() & dict(function.named_buffers()):",
-            "    own[name].data.copy_(new[name])",
-        ]
+        return [*lines, f"function.train({is_training})", f"own = {arrays}", *_LENDING.splitlines()]
 
     def construction(self, named: Callable[[type], str | None]) -> str | None:
         try:
-            speller = Speller(named, _spelled_out, lambda parameter: f"torch.empty({list(parameter.shape)})")
+            speller = Speller(named, _spelled_out, lambda x: f"torch.empty({list(x.shape)}{_placed(x)})")
             return f"{BUILDERS}function = {speller.module(self._module)}"
         except ValueError:
             return None
@@ -182,7 +187,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _placed(tensor: torch.Tensor) -> str:
+    return "" if tensor.is_cpu else f", device={tensor.device.type!r}"
+
+
 def _spelled_out(tensor: torch.Tensor) -> str:
     if tensor.numel() > _MOST_SPELLED_OUT:
         raise ValueError("it is too large")
-    return f"torch.tensor({ast.literal_eval(repr(tensor.tolist()))!r}, dtype={tensor.dtype})"
+    return f"torch.tensor({ast.literal_eval(repr(tensor.tolist()))!r}, dtype={tensor.dtype}{_placed(tensor)})"

@@ -6,7 +6,7 @@ import pytest
 from diffcheck import UsageError, check
 
 torch = pytest.importorskip("torch")
-from example_modules import Block, Fused  # noqa: E402
+from example_modules import Block, Checkpointed, Fused  # noqa: E402
 from torch import nn  # noqa: E402
 
 
@@ -48,6 +48,14 @@ def test_a_repro_rebuilds_the_module(tmp_path, python):
     script = finding.save(tmp_path).with_suffix(".py")
     assert "got" in (failed := python(script)).stdout and failed.returncode == 1, failed.stderr
     assert python(script, FIXED="1").returncode == 0
+
+
+@pytest.mark.slow
+def test_in_a_repro_a_checkpoint_runs_again_on_the_cases_parameters(tmp_path, python):
+    finding = checked(Checkpointed(4, 3), nn.Linear(4, 3), examples=12).findings[0]
+    assert finding.title == "wrong gradient of input"
+    script = finding.save(tmp_path).with_suffix(".py")
+    assert (python(script).returncode, python(script, FIXED="1").returncode) == (1, 0)
 
 
 def test_a_hook_on_a_parameter_is_a_part_of_its_gradient():
