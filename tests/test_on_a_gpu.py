@@ -58,15 +58,67 @@ def test_a_module_passes_and_a_wrong_gradient_of_its_parameter_is_found(torch, t
     assert "got" in failed.stdout and failed.returncode == 1, failed.stderr
 
 
-def test_a_reference_may_name_the_device_and_close_over_its_tensors(torch):
+@pytest.fixture(params=["cpu", DEVICE])
+def default_device(request, torch):
+    with torch.device(request.param):
+        yield
+
+
+@pytest.mark.parametrize("is_spec", [False, True])
+def test_a_reference_may_name_the_device_and_close_over_its_tensors(is_spec, torch, default_device):
     scale = torch.rand(8, device=DEVICE)
 
-    def reference(x):
-        return (x * scale + torch.arange(8, device=DEVICE)).softmax(-1)
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
 
-    inputs = (torch.randn(3, 8, device=DEVICE),)
-    assert (report := check(lambda x: reference(x), like=reference, inputs=inputs, examples=30)).ok, str(report)
-    assert check(lambda x: reference(x) * 1.001, like=reference, inputs=inputs, examples=30).findings
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0] * torch.full((8,), 2.0, device=DEVICE)
+
+    def reference(x):
+        return Square.apply(x) * scale + torch.arange(8, device=DEVICE) + torch.ones(8).to(x.device)
+
+    settings = {"like": reference, "inputs": (torch.randn(3, 8, device=DEVICE),), "examples": 12}
+    if is_spec:
+        settings = {"like": diffcheck.Spec("x[B, 8]", reference), "device": DEVICE, "dtypes": "float32", "examples": 12}
+    assert (report := check(lambda x: reference(x), **settings)).ok and "finite diff" not in str(report), str(report)
+    assert (
+        check(lambda x: reference(x * 1.001 - x.detach() * 0.001), **settings).findings[0].title
+        == "wrong gradient of x"
+    )
+
+
+def test_a_reference_optimizer_may_name_the_device(torch, default_device):
+    class Momentum(torch.optim.SGD):
+        gain = 1.0
+
+        def __init__(self, params, lr=0.1):
+            super().__init__(params, lr)
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for p in (p for p in group["params"] if p.grad is not None):
+                    moment = self.state[p].setdefault("moment", torch.zeros(p.shape, dtype=p.dtype, device=DEVICE))
+                    p.sub_(moment.mul_(0.9).add_(p.grad), alpha=group["lr"] * self.gain)
+
+    settings = {"like": Momentum, "device": DEVICE, "dtypes": "float32", "examples": 6}
+    assert (report := diffcheck.check_optimizer(Momentum, **settings)).ok, str(report)
+    assert diffcheck.check_optimizer(type("Eager", (Momentum,), {"gain": 1.01}), **settings).findings
+
+
+def test_what_the_example_keeps_on_the_cpu_stays_there(torch, tmp_path, python):
+    from example_modules import counted, counted_twice
+
+    inputs = (torch.tensor(2.0), torch.randn(3, 8, device=DEVICE))
+    assert (report := check(lambda *x: counted(*x), like=counted, inputs=inputs, examples=12)).ok, str(report)
+    finding = only_finding(check(counted_twice, like=counted, inputs=inputs, examples=12))
+    assert finding.title == "wrong new value of calls" and f"({DEVICE})" in str(finding)
+    script = finding.save(tmp_path).with_suffix(".py")
+    assert [python(script, **fixed).returncode for fixed in ({}, {"FIXED": "1"})] == [1, 0]
 
 
 def test_a_reference_may_autocast_on_the_gpu(torch):
@@ -137,7 +189,7 @@ def test_an_example_call_in_cupy():
     assert only_finding(check(lambda x: cupy.clip(x, -1, 1), **settings)).title == "wrong output"
 
 
-def test_a_whole_model_and_its_training_step(torch):
+def test_a_whole_model_and_its_training_step(torch, default_device):
     import tiny_models as tiny
 
     original, ids = (each.to(DEVICE) for each in tiny.decoder())

@@ -119,6 +119,18 @@ def shadowed(
     return Op(name, replace(domain, may_be_empty=_leading(domain)), _never_called, shadow=reference), notes
 
 
+def _following_its_inputs(reference: Callee, backend: Backend) -> Callee:
+    """Given arrays on the CPU, it runs there, although it was written for a GPU."""
+    if (arrays := backend.arrays()) is None:
+        return reference
+
+    def function(*args: Any, **options: Any) -> Any:
+        with arrays.staying_with(list(filter(arrays.owns, args))):
+            return reference.function(*args, **options)
+
+    return replace(reference, function=function)
+
+
 def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, dtypes: Sequence[str]) -> Referenced:
     def refusal(case: Case, error: Exception) -> UsageError:
         shapes = ", ".join(str(list(arg.shape)) for arg in case.args)
@@ -127,6 +139,7 @@ def _in_framework(spec: Spec, domain: Domain, callee: Callee, backend: Backend, 
             "It must take all that the spec allows; narrow the spec, or state Limits."
         )
 
+    callee = _following_its_inputs(callee, backend)
     op, notes = shadowed(spec.name, domain, callee, backend, refusal)
     case, plain = ordinary_case(op, dtypes[0], gradients=False), backend.subject(callee, "cpu", backend.route())
     assert op.shadow is not None

@@ -81,11 +81,16 @@ def call_source(call: FlatCall, case: Case, folder: Path | None) -> list[str]:
         f"given[{name!r}] = (lambda x: {call.arrays.complex_source})(given[{name!r}])" for name in sorted(call.complex)
     ]
     body += [f"given[{name!r}] = inputs[{name!r}] = given[{name!r}].clone()" for name in sorted(call.updated)]
+    body += [
+        f"given[{name!r}] = inputs[{name!r}] = (lambda x: {call.arrays.fetched_source})(given[{name!r}])"
+        for name in sorted(call.on_host)
+    ]
     body.append(f"args, kwargs = {args}, {kwargs}")
     if call.owner is None:
         body.append("result = function(*args, **kwargs)")
     else:
         own = "{" + ", ".join(f"{name!r}: given[{each!r}]" for name, each in call.lent.items()) + "}"
+        body.append(f"main = arrays[{call.names.index(call.main) if call.main else 0}]")
         body += call.owner.source(own, case.options.get(TRAINING))
     body += call.arrays.rule_source(has_backward=call.backward is not None)
     lines = _function_source(call, folder) + (

@@ -46,7 +46,7 @@ class Owner(ABC):
 
     @abstractmethod
     def source(self, arrays: str, is_training: bool | None) -> list[str]:
-        """For a repro: statements that leave `result`, given `function`, `args`, `kwargs` and a dict `arrays`."""
+        """For a repro: statements that leave `result`, given `function`, `args`, `kwargs`, `main` and `arrays`."""
 
     def construction(self, named: Callable[[type], str | None]) -> str | None:
         """For a repro: statements that leave it in `function`, if they can. `named` gives an expression for a class."""
@@ -61,6 +61,7 @@ class Arrays(ABC):
     # For a repro: expressions that make `x` complex from pairs, and pairs from complex numbers.
     complex_source: ClassVar[str]
     pairs_source: ClassVar[str]
+    fetched_source: ClassVar[str] = "x"  # likewise for `x` on the CPU
 
     @abstractmethod
     def owns(self, value: Any) -> bool: ...
@@ -84,6 +85,10 @@ class Arrays(ABC):
 
     def writable(self, arrays: Mapping[str, Any], names: Collection[str]) -> AbstractContextManager[Mapping[str, Any]]:
         """Stand-ins for those that need a gradient, if the framework lets no function write to these."""
+        return nullcontext(arrays)
+
+    def fetched(self, arrays: Mapping[str, Any], names: Collection[str]) -> AbstractContextManager[Mapping[str, Any]]:
+        """With those of these names on the CPU, if the framework lets a call mix devices."""
         return nullcontext(arrays)
 
     def rule_source(self, *, has_backward: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """Any call, seen as one that takes a flat list of arrays and some options, and returns a flat tuple of arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -32,6 +32,7 @@ class FlatCall:
     lent: Mapping[str, str] = field(default_factory=dict)  # the input that stands for each of those
     main: str = ""  # an input that has the dtype under test
     updated: frozenset[str] = frozenset()  # the inputs that need a gradient, and that the call writes to
+    on_host: frozenset[str] = frozenset()  # the inputs that stay on the CPU while the others are on a GPU
     backward: Callable[..., Any] | None = None  # for NumPy and CuPy
     construction: Sequence[str] = ()  # for a repro: the lines that make `function`, if it can't be imported
     uses: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what those lines call, by name
@@ -65,18 +66,25 @@ class FlatCall:
     @contextmanager
     def going_back(self, arrays: Sequence[Any], options: Mapping[str, Any]) -> Iterator[None]:
         """Round the backward pass, in which a checkpoint runs a part of a module again."""
-        with self._ready(self._given(arrays) if self.owner else {}, options, is_repeat=True):
+        with self._ready(self._given(arrays) if self.owner else {}, options, is_repeat=True), self._staying(arrays):
             yield
+
+    def _staying(self, arrays: Sequence[Any]) -> AbstractContextManager[Any]:
+        return self.arrays.staying_with(arrays) if self.is_reference else nullcontext()
 
     def returned(self, arrays: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Callable[..., Any] | None]:
         """The function's result as it is, and its backward if it brings one."""
         given = self._given(arrays)
-        with self._ready(given, options) as function, self.arrays.writable(given, self.updated) as writable:
-            args, kwargs = self.arguments({**writable, **options})
+        with (
+            self._ready(given, options) as function,
+            self.arrays.writable(given, self.updated) as writable,
+            self.arrays.fetched(writable, self.on_host) as placed,
+        ):
+            args, kwargs = self.arguments({**placed, **options})
             saved = (
                 self.arguments({**{name: x.copy() for name, x in given.items()}, **options}) if self.backward else None
             )
-            with self.arrays.staying_with(arrays) if self.is_reference else nullcontext():
+            with self._staying(arrays):
                 result, vjp = split_rule(function(*args, **kwargs))
         if (backward := self.backward) is not None and saved is not None:
             return result, lambda *upstream: backward(*upstream, *saved[0], **saved[1])

@@ -55,3 +55,14 @@ class Checkpointed(nn.Linear):
     def forward(self, input):
         scaled = Scaled.apply(input, 1.0 if "FIXED" in os.environ else 1.01)
         return checkpoint(super().forward, scaled, use_reentrant=False)
+
+
+def counted(calls, x):
+    """It counts on the CPU, wherever x is."""
+    calls.numpy()[...] += 1
+    return x * 2
+
+
+def counted_twice(calls, x):
+    assert not x.is_cpu
+    return counted(calls, x) if "FIXED" in os.environ else counted(calls, counted(calls, x) / 2)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from diffcheck.strategies.formats import STORED, format_name
 from diffcheck.strategies.layouts import CONTIGUOUS, layout_of
 
 from .dispatch import Dispatch, tensors_in
-from .host import OnTheHost
+from .host import on_the_host
 from .modules import ModuleOwner
 from .subject import to_numpy
 
@@ -30,6 +30,7 @@ class TorchArrays(Arrays):
     )
     complex_source = "torch.complex(x[..., 0], x[..., 1])"
     pairs_source = "torch.stack([x.real, x.imag], -1)"
+    fetched_source = "x.cpu()"
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -50,7 +51,7 @@ class TorchArrays(Arrays):
         return torch.complex(pairs[..., 0], pairs[..., 1])
 
     def result(self, leaf: Any) -> Any:
-        leaf = leaf if hasattr(leaf, "dtype") else torch.tensor(leaf)
+        leaf = leaf if hasattr(leaf, "dtype") else torch.tensor(leaf, device="cpu")
         return torch.stack([leaf.real, leaf.imag], -1) if self.owns(leaf) and leaf.is_complex() else leaf
 
     def owner(self, function: Any) -> Owner | None:
@@ -69,9 +70,16 @@ class TorchArrays(Arrays):
             for name, copy in copies.items():
                 arrays[name].copy_(copy)
 
+    @contextmanager
+    def fetched(self, arrays: Mapping[str, Any], names: Collection[str]) -> Iterator[Mapping[str, Any]]:
+        copies = {name: arrays[name].cpu() for name in names if not arrays[name].is_cpu}
+        yield {**arrays, **copies}
+        for name, copy in copies.items():
+            if not torch.equal(copy, arrays[name].cpu()):
+                arrays[name].detach().copy_(copy.detach())
+
     def staying_with(self, arrays: Collection[Any]) -> AbstractContextManager[Any]:
-        may_leave = torch.cuda.is_initialized() and all(each.is_cpu for each in arrays)  # type: ignore[no-untyped-call]
-        return OnTheHost() if may_leave else nullcontext()
+        return on_the_host(arrays)
 
     def checking_shapes(self) -> AbstractContextManager[Any]:
         # The CPU's flash attention takes keys and values of different lengths, and corrupts the heap.

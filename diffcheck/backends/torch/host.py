@@ -1,8 +1,11 @@
 """Keeps a reference on the CPU, although it names a GPU or holds tensors there."""
 
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .dispatch import mapped, without_dispatch_modes
@@ -28,7 +31,22 @@ class OnTheHost(TorchFunctionMode):
         args, kwargs = tuple(map(self._here, args)), {name: self._here(x) for name, x in (kwargs or {}).items()}
         if func is torch.Tensor.cuda:
             return args[0]
+        if func is torch.autograd.grad:  # given tensors, it would run the backward without this mode
+            with self:
+                return func(*(mapped(get_gradient_edge, each) for each in args), **kwargs)
         if not torch.is_autocast_enabled("cuda"):
             return func(*args, **kwargs)
         with torch.autocast("cpu", torch.get_autocast_dtype("cuda")):
             return func(*args, **kwargs)
+
+
+@contextmanager
+def on_the_host(arrays: Collection[torch.Tensor]) -> Iterator[None]:
+    """If these are all there. Each mode costs time, so it is entered only if it is needed."""
+    has_gpu: bool = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    defaults_elsewhere = torch.get_default_device().type != "cpu"
+    with ExitStack() as modes:
+        if (has_gpu or defaults_elsewhere) and all(each.is_cpu for each in arrays):
+            modes.enter_context(torch.device("cpu") if defaults_elsewhere else nullcontext())
+            modes.enter_context(OnTheHost() if has_gpu else nullcontext())
+        yield

@@ -24,7 +24,9 @@ _DROPOUTS = {
 }
 _MOST_SPELLED_OUT = 4096  # elements of a buffer, in a repro
 # For a repro. `functional_call` would take the tensors back before a checkpoint runs a part of the module again.
-_LENDING = """new = {name: x.clone() for name, x in own.items()}
+_LENDING = """others = [*function.named_parameters(remove_duplicate=False), *function.named_buffers()]
+new = {name: x.detach().to(main.device, main.dtype if x.dtype == followed else x.dtype) for name, x in others}
+new |= {name: x.clone() for name, x in own.items()}
 def lend(*gradient):
     for name, x in new.items():
         path, _, key = name.rpartition(".")
@@ -157,7 +159,8 @@ class ModuleOwner(Owner):
             lines.append("torch.nn.functional.dropout = lambda x, *args, **kwargs: x")
         if self._function is not self._module:
             lines.append(f"function.forward = function.{self._function.__name__}")
-        return [*lines, f"function.train({is_training})", f"own = {arrays}", *_LENDING.splitlines()]
+        lines += [f"function.train({is_training})", f"own, followed = {arrays}, {self._dtype}"]
+        return [*lines, *_LENDING.splitlines()]
 
     def construction(self, named: Callable[[type], str | None]) -> str | None:
         try:

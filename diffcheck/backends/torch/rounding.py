@@ -153,8 +153,8 @@ class Rounding:
         writes = bool(written_arguments(func))
 
         def contract(*arrays: Any) -> Any:
-            convert = torch.tensor if writes else torch.as_tensor
-            tensors = (convert(new) if _is_float(old) else old for new, old in zip(arrays, args, strict=True))
+            pairs, take = zip(arrays, args, strict=True), np.array if writes else np.asarray
+            tensors = (torch.from_numpy(take(new)) if _is_float(old) else old for new, old in pairs)
             return _joined(_floats(func(*tensors, **kwargs)))
 
         arrays = tuple(np.array(x.detach().numpy(), copy=writes) if _is_float(x) else x for x in args)

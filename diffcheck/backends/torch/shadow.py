@@ -37,6 +37,7 @@ from diffcheck.running.subject import Callee
 from diffcheck.strategies.formats import Array, Format, format_of
 
 from .dispatch import Dispatch, mapped, named_arguments, tensors_in, without_function_modes, written_arguments
+from .host import on_the_host
 from .modes import plain_modes, without_mkldnn
 from .rounding import Rounding, is_exact, name_of
 
@@ -329,7 +330,7 @@ class TorchShadow:
             ]
             # Given tensors, `grad` would itself go through the function mode, and so run the backward without it.
             ends, starts = [get_gradient_edge(y) for y, _ in pairs], list(map(get_gradient_edge, leaves))
-            with self._callee.going_back(case, tensors), run.shadowing(default):
+            with self._callee.going_back(case, tensors), on_the_host(tensors.values()), run.shadowing(default):
                 gradients = torch.autograd.grad(ends, starts, [g for _, g in pairs], allow_unused=True)
             return read(torch.zeros_like(x) if g is None else g for g, x in zip(gradients, leaves, strict=True))
 

@@ -22,6 +22,7 @@ from diffcheck.strategies.formats import Array
 
 from .dispatch import without_function_modes
 from .driver import Driver
+from .host import on_the_host
 from .shadow import TorchShadow
 
 _FOREACH = "_foreach_"
@@ -90,7 +91,7 @@ class TorchStepShadow:
         run, rounding = shadowed.run, partial(_rounding, roundoff=shadowed.scalars.roundoff)
         before, gradients = arrays[: len(run.tracks)], arrays[len(run.tracks) :]
         params, history = [torch.nn.Parameter(each[0].clone()) for each in before], []
-        with _AsOptimizersDo(), torch.compiler.set_stance("force_eager"):
+        with on_the_host(arrays), _AsOptimizersDo(), torch.compiler.set_stance("force_eager"):
             given = {name: rounding(value) for name, value in run.hyperparameters.items()}
             driver = Driver(self._subject, replace(run, hyperparameters=given), params)
             for group in getattr(driver.optimizer, "param_groups", ()):  # it has those that the factory built in

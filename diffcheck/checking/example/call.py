@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,10 @@ class Call:
 def read(arrays: Arrays, array: Any) -> Seen | None:
     seen = arrays.read(array)
     return seen if seen is not None and format_name(seen.array.dtype) in STORED else None
+
+
+def device_of(arrays: Iterable[Seen]) -> str:
+    return next((each.device for each in arrays if each.device != "cpu"), "cpu")
 
 
 def _is_storable(value: Any) -> bool:

@@ -24,7 +24,7 @@ from diffcheck.strategies.domain import Axis, Domain, FromShape, SizeOf, is_batc
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.spec import BATCH
 
-from .call import Arguments, backend_of, loaded_arrays, read
+from .call import Arguments, backend_of, device_of, loaded_arrays, read
 
 
 def _split(request: Request, name: str, domain: Domain, arguments: Arguments) -> tuple[list[Seen], dict[str, object]]:
@@ -63,7 +63,7 @@ def with_examples(request: Request, calls: Sequence[Arguments]) -> Prepared:
     request = replace(
         request,
         dtypes=request.dtypes or list(dict.fromkeys(each.dtype for each in cases)),
-        device=request.device or split[0][0][0].device if holder and holder.native_on != "cpu" else request.device,
+        device=request.device or device_of(split[0][0]) if holder and holder.native_on != "cpu" else request.device,
         framework=request.framework or (holder.name if holder and holder.native_on != "cpu" else None),
         limits=replace(limits, sizes={}) if limits.sizes == "example" else limits,
     )

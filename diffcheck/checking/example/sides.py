@@ -21,7 +21,7 @@ from diffcheck.running.subject import CHANGED, Callee, Subject
 from diffcheck.strategies.formats import format_of, is_float
 
 from .bench import are_same
-from .call import Arguments, Call, backend_of, loaded_arrays, taken_apart
+from .call import Arguments, Call, backend_of, device_of, loaded_arrays, taken_apart
 from .pairing import Paired, paired
 
 
@@ -102,7 +102,14 @@ class Sides:
 
     @property
     def device(self) -> str:
-        return self._request.device or next(iter(self.call.seen.values())).device
+        return self._request.device or device_of(self.call.seen.values())
+
+    @property
+    def _on_host(self) -> frozenset[str]:
+        """The arguments that the example keeps on the CPU beside others on a GPU, as lengths often are."""
+        seen, own = self.call.seen, {*self.paired.ours.values(), *self.paired.theirs.values()}
+        is_mixed = device_of(seen.values()) != "cpu" and self._built is None  # a problem's inputs are all moved
+        return frozenset(name for name, x in seen.items() if is_mixed and x.device == "cpu" and name not in own)
 
     @property
     def has_dropout(self) -> bool:
@@ -144,6 +151,7 @@ class Sides:
             dict((self.paired.ours, self.paired.theirs)[index]),
             self.main,
             self.updated,
+            self._on_host,
             is_reference=bool(index),
             **more,
         )

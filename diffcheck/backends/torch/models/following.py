@@ -56,7 +56,7 @@ class _Tap(torch.autograd.Function):
     def forward(ctx: Any, own: torch.Tensor, anchor: Any, make: Callable[[], torch.Tensor], back: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.back = back
-        return make(), torch.zeros(())
+        return make(), torch.zeros((), device="cpu")
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None, root: Any) -> Any:
@@ -79,7 +79,7 @@ class Following(Taps):
         super().__init__()
         self.pairs, self.marks, self._padding, self._observe = pairs, marks, padding, observe
         self.has_backward, self._nudge, self._generator = has_backward, nudge, torch.Generator().manual_seed(0)
-        self.anchor, self.roots = torch.zeros((), requires_grad=True), list[torch.Tensor]()
+        self.anchor, self.roots = torch.zeros((), device="cpu", requires_grad=True), list[torch.Tensor]()
         self.makers: dict[Place, Call] = {}  # in the order of the forward pass
         self._given: dict[Call, list[tuple[torch.Tensor, torch.Tensor, int]]] = {}
 
@@ -116,7 +116,7 @@ class Following(Taps):
             self.marks.add(gradient, [place])
 
     def _moved(self, values: torch.Tensor, share: float) -> torch.Tensor:
-        signs = torch.randint(2, values.shape, generator=self._generator).to(values.device) * 2 - 1
+        signs = torch.randint(2, values.shape, generator=self._generator, device="cpu").to(values.device) * 2 - 1
         return torch.where(values.abs() < _MASKS_FROM, values * (1 + signs * share), values)
 
     def _like(self, own: torch.Tensor, got: torch.Tensor, twin: Twin, ignored: torch.Tensor | None) -> torch.Tensor:

@@ -147,7 +147,7 @@ class Footsteps:
         with ExitStack() as hooks:
             for leaf in leaves:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(arrived))  # type: ignore[no-untyped-call]
-            zeros = [torch.zeros(())] * len(following.roots)
+            zeros = [torch.zeros((), device="cpu")] * len(following.roots)
             torch.autograd.backward(following.roots, zeros, inputs=[following.anchor, *leaves])
         for name, leaf in waiting.values():
             self._see_gradient(following, name, leaf)

@@ -47,8 +47,8 @@ def _alignments(theirs: torch.Size, ours: torch.Size) -> Iterator[Align]:
 
 def _compared(count: int) -> torch.Tensor:
     if count <= _COMPARED:
-        return torch.arange(count)
-    return torch.randint(count, (_COMPARED,), generator=torch.Generator().manual_seed(0))
+        return torch.arange(count, device="cpu")
+    return torch.randint(count, (_COMPARED,), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _taken(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -68,14 +68,17 @@ class Candidates:
             count, twins, rows = shape.numel(), [], []
             fitting, compared = [each for each in self._all if each.values.numel() == count], _compared(count)
             ways = {
-                theirs: [(x, x(torch.arange(count).view(theirs)).take(compared)) for x in _alignments(theirs, shape)]
+                theirs: [
+                    (x, x(torch.arange(count, device="cpu").view(theirs)).take(compared))
+                    for x in _alignments(theirs, shape)
+                ]
                 for theirs in {each.values.shape for each in fitting}
             }
             for each in fitting:
                 twins += [Twin(each, x, each in self._preferred, True) for x, _ in ways[each.values.shape]]
                 rows.append(_taken(each.values, torch.stack([positions for _, positions in ways[each.values.shape]])))
-            weights = torch.tensor([0.5 if each.has_gradient else 1.0 for each in twins])
-            self._tables[shape] = twins, torch.cat(rows or [torch.empty(0, len(compared))]), weights
+            weights = torch.tensor([0.5 if each.has_gradient else 1.0 for each in twins], device="cpu")
+            self._tables[shape] = twins, torch.cat(rows or [weights.new_empty(0, len(compared))]), weights
         return self._tables[shape]
 
     def closest(self, own: torch.Tensor, ignored: torch.Tensor | None) -> Twin | None:

@@ -99,9 +99,8 @@ def stand_in(own: torch.Tensor, values: torch.Tensor, *, wants_gradient: bool) -
 
 def _upstream(output: torch.Tensor, padding: Padding, generator: torch.Generator) -> torch.Tensor:
     """Of unit length in each row, as a loss's gradient about is."""
-    values: torch.Tensor = (torch.randn(output.shape, generator=generator) / output.shape[-1:].numel() ** 0.5).to(
-        output
-    )
+    normal = torch.randn(output.shape, generator=generator, device="cpu")
+    values: torch.Tensor = (normal / output.shape[-1:].numel() ** 0.5).to(output)
     return values if (ignored := padding.of(output)) is None else values.masked_fill(ignored, 0)
 
 

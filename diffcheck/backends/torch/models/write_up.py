@@ -100,7 +100,11 @@ class WriteUp:
         twins, place = run.inquiry.pairs.twins, result.place._replace(is_gradient=False)
         twin = run.inquiry.steps.twins[place.leaf] if place.side is Side.PARAMETER else twins[place]
         values = twin.recorded.values
-        return None if twin.align is unchanged else twin.align(torch.arange(values.numel()).view(values.shape))
+        return (
+            None
+            if twin.align is unchanged
+            else twin.align(torch.arange(values.numel(), device="cpu").view(values.shape))
+        )
 
     def _of_the_original(self, run: Run, result: Result) -> LayerScript:
         """The reader supplies the layer, and the original says what goes into it and must come out."""
