@@ -107,6 +107,23 @@ def test_a_wrong_kernel_is_found_in_each_pass(op, name, where, dtype, gain):
     assert {each.op for each in report.findings} == {name} and where in str(report.findings[0]), report
 
 
+@pytest.mark.parametrize("gain", [1.0, 1.001])
+def test_a_fused_optimizer_under_a_loss_scaler_is_judged(gain):
+    class FaultyAdam(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is aten._fused_adamw_.default and args[0][0].dtype is torch.float32:
+                args[0][0].mul_(gain)
+            return result
+
+    torch.manual_seed(0)
+    weight, scaler = torch.randn(20, 30, requires_grad=True), torch.amp.GradScaler("cpu", 1024.0)
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    with FaultyAdam():
+        report = audited(lambda: (scaler.scale(weight.sin().sum()).backward(), scaler.step(optimizer)))
+    assert not report.not_tested and [each.op for each in report.findings] == ([] if gain == 1 else ["fused_adamw"])
+
+
 def test_a_fault_stays_a_finding_when_a_later_call_raises(monkeypatch):
     def refusing(call):
         raise RuntimeError("no float32 kernel")

@@ -6,7 +6,7 @@ runs, forward and backward; the real tensors only get its results, rounded. So a
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from diffcheck.core.case import Case
@@ -45,6 +46,8 @@ _SIMULATED = "The allowance simulates rounding in each ATen op of the reference,
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__, torch.Tensor.data_ptr)
 _CHOOSING = frozenset({"argmax", "argmin", "kthvalue", "max", "median", "min", "sort", "topk"})
+# Fused optimizers and the loss scaler take these in float32 alone. CUDA's kernels would misread a wider count of steps.
+_IN_FLOAT32 = ("state_steps", "grad_scale", "found_inf", "inv_scale", "lr")
 _real_dtypes: dict[tuple[Any, ...], list[torch.dtype]] = {}  # of an op's results, by all that can decide them
 
 
@@ -107,6 +110,13 @@ def _result_dtypes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             given = [each.dtype for each in tensors_in(args) if format_of(each.dtype).is_computed]
             return [kwargs.get("dtype") or reduce(torch.promote_types, given or [torch.get_default_dtype()])]
     return _real_dtypes[key]
+
+
+def kept_narrow(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> set[int]:
+    """The ids of the operands that can't be widened."""
+    if not name_of(func).startswith(("_fused_", "_amp_")):
+        return set()
+    return set(map(id, tensors_in(map(named_arguments(func, args, kwargs).get, _IN_FLOAT32))))
 
 
 def widened_call(
@@ -226,7 +236,8 @@ class ShadowRun:
         operands, written = list(tensors_in([*args, *kwargs.values()])), written_by(func, args, kwargs)
         dtypes = [each.dtype for each in written] if written_arguments(func) else _result_dtypes(func, args, kwargs)
         dtypes = dtypes or [torch.float64]  # it gives a Python number
-        wide = {id(each): self.wide(each) for each in operands}
+        narrow = kept_narrow(func, args, kwargs)
+        wide = {id(each): each if id(each) in narrow else self.wide(each) for each in operands}
         floor = None if ignores_values(func) else floor_of(map(self._floor, operands))
         fmt = step_format(self._case, floor, _real_format(dtypes[0]))
 
@@ -315,7 +326,8 @@ class TorchShadow:
 
         tensors = {name: real(array, case.input(name).format) for name, array in inputs.items()}
         leaves = [tensors[name].requires_grad_() for name in case.differentiable]
-        with run.shadowing(default):
+        # A GPU's fused attention has no float64 version.
+        with run.shadowing(default), nullcontext() if device == "cpu" else sdpa_kernel(SDPBackend.MATH):
             outputs = as_tuple(self._callee.on(case, tensors))
         for state, new in zip(case.state(inputs).values(), read(case.state(tensors).values()), strict=True):
             state[...] = new

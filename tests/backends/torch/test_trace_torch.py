@@ -83,6 +83,17 @@ def test_a_fault_in_an_optimizer(how, op):
     assert (origin.nan, error.reached.op) == (4, "parameter")
 
 
+def test_shrinking_never_gives_a_fused_optimizer_tensors_of_different_shapes():
+    from diffcheck.backends.torch.tracing.ops import _rerun, facts_of
+
+    step, tensors = torch.ops.aten._fused_sgd_.default, [torch.ones(4), torch.ones(4)]
+    options = dict(weight_decay=0, momentum=0, lr=1, dampening=0, nesterov=False, maximize=False, is_first_step=True)
+    rerun = _rerun(step, facts_of(step), ([tensors[:1], tensors[1:], []], options), tensors, 0)
+    assert rerun.run([torch.ones(2), torch.ones(2)]).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="differ in shape"):
+        rerun.run([torch.ones(2), torch.ones(4)])
+
+
 @pytest.mark.parametrize("through_data", [False, True])
 def test_an_update_by_hand_is_an_optimizer_and_ends_a_step(through_data):
     w = leaf(1.0, 2.0)

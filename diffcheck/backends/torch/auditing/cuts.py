@@ -67,6 +67,8 @@ def smaller(call: RealCall) -> Iterator[RealCall]:
     is_all_floats = all(each.is_floating_point() for each in call.tensors)
     if name in _BY_EQUAL_LENGTHS:
         yield from _by_equal_lengths(call, keeps_last=False)
+    elif facts.trusts_shapes:  # and strides
+        yield from (each.changed(torch.Tensor.contiguous) for each in _by_equal_lengths(call, keeps_last=False))
     elif facts.is_pointwise or name in _INDEXED or (is_all_floats and "backward" not in name):
         for cut in map(call.with_tensors, halves(call.tensors)):
             if name in _INDEXED and not all(each.is_cpu for each in cut.tensors):

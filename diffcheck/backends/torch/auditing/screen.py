@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from diffcheck.backends.torch.rounding import is_contraction, is_exact
-from diffcheck.backends.torch.shadow import widened_call
+from diffcheck.backends.torch.shadow import kept_narrow, widened_call
 from diffcheck.backends.torch.tracing.internals import facts_of
 from diffcheck.strategies.formats import format_of
 
@@ -17,7 +17,10 @@ _OF_THE_TERMS = 8.0  # roundoffs of the accumulator
 
 
 def _in_float64(call: RealCall) -> list[torch.Tensor]:
-    args, kwargs = widened_call(call.args, call.kwargs, lambda x: x.double() if x.is_floating_point() else x)
+    narrow = kept_narrow(call.func, call.args, call.kwargs)
+    args, kwargs = widened_call(
+        call.args, call.kwargs, lambda x: x.double() if x.is_floating_point() and id(x) not in narrow else x
+    )
     wide = replace(call, args=args, kwargs=kwargs, result=0).apart()
     return results_of(call.func, wide.args, wide.kwargs, call.func(*wide.args, **wide.kwargs))
 

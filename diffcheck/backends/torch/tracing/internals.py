@@ -44,6 +44,7 @@ class OpFacts:
     takes_lists: bool = False  # it does the same to each tensor of its lists
     returns_one: bool = True
     is_pointwise: bool = False
+    trusts_shapes: bool = False  # a fused optimizer runs past the end of a tensor that is shorter than the others
 
 
 @cache
@@ -65,6 +66,7 @@ def facts_of(func: Any) -> OpFacts:
         reads_written=name not in _OVERWRITES and not any(each.is_out for _, each in written),
         has_scratch=name in _HAS_SCRATCH,
         takes_lists=takes_lists,
+        trusts_shapes=takes_lists and spelling.startswith("_fused_"),
         returns_one=[str(each.type) for each in func._schema.returns] == ["Tensor"],
         is_pointwise=torch.Tag.pointwise in func.tags
         or name in _POINTWISE

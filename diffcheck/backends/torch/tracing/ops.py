@@ -73,6 +73,8 @@ def _rerun(func: Any, facts: OpFacts, given: Arguments, inputs: list[torch.Tenso
         return fill(given[0]), {name: fill(value) for name, value in given[1].items()}
 
     def run(values: Sequence[torch.Tensor]) -> torch.Tensor:
+        if facts.trusts_shapes and len({each.shape for each in values if each.ndim}) > 1:
+            raise ValueError("its tensors differ in shape")
         args, kwargs = call = filled(values)
         with torch.no_grad():
             result = func(*args, **kwargs)
