@@ -84,10 +84,12 @@ def test_a_fault_in_an_optimizer(how, op):
 
 
 def test_shrinking_never_gives_a_fused_optimizer_tensors_of_different_shapes():
-    from diffcheck.backends.torch.tracing.ops import _rerun, facts_of
+    from diffcheck.backends.torch.tracing.internals import facts_of
+    from diffcheck.backends.torch.tracing.ops import _rerun
 
     step, tensors = torch.ops.aten._fused_sgd_.default, [torch.ones(4), torch.ones(4)]
-    options = dict(weight_decay=0, momentum=0, lr=1, dampening=0, nesterov=False, maximize=False, is_first_step=True)
+    options = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0) | {"lr": 1.0}
+    options |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
     rerun = _rerun(step, facts_of(step), ([tensors[:1], tensors[1:], []], options), tensors, 0)
     assert rerun.run([torch.ones(2), torch.ones(2)]).tolist() == [0, 0]
     with pytest.raises(ValueError, match="differ in shape"):
