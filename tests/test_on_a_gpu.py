@@ -85,6 +85,7 @@ def test_a_reference_may_name_the_device_and_close_over_its_tensors(is_spec, tor
     if is_spec:
         settings = {"like": diffcheck.Spec("x[B, 8]", reference), "device": DEVICE, "dtypes": "float32", "examples": 12}
     assert (report := check(lambda x: reference(x), **settings)).ok and "finite diff" not in str(report), str(report)
+    assert check(lambda x: reference(x) * 1.001, **settings).findings
     assert (
         check(lambda x: reference(x * 1.001 - x.detach() * 0.001), **settings).findings[0].title
         == "wrong gradient of x"
