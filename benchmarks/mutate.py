@@ -10,9 +10,9 @@ import copy
 import functools
 import inspect
 import itertools
-import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from diffcheck.ops.kernel import native_kernel
@@ -160,8 +160,8 @@ def stop_at_the_first_confirmed_failure():
 
 def main():
     jobs = [site for name in sys.argv[1:] or CATALOGUE for site in sites(name)]
-    with multiprocessing.Pool(2, stop_at_the_first_confirmed_failure) as pool:
-        fates = list(pool.imap(fate, jobs, chunksize=40))
+    with ProcessPoolExecutor(2, initializer=stop_at_the_first_confirmed_failure) as pool:
+        fates = list(pool.map(fate, jobs, chunksize=40))
     for name, description, result in fates:
         if result != "caught":
             print(result, name, description)

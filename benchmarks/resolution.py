@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -104,8 +105,8 @@ def main():
         for name in settings.names
     ]
     results, ops, broken_promises = defaultdict(list), defaultdict(dict), 0
-    with multiprocessing.get_context("spawn").Pool(settings.workers) as pool:
-        for name, rows in pool.imap(score, jobs):
+    with ProcessPoolExecutor(settings.workers, multiprocessing.get_context("spawn")) as pool:
+        for name, rows in pool.map(score, jobs):
             for row, error, is_caught in rows:
                 results[row.dtype, error].append(is_caught)
                 ops[row.dtype, error][name] = ops[row.dtype, error].get(name, True) and is_caught

@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # the times are those of a first run
@@ -21,6 +22,7 @@ from corpus import ENTRIES, MISSED
 
 from diffcheck.search.triage import quietly
 
+JOBS_PER_WORKER = 100
 PEERS = {
     "gradcheck / check_grads": peers.gradient_checker,
     "assert_close, random inputs": peers.assert_close,
@@ -41,6 +43,13 @@ def run_one(job):
         with quietly():
             flagged = PEERS[tool](entry.build(framework, bug), entry.like, entry.settings, framework, seed)
     return job, flagged, time.perf_counter() - start, size
+
+
+def run_all(jobs, workers):
+    """Workers are replaced now and then, since jax's caches grow. A `Pool` would wait for ever for one that died."""
+    for start in range(0, len(jobs), JOBS_PER_WORKER * workers):
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            yield from pool.map(run_one, jobs[start : start + JOBS_PER_WORKER * workers])
 
 
 def summarise(framework, tool, rows):
@@ -74,14 +83,13 @@ def main():
         for bug in ((True, False) if entry.kind else (False,))
     ]
     groups, mistakes, sizes = defaultdict(list), 0, []
-    with multiprocessing.get_context("spawn").Pool(settings.workers, maxtasksperchild=100) as pool:  # jax's caches grow
-        for row in pool.imap_unordered(run_one, jobs):
-            (index, framework, bug, seed, tool), flagged, _, size = row
-            groups[framework, tool].append(row)
-            sizes += [size] if bug and size is not None and not ENTRIES[index].needs else []
-            if tool == "diffcheck" and flagged != bug:
-                mistakes += not (bug and ENTRIES[index].name in MISSED)
-                print("missed" if bug else "false alarm", ENTRIES[index].name, framework, "seed", seed, flush=True)
+    for row in run_all(jobs, settings.workers):
+        (index, framework, bug, seed, tool), flagged, _, size = row
+        groups[framework, tool].append(row)
+        sizes += [size] if bug and size is not None and not ENTRIES[index].needs else []
+        if tool == "diffcheck" and flagged != bug:
+            mistakes += not (bug and ENTRIES[index].name in MISSED)
+            print("missed" if bug else "false alarm", ENTRIES[index].name, framework, "seed", seed, flush=True)
     print("| Framework | Tool | Faults caught | False alarms | Median time, sound | Median time, faulty |")
     print("|---|---|---|---|---|---|")
     for (framework, tool), rows in sorted(groups.items(), key=lambda group: group[0][0] != "torch"):

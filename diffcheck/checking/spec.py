@@ -78,7 +78,7 @@ def with_plain_shapes(op: Op, plain: Subject) -> Op:
     """`plain` runs its reference without a shadow, which tells the outputs' shapes sooner."""
 
     def shapes(case: Case) -> dict[Slot, Shape] | None:
-        if plain.compiles and not op.is_costly(case):  # the shadow has that program already
+        if plain.compiles and not op.is_slow_on(case):  # the shadow has that program already
             return None
         outcome = Trial(plain, case.contiguous()).first
         results = outcome.results.items() if isinstance(outcome, Outcome) else ()

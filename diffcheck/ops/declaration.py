@@ -60,7 +60,7 @@ class Op(Formula):
     # For a user's reference: what a forward pass costs at some sizes, in steps on small arrays.
     work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0
     plain_work: Callable[[Mapping[str, int]], float] = lambda sizes: 0.0  # the same, with each element counted
-    most_work: float = math.inf  # a case that takes more is costly
+    most_work: float = math.inf  # on a case that takes more, it is slow
     shapes: Callable[[Case], dict[Slot, Shape] | None] = lambda case: None  # of its outputs, by a quicker way
     jumps: frozenset[Jump] = frozenset()
     intended: Callable[[Case, Slot, Shape], Any] | None = None  # the elements where a user's deviation is
@@ -75,7 +75,7 @@ class Op(Formula):
             return 0.0
         return self.work(self.domain.solve({name: x.shape for name, x in case.inputs.items()}, case.options))
 
-    def is_costly(self, case: Case) -> bool:
+    def is_slow_on(self, case: Case) -> bool:
         return self.work_of(case) > self.most_work
 
     def is_derivative(self, options: Mapping[str, Any]) -> bool:

@@ -116,7 +116,7 @@ class ExampleSource(CallSource):
         given = self._given(dtype, budget)
         yield from given
         rng, free = np.random.default_rng(abs(budget.seed)), [x for x in self.op.domain.inputs if x.is_free]
-        cheap = [each.case for each in given if free and not self.op.is_costly(each.case)]
+        cheap = [each.case for each in given if free and not self.op.is_slow_on(each.case)]
         dealt = itertools.islice(self._steered(self._recipes(dtype, budget), self.examples), 20 * budget.examples + 200)
         for number, each in enumerate(self._affordable(dealt, budget)):
             yield from self._until_accepted(each, self.examples[0])

@@ -48,7 +48,7 @@ class Explanation:
 
     def _explains(self) -> Callable[[Precision, dict[str, Any]], bool]:
         """Whether other arithmetic or options account for the minimal case, and for the one first found."""
-        cases = [each.case for each in (self._shrunk, self._first_found) if not self._op.is_costly(each.case)]
+        cases = [each.case for each in (self._shrunk, self._first_found) if not self._op.is_slow_on(each.case)]
         runs = [(case, Trial(self._oracle.subject, case).first) for case in cases]
 
         def explains(precision: Precision, options: dict[str, Any]) -> bool:
@@ -82,7 +82,7 @@ class Explanation:
         """Whether further cases bear a guess out. Coarse arithmetic would explain any small error, but then it shows
         on ordinary values too."""
         shows = False
-        for case in (each for each in self._further_cases(precision) if not self._op.is_costly(each)):
+        for case in (each for each in self._further_cases(precision) if not self._op.is_slow_on(each)):
             judged = case if self._op.knows == "gradients" else case.with_upstream()
             if not isinstance(outcome := Trial(self._oracle.subject, case).first, Outcome):
                 continue
@@ -99,7 +99,7 @@ class Explanation:
         if self._mismatch.kind not in (Kind.VALUE, Kind.INVARIANT) or self._op.knows == "shapes":
             return
         first = self._first_found.case
-        if is_large(self._op, first) or self._op.is_costly(self._case):  # each guess would cost as much as the check
+        if is_large(self._op, first) or self._op.is_slow_on(self._case):  # each guess would cost as much as the check
             return
         explains, given, case = self._explains(), self._oracle.precision, self._case
         for name, option in (self._op.declared_options or self._op.domain.options).items():

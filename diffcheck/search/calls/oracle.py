@@ -188,7 +188,7 @@ class CallOracle(Triage[Op]):
         if case.size > _SIZABLE or is_large(self.declared, case):
             gc.collect()  # the last case's arrays are few objects, so nothing else would prompt it
         excuses = Excuses(self._grounds, case)
-        is_glanced = self._has_own_reference and self.declared.is_costly(case) and not self.subject.route.has_tangents
+        is_glanced = self._has_own_reference and self.declared.is_slow_on(case) and not self.subject.route.has_tangents
         if is_glanced and (verdict := self._at_a_glance(case, excuses, quick=quick)) is not None:
             return verdict
         expectation, trial = self._expectation(case), Trial(self.subject, case, self._repeats)

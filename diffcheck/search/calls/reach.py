@@ -179,7 +179,7 @@ class CallReach:
         patterns = Patterns(self.op, self.subject, np.random.default_rng(abs(budget.seed)))
         of_gradients = (patterns.without_gradients, patterns.with_some_gradients, patterns.with_unused_outputs)
         kinds = (patterns.again, *of_gradients, patterns.poisoned)
-        cheap = sorted((each for each in cases if not self.op.is_costly(each)), key=lambda each: -each.size)[:2]
+        cheap = sorted((each for each in cases if not self.op.is_slow_on(each)), key=lambda each: -each.size)[:2]
         named = self._within_budget((kind(case) for case in cheap for kind in kinds), budget)
         return Reach(Draw(case, (str(trigger),)) for trigger, case in named)
 
