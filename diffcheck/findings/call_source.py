@@ -7,8 +7,8 @@ from typing import Any
 from diffcheck.core.case import Case
 from diffcheck.running.flat_call import TRAINING, FlatCall, Hole
 
-from .copied import Copies
-from .script import Verbatim, importable_name, literal, user_source
+from .copied import Copies, user_source
+from .script import Verbatim, importable_name, literal
 
 _OUTPUTS = """
 

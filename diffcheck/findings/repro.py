@@ -27,7 +27,8 @@ from diffcheck.strategies.formats import Array
 from diffcheck.strategies.layouts import CONTIGUOUS
 
 from .call_source import call_source
-from .script import Dialect, Verbatim, literal, user_source, values_source
+from .copied import user_source
+from .script import Dialect, Verbatim, literal, values_source
 
 if TYPE_CHECKING:
     from .finding import Finding

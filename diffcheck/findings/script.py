@@ -90,14 +90,13 @@ def importable_name(function: Callable[..., Any]) -> tuple[str, str] | None:
     return None
 
 
-def user_source(function: Callable[..., Any], variable: str, folder: Path | None) -> list[str]:
-    """`folder` is where the script will lie, if that is known."""
+def import_path(function: Callable[..., Any], folder: Path | None) -> list[str]:
+    """What it takes to import its module. `folder` is where the script will lie, if that is known."""
     if (found := importable_name(function)) is None:
-        return [f"{variable} = None  # FILL IN: this function can't be imported by name"]
-    module, name = found
-    source = Path(getattr(sys.modules[module], "__file__", None) or "").resolve()
-    root = source.parents[min(module.count(".") + (source.stem == "__init__"), len(source.parents) - 1)]
-    return [*_search_path(root, folder), f"{variable} = importlib.import_module({module!r}).{name}"]
+        return []
+    source = Path(getattr(sys.modules[found[0]], "__file__", None) or "").resolve()
+    root = source.parents[min(found[0].count(".") + (source.stem == "__init__"), len(source.parents) - 1)]
+    return _search_path(root, folder)
 
 
 def path_source(path: Path) -> str:

@@ -84,3 +84,73 @@ def test_the_users_module_wins_over_an_installed_one_of_its_name(tmp_path, pytho
     check = "import cffi, diffcheck; diffcheck.check(cffi.kernel, 'tanh', framework='numpy', out='found')"
     assert python("-c", check).returncode == 0
     assert "expected" in (result := python(next(tmp_path.glob("found/*.py")))).stdout, result.stderr
+
+
+MAIN = """
+import sys, torch, diffcheck
+
+options, calls = 2.0, 0  # a repro has `options` of its own, and `array`
+
+class Scale:
+    def __init__(self, by):
+        self.by = by
+
+def array(x):
+    return x * Scale(options).by
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, g):
+        return array(g)
+
+def plain(x):
+    return array(x.tanh())
+
+@torch.enable_grad()
+def decorated(x):
+    return Doubled.apply(x)
+
+def counting(x):
+    global calls
+    calls += 1
+    return plain(x)
+
+def with_a_default(by):
+    def kernel(x, by=by):
+        return x.tanh() * by
+    return kernel
+
+rewrapped = torch.enable_grad()(plain)
+for name, kernel in KERNELS.items():
+    for way, like in {"op": {"like": "tanh"}, "example": {"like": torch.tanh, "inputs": (torch.randn(3),)}}.items():
+        report = diffcheck.check(kernel, **like, framework="torch", dtypes="float32", examples=4)
+        open(f"{sys.argv[1]}/{name}-{way}.py", "w").write(report.findings[0].repro())
+"""
+
+
+def repros_of_a_main_script(kernels, tmp_path, python):
+    (folder := tmp_path / "repros").mkdir()
+    (script := tmp_path / "main.py").write_text(MAIN.replace("KERNELS", kernels))
+    assert (result := python(script, folder)).returncode == 0, result.stderr
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.slow
+def test_a_function_of_the_main_script_is_copied_with_what_it_uses(tmp_path, python, torch):
+    repros = repros_of_a_main_script("dict(plain=plain, apply=Doubled.apply, decorated=decorated)", tmp_path, python)
+    assert len(repros) == 6
+    for repro in repros[::2] + repros[-1:]:
+        result = python(repro)
+        assert (result.returncode, result.stdout[:4]) == (1, "got "), result.stderr
+    repro.write_text(repro.read_text().replace("options = 2.0", "options = 1.0"))
+    assert python(repro).returncode == 0
+
+
+@pytest.mark.slow
+def test_one_whose_copy_would_differ_is_left_to_fill_in(tmp_path, python, torch):
+    repros = repros_of_a_main_script("dict(a=counting, b=with_a_default(2.0), c=rewrapped)", tmp_path, python)
+    assert [each.read_text().count("FILL IN") for each in repros] == [1] * 6
