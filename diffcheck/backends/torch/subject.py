@@ -1,5 +1,6 @@
 """Runs a case on torch."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -25,6 +26,10 @@ from diffcheck.strategies.layouts import GUARD
 from .dispatch import Dispatch, ExactTransforms
 from .memory import overlap, spoil_free_memory
 from .modes import gpu_precision, plain_modes, survives_a_fork, without_mkldnn
+
+# Over many shapes, torch's cached plan for a oneDNN call outlives the kernel that it was made for. On a CPU with AMX it
+# may then meet another kernel, which writes past the plan's scratch memory. A thread reads this at its first such call.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 forward_ad: Any = torch.autograd.forward_ad
