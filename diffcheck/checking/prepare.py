@@ -18,6 +18,7 @@ from diffcheck.native.rounding import Jump
 from diffcheck.ops import find_op
 from diffcheck.ops.declaration import Op
 from diffcheck.optim import is_optimizer
+from diffcheck.oracle.blocks import is_large
 from diffcheck.oracle.judge import Trial
 from diffcheck.running.gpu_errors import ContextLost, context, is_out_of_memory
 from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated
@@ -251,7 +252,9 @@ def _in_framework(request: Request, backend: Backend) -> tuple[Prepared, bool]:
         ) from None
     if request.backward is not None and case.upstream:
         _fit_backward(request.backward, op, fitted.options, len(case.upstream))
-    probed = probe(subject, case)
+    may_lack_backward = backend.native_on or Jump.QUANTISES in op.jumps
+    # A large case's backward takes long, and the search will run it anyway.
+    probed = probe(subject, case.with_upstream() if is_large(op, case) and not may_lack_backward else case)
     if isinstance(probed, TypeError) and not fitted.is_inspected and "argument" in str(probed):
         raise UsageError(
             f"{callee.origin} doesn't fit {op.name}: {str(probed).splitlines()[0]} {expected_call(op.name, op.domain)}"

@@ -106,7 +106,7 @@ def biased_attention(
 def grouped_attention(
     xp: Namespace, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, weights: Weights = probabilities
 ) -> Rule:
-    grouped = (*k.shape[:2], -1, *q.shape[2:])
+    grouped = (*k.shape[:2], q.shape[1] // k.shape[1], *q.shape[2:])
     y, vjp = attention(xp, q.reshape(grouped), k[:, :, None], v[:, :, None], causal, scale, weights)
 
     def merged_vjp(g: Tensor) -> tuple[Tensor, ...]:

@@ -10,6 +10,7 @@ from helpers import SUPPORT, make_case, softmax
 
 from diffcheck import Limits, check
 from diffcheck.backends.cupy.simulator import Gpu
+from diffcheck.checking.prepare import Request, prepare
 from diffcheck.core.protocols import Budget
 from diffcheck.core.slot import OUTPUT
 from diffcheck.findings import repro
@@ -175,3 +176,37 @@ def test_an_op_whose_cases_are_all_large_still_gets_an_empty_one(block_of):
     source = CallSource(op, own_subject(op, "numpy"))
     draws = itertools.islice(source.reach("float32", Budget(2, reach=1.0)).draws, 40)
     assert any(not len(each.case.args[0]) for each in draws)
+
+
+def test_the_shape_of_a_large_output_is_known_without_working_out_a_row(block_of):
+    block_of(12)
+    sizes, op = [], CATALOGUE["grouped_attention"]
+    watched = replace(
+        op, reference=lambda xp, q, *x, **options: sizes.append(q.size) or op.reference(xp, q, *x, **options)
+    )
+    case = next(divisible_cases(op))
+    assert output_shapes(watched, case) == {OUTPUT: case.inputs["q"].shape}
+    assert sizes == [0]
+
+
+def test_a_reference_need_not_take_empty_arrays(block_of):
+    block_of(12)
+    op = replace(CATALOGUE["softmax"], reference=lambda xp, x, axis: ((x - x.max())[..., :2], None))
+    assert output_shapes(op, make_case("softmax", x=np.ones((5, 6)), options={"axis": -1})) == {OUTPUT: (5, 2)}
+
+
+@pytest.mark.parametrize(("elements", "begins_with_a_backward"), [(12, False), (10**6, True)])
+def test_a_large_backward_is_left_to_the_search(elements, begins_with_a_backward, block_of, torch):
+    block_of(elements)
+    gradients = []
+
+    def doubled_gradient(x):
+        y = x.softmax(-1)
+        if y.requires_grad:
+            y.register_hook(lambda g: gradients.append(g) or 2 * g)
+        return y
+
+    limits = Limits(sizes={"N": 64})
+    search = prepare(Request(doubled_gradient, "softmax", dtypes="float32", limits=limits)).search
+    assert bool(gradients) == begins_with_a_backward
+    assert "gradient of x" in str(explore(search, "float32", Budget(5)).findings[0])
