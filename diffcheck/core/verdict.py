@@ -65,6 +65,7 @@ class Mismatch:
     allowed: float = math.nan  # the error beyond which it is a failure
     failing: Array = field(default_factory=lambda: np.asarray(True))  # every element that is beyond it
     ratios: Array | None = field(default=None, kw_only=True)  # each element's error over its allowance
+    is_settled: bool = field(default=False, kw_only=True)  # in a large case: further samples would not excuse it
 
     @property
     def key(self) -> Key:
@@ -109,6 +110,12 @@ class Verdict:
         self.mismatches = [each for excuse, each in named if excuse is None]
         self.excused += [(excuse, each) for excuse, each in named if excuse is not None]
         self.settle()
+
+    def keep_to_the_settled(self) -> None:
+        """Further samples might excuse the other wrong values. So those count as neither wrong nor right."""
+        kept = [each for each in self.mismatches if each.is_settled or each.kind not in (Kind.VALUE, Kind.INVARIANT)]
+        if len(kept) < len(self.mismatches):
+            self.mismatches, self.compared = kept, {each.slot for each in kept}
 
     def absorb(self, other: "Verdict") -> None:
         """Adds what was found in another part of the same case, but for its mismatches."""

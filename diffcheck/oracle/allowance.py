@@ -20,6 +20,7 @@ from diffcheck.strategies.formats import Array, Format, is_float
 
 CONSTANT = 4.0  # times the largest simulated deviation; the same for every op and dtype
 FAILS_AT = 4.0  # times the allowance; in between is undecided, so that no verdict flickers between machines
+PLAINLY_WRONG = 256.0  # times the allowance; a quick judgement stops sampling there
 FULL_SAMPLES = 48
 QUICK_SAMPLES = 12  # enough to recognise a known failure, or to guide shrinking
 GLANCE_SAMPLES = 4

@@ -172,6 +172,9 @@ class Blockwise:
         for expectation, places, got in self._parts(results, verdict):
             expectation.excuser, expectation.neighbours = self.excuser, self.neighbours
             expectation.samples, failed = self.samples, {slot for excuse, _, slot in found if not excuse}
+            if any(each.is_settled for each in found.values()):
+                expectation.excuser = no_excuse
+                expectation.samples = 0  # for the sums, each would take a pass over all blocks
             if failed and isinstance(expectation, _Part):  # the other blocks only tell how far the failure reaches
                 expectation.samples = GLANCE_SAMPLES if failed_blocks < _WIDESPREAD else 0
                 part = expectation.compare(got, failed)

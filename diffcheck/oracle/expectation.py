@@ -16,6 +16,7 @@ from diffcheck.native.precision import STRICT, Precision
 from diffcheck.native.processors import HOST, Processor
 from diffcheck.native.quick import greatest, has_any
 from diffcheck.native.rounding import JITTER, Rounder
+from diffcheck.native.samples import FIRST_SMOOTH
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
 from .allowance import (
@@ -23,6 +24,7 @@ from .allowance import (
     FAILS_AT,
     FULL_SAMPLES,
     GLANCE_SAMPLES,
+    PLAINLY_WRONG,
     Allowance,
     Results,
     evaluate,
@@ -33,9 +35,8 @@ from .allowance import (
 from .comparison import Comparison
 from .judge import Returned
 from .neighbours import Neighbours
-from .reach import Reach
+from .reach import Reach, is_beyond
 
-_PLAINLY_WRONG = 256.0  # allowances; a quick judgement stops sampling there
 _MOST_WRONG = 8  # results; a module may have hundreds, and seeking an excuse for each takes minutes
 _OF_AN_INTEGER = 2.0**-4
 
@@ -278,6 +279,7 @@ class Expectation:
         is_finite, widest = np.isfinite(got), np.asarray(fmt.max)
         if np.count_nonzero(is_finite) < got.size:
             widest = np.where(is_finite, widest, widest * (CONSTANT * JITTER * fmt.roundoff))
+        fewest = GLANCE_SAMPLES if self.neighbours is None else FIRST_SMOOTH  # there may be no second look
         while True:
             bounds = allowance.bounds[slot]
             if self.neighbours is not None and kind is Kind.VALUE and has_any(error > bounds):
@@ -286,7 +288,7 @@ class Expectation:
             if has_any(unbounded):
                 ratios = np.where(unbounded, 0, ratios)
             worst = greatest(ratios)
-            is_plain = self.samples < FULL_SAMPLES and allowance.samples >= GLANCE_SAMPLES and worst > _PLAINLY_WRONG
+            is_plain = self.samples < FULL_SAMPLES and allowance.samples >= fewest and worst > PLAINLY_WRONG
             if worst <= 1 or is_plain or not allowance.refine(self.samples):
                 break
         fails_at = 1.0 if self.case.tight else FAILS_AT
@@ -300,7 +302,7 @@ class Expectation:
     def _record_failures(self, verdict: Verdict, comparison: Comparison) -> Array:
         """Returns the ratios of the elements that have no excuse."""
         ratios, failing = comparison.ratios, np.asarray(comparison.ratios > comparison.fails_at)
-        excused = []
+        excused, at_first = [], int(np.count_nonzero(failing))
         for excuse, reached in self.excuser(self, comparison, failing):
             if not (covered := np.asarray(reached & failing)).any():
                 continue
@@ -314,7 +316,11 @@ class Expectation:
                 verdict.excused += excused
                 return ratios
         # Where a result is wrong anyway, that some of its elements match an excuse may be chance: none is named.
-        verdict.mismatches.append(replace(comparison, ratios=ratios).mismatch(failing))
+        mismatch = replace(comparison, ratios=ratios).mismatch(failing)
+        if self.neighbours is not None and comparison.kind is Kind.VALUE and self.allowance.samples >= FIRST_SMOOTH:
+            models = [reach for (_, kind), reach in self._reaches.items() if kind is Kind.VALUE]
+            mismatch = replace(mismatch, is_settled=is_beyond(models, comparison, failing, at_first))
+        verdict.mismatches.append(mismatch)
         return ratios
 
     def _record(self, verdict: Verdict, error: Comparison) -> None:

@@ -1,14 +1,17 @@
 """The values that a model of a fault can give, element by element."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from diffcheck.core.slot import Slot
 from diffcheck.strategies.formats import Array
 
-from .allowance import CONSTANT, Allowance
+from .allowance import CONSTANT, PLAINLY_WRONG, Allowance
 from .comparison import Comparison
 
 _WRONG_AT = 0.5  # of the sound allowance: twice as far as a sound sample strays
+_MANY, _CLEARLY = 32, 2.0  # elements; times the widest allowance
 
 
 class _Span:
@@ -54,10 +57,17 @@ class Reach:
                 self._see(slot, values)
         self._samples += 1
 
+    def strays(self, sound: Comparison) -> Array:
+        """How far from the truth the samples have gone so far."""
+        if sound.slot not in self._seen:
+            return np.zeros(())
+        seen = self._seen[sound.slot]
+        farthest = np.fmax(np.abs(seen.low - sound.expected), np.abs(seen.high - sound.expected))
+        return np.where(self._breaks[sound.slot], np.inf, farthest)
+
     def _contains(self, sound: Comparison) -> Array:
         seen, breaks = self._seen[sound.slot], self._breaks[sound.slot]
-        strays = np.fmax(np.abs(seen.low - sound.expected), np.abs(seen.high - sound.expected))
-        is_wrong = breaks | (strays > _WRONG_AT * sound.bounds)
+        is_wrong = breaks | (self.strays(sound) > _WRONG_AT * sound.bounds)
         # Noise round the truth is thus allowed CONSTANT times its largest deviation, as in the sound allowance.
         slack = (CONSTANT - 1) / 2 * self._rounded[sound.slot].width
         slack = slack + np.maximum(self._model.bounds[sound.slot], sound.bounds)
@@ -72,3 +82,18 @@ class Reach:
             for _ in range(min(1 + self._samples // 3, samples - self._samples)):
                 self._draw()
         return explained
+
+
+def is_beyond(models: Iterable[Reach], sound: Comparison, unexcused: Array, failing: int) -> bool:
+    """Whether further samples would leave a result wrong. Of its `failing` elements, the `unexcused` ones are left.
+
+    A few samples may fall short in some elements, but not in most of many, nor by a factor of hundreds.
+    """
+    widest = sound.bounds
+    for model in models:
+        widest = np.fmax(widest, CONSTANT * model.strays(sound))
+    errors = np.where(np.isnan(sound.got), np.inf, np.abs(sound.got - sound.expected))
+    ratios = np.asarray(errors / widest)[unexcused]
+    if (np.isfinite(ratios) & (ratios > PLAINLY_WRONG)).any():
+        return True
+    return bool(np.count_nonzero(ratios > _CLEARLY) > max(failing / 2, min(_MANY, unexcused.size / 2)))

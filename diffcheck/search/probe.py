@@ -10,7 +10,7 @@ from diffcheck.core.verdict import Assessment, Mismatch, Status
 # Budgets count judgements, not seconds, so that a seed gives the same finding everywhere.
 _COMPILE_COST = 8
 _ELEMENTS_PER_JUDGEMENT = 4000
-_ELEMENTS_PER_HUGE_JUDGEMENT = 2**16  # at production sizes a budget lasts for a few only
+ELEMENTS_PER_HUGE_JUDGEMENT = 2**16  # at production sizes a budget lasts for a few only
 
 
 class OutOfBudget(Exception):
@@ -32,7 +32,7 @@ class Probe:
         if self.budget <= 0 or time.monotonic() > self._deadline:
             raise OutOfBudget
         self.budget -= self._source.cost(case) + min(case.size // _ELEMENTS_PER_JUDGEMENT, 3)
-        self.budget -= case.size // _ELEMENTS_PER_HUGE_JUDGEMENT
+        self.budget -= case.size // ELEMENTS_PER_HUGE_JUDGEMENT
         self.budget -= _COMPILE_COST if self._oracle.subject.compiles and case.signature not in self._compiled else 0
         self._compiled.add(case.signature)
         return self._oracle.assess(case, quick=True)

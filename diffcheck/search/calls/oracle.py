@@ -203,8 +203,11 @@ class CallOracle(Triage[Op]):
         verdict = self._judged(trial, expectation, excuses)
         quick |= self.declared.work_of(case) > _MOST_SAMPLED
         if wants_more_samples(verdict, reported) and not quick and isinstance(expectation, Referenced):
-            expectation.samples = excuses.samples = FULL_SAMPLES
-            verdict = self._judged(trial, expectation, excuses)
+            if any(each.is_settled for each in verdict.mismatches):
+                verdict.keep_to_the_settled()
+            else:
+                expectation.samples = excuses.samples = FULL_SAMPLES
+                verdict = self._judged(trial, expectation, excuses)
         if self._has_own_reference and isinstance(expectation, Expectation) and isinstance(trial.first, Outcome):
             truth = (expectation.values if isinstance(expectation, TangentExpectation) else expectation).truth
             verdict.excused += unjudged_hazards(self.declared, truth, trial.first, case, lambda: excuses.theirs)

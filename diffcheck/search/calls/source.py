@@ -11,9 +11,10 @@ from diffcheck.core.case import Case
 from diffcheck.core.pattern import Calling
 from diffcheck.core.protocols import Budget, Draw, Reach, Series
 from diffcheck.ops.declaration import Op
+from diffcheck.oracle.blocks import footprint, is_large
 from diffcheck.running.subject import Subject
 from diffcheck.search import dealer
-from diffcheck.search.probe import OutOfBudget, Probe
+from diffcheck.search.probe import ELEMENTS_PER_HUGE_JUDGEMENT, OutOfBudget, Probe
 from diffcheck.strategies.choices import pick
 from diffcheck.strategies.formats import FORMATS
 from diffcheck.strategies.recipes import Recipe, draw_recipe
@@ -116,7 +117,9 @@ class CallSource:
 
     def cost(self, case: Case) -> float:
         work = self.op.work_of(case)
-        return 1 + (min(work, self.op.most_work) + work / _AT_A_GLANCE) / _WORK_PER_JUDGEMENT
+        hidden = max(footprint(self.op, case) - case.size, 0) if is_large(self.op, case) else 0  # attention's scores
+        steps = min(work, self.op.most_work) + work / _AT_A_GLANCE
+        return 1 + steps / _WORK_PER_JUDGEMENT + hidden // ELEMENTS_PER_HUGE_JUDGEMENT
 
     def simplify(self, probe: Probe) -> None:
         CallSimplifier(self.op, probe).run()
