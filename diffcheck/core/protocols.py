@@ -75,7 +75,7 @@ class Source(Protocol):
     def essential_triggers(self, dtype: str) -> set[str]: ...
 
     def cost(self, case: Case) -> float:
-        """Of judging it, in judgements of a small case."""
+        """Of judging it, in judgements of a small case. Infinite if shrinking should not try."""
 
     def simplify(self, probe: "Probe") -> None:
         """Offers the probe simpler cases than the failing one that it holds."""

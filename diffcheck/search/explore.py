@@ -32,6 +32,11 @@ _LARGE, _FEW_SAMPLES = 2**19, 2  # elements of a case that takes seconds to simu
 _TIGHT = "ordinary cases like this keep landing outside the allowance, so the usual margin of 4 allowances is not given"
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
 _NOT_SHRUNK = "the check was interrupted, so the case is not shrunk"
+_NO_MEMORY = "the memory ran out, so the case is not shrunk"
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return is_out_of_memory(error) or isinstance(error, MemoryError)
 
 
 def share(dtype: str) -> int:
@@ -133,7 +138,7 @@ class _Exploration:
             try:
                 assessment = self._search.oracle.screen(draw.case)
             except Exception as error:
-                if not is_out_of_memory(error) and not isinstance(error, MemoryError):
+                if not _lacks_memory(error):
                     raise
                 assessment = Assessment(draw.case, Verdict(Status.UNSUPPORTED, reason="the memory ran out"))
             self._count(draw, assessment, is_further=True)
@@ -179,6 +184,10 @@ class _Exploration:
         except KeyboardInterrupt:
             self.keep(replace(self._search.oracle.write_up(found), diagnosis=(*symptoms, _NOT_SHRUNK)))
             raise
+        except Exception as error:
+            if not _lacks_memory(error):
+                raise
+            shrunk, finding, diagnosis = found, self._search.oracle.write_up(found), (_NO_MEMORY,)
         if shrunk.case.tight:
             diagnosis = (_TIGHT, *diagnosis)
         self._reported.add([*found.errors, *shrunk.errors])
@@ -213,7 +222,7 @@ def explore(
             exploration.keep(lost_context_finding(oracle, lost))
             reported.findings = _MAX_FINDINGS  # nothing more can run
         except Exception as error:
-            if not is_out_of_memory(error) and not isinstance(error, MemoryError):
+            if not _lacks_memory(error):
                 raise
             check.is_out_of_memory = True
             is_host = check.device == "cpu" or is_of_the_host(error)

@@ -29,9 +29,9 @@ class Probe:
         self._seen: dict[int, Mismatch | None] = {}
 
     def _assess(self, case: Case) -> Assessment:
-        if self.budget <= 0 or time.monotonic() > self._deadline:
+        if self.budget <= 0 or time.monotonic() > self._deadline or (cost := self._source.cost(case)) == math.inf:
             raise OutOfBudget
-        self.budget -= self._source.cost(case) + min(case.size // _ELEMENTS_PER_JUDGEMENT, 3)
+        self.budget -= cost + min(case.size // _ELEMENTS_PER_JUDGEMENT, 3)
         self.budget -= case.size // ELEMENTS_PER_HUGE_JUDGEMENT
         self.budget -= _COMPILE_COST if self._oracle.subject.compiles and case.signature not in self._compiled else 0
         self._compiled.add(case.signature)

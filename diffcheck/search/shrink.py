@@ -60,7 +60,9 @@ def diagnose(
     with suppress(OutOfBudget):
         for note in itertools.chain(_common_conditions(oracle, probe), source.conditions(probe)):
             notes.append(note)  # one by one: the budget may end at any of them
-    if time.monotonic() > deadline:
+    if source.cost(shrunk.case) == math.inf:
+        notes.append("the case is too large to shrink; a check at smaller sizes may find a minimal one")
+    elif time.monotonic() > deadline:
         notes.append("the time ran out, so the case may not be the smallest")
     if oracle.subject.is_users and probe.mismatch.kind is Kind.CRASH:
         notes.append("if it isn't meant to take such input, say so with dtypes=, device= or limits=")

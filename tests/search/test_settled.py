@@ -2,20 +2,24 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import make_case, softmax
+from helpers import make_case, only_finding, softmax
 
+from diffcheck import Limits, check
 from diffcheck.checking.prepare import Request, prepare
 from diffcheck.core.slot import OUTPUT
-from diffcheck.core.verdict import SAVED_LOGSUMEXP
+from diffcheck.core.verdict import SAVED_LOGSUMEXP, Kind, Mismatch
 from diffcheck.native.precision import STRICT
 from diffcheck.ops import CATALOGUE
 from diffcheck.oracle import blockwise
 from diffcheck.oracle.allowance import FULL_SAMPLES, GLANCE_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.neighbours import Neighbours
+from diffcheck.search.calls.conditions import Conditions
+from diffcheck.search.calls.oracle import CallOracle
 from diffcheck.search.calls.source import CallSource
 from diffcheck.search.excuses import FaultModel, explained_by
 from diffcheck.search.triage import quietly
@@ -100,4 +104,28 @@ def test_shrinking_counts_the_scores_of_attention():
         q = np.ones((1, 1, length, 1))
         return CallSource(CATALOGUE["attention"], None).cost(make_case("attention", q=q, k=q, v=q))
 
-    assert cost(8) == 1 and cost(4096) > 200
+    assert cost(8) == 1 and 200 < cost(4096) < 1000
+
+
+def test_a_case_that_is_too_large_to_shrink_is_judged_once(monkeypatch):
+    monkeypatch.setattr("diffcheck.search.calls.source._LARGEST_SHRUNK", 10_000)
+    judged, assess = [], CallOracle.assess
+    monkeypatch.setattr(CallOracle, "assess", lambda *given, **how: judged.append(1) or assess(*given, **how))
+    limits = Limits(sizes={"...": 400, "N": 50}, ranks=2)
+    report = check(scaled(np.s_[:2], 2), "softmax", framework="numpy", dtypes="float32", examples=1, limits=limits)
+    assert "too large to shrink" in only_finding(report).diagnosis[-1] and len(judged) == 1
+
+
+@pytest.mark.parametrize(("most", "is_varied"), [(2**25, True), (10_000, False)])
+def test_the_values_of_a_huge_input_are_not_varied(most, is_varied, monkeypatch):
+    monkeypatch.setattr("diffcheck.search.calls.conditions._LARGEST_VARIED", most)
+    case = make_case("softmax", x=ROWS, options={"axis": -1})
+    probe = SimpleNamespace(case=case, mismatch=Mismatch(Kind.VALUE, OUTPUT), passes=lambda case: True)
+    assert bool(list(Conditions(CATALOGUE["softmax"], probe).values())) == is_varied
+
+
+@pytest.mark.parametrize("step", ["shrink", "diagnose"])
+def test_a_finding_is_kept_when_the_memory_runs_out_after_it(step, monkeypatch):
+    monkeypatch.setattr(f"diffcheck.search.explore.{step}", lambda *given: np.empty(2**60, np.uint8))
+    report = check(lambda x: 2 * np.exp(x), "exp", framework="numpy", dtypes="float32", examples=1)
+    assert only_finding(report).diagnosis == ("the memory ran out, so the case is not shrunk",)

@@ -23,6 +23,7 @@ from .rare import with_usual_ids
 from .slicing import describe_dimension, dimension_sizes, rebuilt, take
 
 _BISECTIONS = 18
+_LARGEST_VARIED = 2**25  # elements; varying an input takes some five copies of it in float64
 
 
 class Conditions:
@@ -86,7 +87,7 @@ class Conditions:
             array = self._case.inputs[each.name]
             if each.kind == "ids" and len(np.unique(array)) < array.size:
                 yield f"{each.name} repeats an id {np.unique(array, return_counts=True)[1].max()} times"
-            if not each.is_free or not array.size:
+            if not each.is_free or not 0 < array.size <= _LARGEST_VARIED:
                 continue
             values = widen(array)
             centre, is_finite = values.mean(), np.isfinite(values).all()

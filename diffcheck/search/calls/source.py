@@ -1,6 +1,7 @@
 """Draws and shrinks the calls of an op: one of the catalogue, or a user's `Spec`."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ from .stored import admits, validated
 _WORK_PER_EXAMPLE = 200.0  # steps of a user's reference, to be spent on costly cases
 _CHEAPEST_TIMES = 4
 _WORK_PER_JUDGEMENT, _AT_A_GLANCE = 20, 20  # steps; how many times quicker that is
+_LARGEST_SHRUNK = 2**25  # elements in an array of the reference; beyond, each try may take minutes
 
 
 @dataclass
@@ -117,7 +119,10 @@ class CallSource:
 
     def cost(self, case: Case) -> float:
         work = self.op.work_of(case)
-        hidden = max(footprint(self.op, case) - case.size, 0) if is_large(self.op, case) else 0  # attention's scores
+        largest = footprint(self.op, case) if self.op.rows and is_large(self.op, case) else 0
+        if largest > _LARGEST_SHRUNK:
+            return math.inf
+        hidden = max(largest - case.size, 0)  # such as attention's scores
         steps = min(work, self.op.most_work) + work / _AT_A_GLANCE
         return 1 + steps / _WORK_PER_JUDGEMENT + hidden // ELEMENTS_PER_HUGE_JUDGEMENT
 
