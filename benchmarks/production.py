@@ -1,10 +1,12 @@
 """Checks torch's own ops at production sizes, and prints the time and the peak memory of one case of each.
 
-Run: python benchmarks/production.py [--device cpu] [--only cross_entropy] [--examples 3]
-With --examples it times a whole check instead, which also calls the op in rarer ways. Exits 1 unless each passes.
+Run: python benchmarks/production.py [--device cpu] [--only cross_entropy] [--examples 3] [--faulty]
+With --examples it times a whole check instead, which also calls the op in rarer ways.
+With --faulty the last 16 rows of the first input get no gradient. Exits 1 unless each verdict is right.
 """
 
 import argparse
+import functools
 import resource
 import sys
 import time
@@ -45,21 +47,34 @@ def usual_test(function, device):
         torch.testing.assert_close(*results, check_dtype=False, rtol=0.1, atol=0.1)
 
 
+def losing_its_tail(function):
+    @functools.wraps(function)
+    def faulty(first, *others, **options):
+        return function(torch.cat([first[..., :-16, :], first[..., -16:, :].detach()], -2), *others, **options)
+
+    return faulty
+
+
 def passes(function, settings):
     limits = diffcheck.Limits(sizes=SIZES[function], contiguous=True)
+    function = losing_its_tail(function) if settings.faulty else function
     given = {"framework": "torch", "device": settings.device, "dtypes": "bfloat16", "limits": limits}
     if settings.examples:
-        return diffcheck.check(function, function.__name__, examples=settings.examples, **given).ok
+        report = diffcheck.check(function, function.__name__, examples=settings.examples, **given)
+        assert report.findings or report.ok, report
+        return report.ok
     one_case = Budget(1, measures=False)
     with quietly():
         checked = explore(prepare(Request(function, function.__name__, **given)).search, "bfloat16", one_case)
-    return checked.counts == {"passed": 1}
+    assert checked.findings or checked.counts == {"passed": 1}, checked.counts
+    return not checked.findings
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--examples", type=int)
+    parser.add_argument("--faulty", action="store_true")
     parser.add_argument("--only", default="")
     settings, is_clean = parser.parse_args(), True
     print("| Op | Passes | diffcheck | Peer | Ratio | The host's peak so far |\n|---|---|---|---|---|---|")
@@ -71,7 +86,7 @@ def main():
         theirs = time.perf_counter() - start - ours
         row = f"{function.__name__} | {is_ok} | {ours:.0f} s | {theirs:.1f} s | {ours / theirs:.1f} | {host:.1f} GiB"
         print(f"| {row} |", flush=True)
-        is_clean &= is_ok
+        is_clean &= is_ok != settings.faulty
     if settings.device == "cuda":
         print(f"On the GPU, torch's peak is {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
     sys.exit(not is_clean)

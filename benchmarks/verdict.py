@@ -27,7 +27,7 @@ JAX = {
     weights = jax.numpy.exp(x - jax.lax.stop_gradient(x.max(axis, keepdims=True))).astype("float32")
     return (weights / weights.sum(axis, keepdims=True)).astype(x.dtype)""",
 }
-PROGRAM = """import time, {framework}
+PROGRAM = """import time, ml_dtypes, {framework}
 from diffcheck import check
 {kernel}
 start = time.perf_counter()
