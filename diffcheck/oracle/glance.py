@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Slot
+from diffcheck.core.verdict import Mismatch
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
@@ -17,11 +19,15 @@ from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 from .allowance import CONSTANT, FAILS_AT, Results, own_roundoff, widen
 from .expectation import Expectation
 from .judge import Returned
+from .places import Gross, recurring
 from .sieve import strays
 
 _CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
 _OF_A_SUM = 0.0025  # of a gradient's largest element: what a few such terms may add to one that sums them
+_IN_A_WRONG_SLICE = 1 / 16  # of an element's size: its allowance there
 _SAMPLED, _FEW_SAMPLED = 2**16, 500
+
+Again = Callable[[], tuple[Returned, Returned]]
 
 
 def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int, on: Processor) -> bool:
@@ -87,11 +93,29 @@ def passes_in_parts(op: Op, case: Case, precision: Precision, ours: Outcome, the
 
 
 class Glance(Expectation):
-    """Errors count against a result's typical size. If this is the last word, they count against its largest."""
+    """Errors count against a result's typical size. If this is the last word, they count against its largest.
 
-    def __init__(self, op: Op, case: Case, precision: Precision, theirs: Returned, *, is_final: bool) -> None:
-        self._theirs, self._is_final, self._has_jumps = theirs, is_final, bool(op.jumps)
+    `again` gives the subject's and the standard's results with the values in other places. An error that stays in its
+    place gets none of the last word's leniency.
+    """
+
+    def __init__(
+        self, op: Op, case: Case, precision: Precision, theirs: Returned, again: Again, *, is_final: bool
+    ) -> None:
+        self._theirs, self._again, self._is_final, self._has_jumps = theirs, cache(again), is_final, bool(op.jumps)
+        self._has_staying_errors = False
         super().__init__(op, case, precision, samples=0)
+
+    def may_be_rounding(self, mismatch: Mismatch, shaken: Returned) -> bool:
+        """Whether the standard strays about as far, and in about as many places, once its inputs are shaken."""
+        slot, theirs = mismatch.slot, shaken.get(mismatch.slot)
+        if self._has_staying_errors or mismatch.ratios is None:
+            return False
+        if theirs is None or theirs.shape != mismatch.ratios.shape:
+            return False
+        moves, worst = np.abs(theirs - self.truth[slot]) / self._least[slot], mismatch.ratios.max()
+        is_as_far = worst < math.inf and worst <= CONSTANT * moves.max(initial=0, where=~np.isnan(moves))
+        return bool(is_as_far and np.count_nonzero(mismatch.failing) <= CONSTANT * np.count_nonzero(moves > 1))
 
     def _evaluate(self, xp: Namespace) -> Results:
         absent = {Slot.gradient(name): self.case.inputs[name].shape for name in self.case.differentiable}
@@ -110,4 +134,24 @@ class Glance(Expectation):
             return error
         may_jump = slot.is_gradient or self._has_jumps
         is_rare = may_jump and (error > self._least[slot]).sum() <= _CROSSING * error.size
-        return np.where((is_rare & np.isfinite(got)) | ~np.isfinite(expected), 0, error)
+        may_differ = is_rare & np.isfinite(got)
+        if is_float(expected) and expected.ndim and expected.size:
+            may_differ &= ~self._staying(slot, error, expected, is_rare=is_rare)
+        return np.where(may_differ | ~np.isfinite(expected), 0, error)
+
+    def _staying(self, slot: Slot, error: Array, expected: Array, *, is_rare: bool) -> Array:
+        """The elements that are wrong whatever their values. In a wrong slice, their allowance is narrowed."""
+        failing = is_rare & (error > FAILS_AT * self._least[slot])
+        gross = Gross.among(error, expected, self.case.arithmetic)
+        if not failing.any() and not any(each.any() for each in gross.slices):
+            return np.asarray(False)
+        ours, theirs = (each.get(slot) for each in self._again())
+        if ours is None or theirs is None or not ours.shape == theirs.shape == expected.shape:
+            return np.asarray(False)
+        theirs = widen(theirs)
+        other_error = np.abs(ours - theirs)
+        in_slices = gross.also_in(Gross.among(other_error, theirs, self.case.arithmetic))
+        staying = in_slices | recurring(failing, other_error > FAILS_AT * self._storing(slot, theirs))
+        self.allowance.bounds[slot] = np.where(in_slices, np.abs(expected) * _IN_A_WRONG_SLICE, self._least[slot])
+        self._has_staying_errors |= bool(staying.any())
+        return np.asarray(staying)

@@ -114,7 +114,7 @@ def test_what_passes_in_parts_passes_at_a_glance(dtype, on):
     place, outcomes = (19, np.abs(theirs[OUTPUT][19]).argmax()), []
     for factor in (*(1 + count * case.format.roundoff for count in (2, 10, 30, 100, 1000, 10_000)), np.nan, np.inf):
         ours = changed(theirs, OUTPUT, place, factor)
-        glance = Glance(op, case, STRICT, theirs, is_final=False).compare(ours)
+        glance = Glance(op, case, STRICT, theirs, lambda: ({}, {}), is_final=False).compare(ours)
         outcomes.append(passes_in_parts(op, case, STRICT, Outcome(ours), theirs, on))
         assert outcomes[-1] == (glance.status == "passed")
     assert outcomes[0] and not any(outcomes[-3:])
