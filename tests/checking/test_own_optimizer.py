@@ -1,5 +1,6 @@
 """`check_optimizer` beside the user's own reference. A shadow is dear, so most tests judge chosen trajectories."""
 
+import re
 import runpy
 from dataclasses import replace
 from functools import partial
@@ -81,8 +82,8 @@ def by_statistic(ready, case, statistic, slot=SUM_OF_UPDATES):
 
 
 def reproduces(finding, subject, tmp_path):
-    """The exit status of its repro, with this optimizer filled in."""
-    (tmp_path / "repro.py").write_text(finding.repro().replace("subject = None", ""))
+    """The exit status of its repro, with this optimizer in the place of the finding's."""
+    (tmp_path / "repro.py").write_text(re.sub(r"(?m)^subject = .*", "", finding.repro()))
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(tmp_path / "repro.py"), {"subject": subject})
     return stop.value.code
