@@ -107,15 +107,13 @@ class Blocks:
         return bool(self.reduction != "none")
 
     def output_shape(self) -> Shape:
-        if self._is_reduced:
-            return ()
         block = next(iter(self)).case.with_upstream()
         no_rows = {name: tuple(slice(0 if dim in self._sizes else None) for dim in x) for name, x in self._axes.items()}
         try:  # one row may take seconds, as a head of attention does
             output = evaluate(self._op, block.with_inputs({name: x[no_rows[name]] for name, x in block.inputs.items()}))
         except (ValueError, IndexError, ZeroDivisionError):  # a reference need not take empty arrays
             output = evaluate(self._op, block)
-        return (*self._sizes.values(), *output[OUTPUT].shape[len(self._sizes) :])
+        return () if self._is_reduced else (*self._sizes.values(), *output[OUTPUT].shape[len(self._sizes) :])
 
     def __iter__(self) -> Iterator[Block]:
         case, divisor = self._case, self.divisor
