@@ -8,7 +8,6 @@ import numpy as np
 
 from diffcheck.core.case import Case, Outcome
 from diffcheck.core.slot import Slot
-from diffcheck.core.verdict import Mismatch
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
@@ -103,19 +102,7 @@ class Glance(Expectation):
         self, op: Op, case: Case, precision: Precision, theirs: Returned, again: Again, *, is_final: bool
     ) -> None:
         self._theirs, self._again, self._is_final, self._has_jumps = theirs, cache(again), is_final, bool(op.jumps)
-        self._has_staying_errors = False
         super().__init__(op, case, precision, samples=0)
-
-    def may_be_rounding(self, mismatch: Mismatch, shaken: Returned) -> bool:
-        """Whether the standard strays about as far, and in about as many places, once its inputs are shaken."""
-        slot, theirs = mismatch.slot, shaken.get(mismatch.slot)
-        if self._has_staying_errors or mismatch.ratios is None:
-            return False
-        if theirs is None or theirs.shape != mismatch.ratios.shape:
-            return False
-        moves, worst = np.abs(theirs - self.truth[slot]) / self._least[slot], mismatch.ratios.max()
-        is_as_far = worst < math.inf and worst <= CONSTANT * moves.max(initial=0, where=~np.isnan(moves))
-        return bool(is_as_far and np.count_nonzero(mismatch.failing) <= CONSTANT * np.count_nonzero(moves > 1))
 
     def _evaluate(self, xp: Namespace) -> Results:
         absent = {Slot.gradient(name): self.case.inputs[name].shape for name in self.case.differentiable}
@@ -153,5 +140,4 @@ class Glance(Expectation):
         in_slices = gross.also_in(Gross.among(other_error, theirs, self.case.arithmetic))
         staying = in_slices | recurring(failing, other_error > FAILS_AT * self._storing(slot, theirs))
         self.allowance.bounds[slot] = np.where(in_slices, np.abs(expected) * _IN_A_WRONG_SLICE, self._least[slot])
-        self._has_staying_errors |= bool(staying.any())
         return np.asarray(staying)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from diffcheck.core.case import Case
-from diffcheck.native.rounding import JITTER
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import Array, Format
 
 from .allowance import own_roundoff
 
-_SAMPLED, _PERIOD = 2**16, 65_521  # elements; the noise repeats at a prime, so that rows don't share theirs
+_SAMPLED = 2**16
 _FEWEST = 16  # elements of a slice
 _GROSSLY = 0.5  # of an element's size
 _MOSTLY = 0.75
@@ -21,25 +20,10 @@ def _rolled(array: Array) -> Array:
     return np.roll(array, [size // 3 + 1 for size in array.shape], range(array.ndim)) if array.ndim else array
 
 
-def _free(op: Op, case: Case) -> set[str]:
-    return {*case.differentiable, *(each.name for each in op.domain.inputs if each.is_free)}
-
-
-def with_values_shaken(op: Op, case: Case) -> Case:
-    """Each number goes up or down by the noise of a sample, which takes it to a neighbour in its format."""
-    noise = np.random.default_rng(0).choice([-JITTER, JITTER], _PERIOD)
-
-    def shaken(name: str) -> Array:
-        array, fmt = case.inputs[name], case.input(name).format
-        factors = np.resize((1 + noise * fmt.roundoff).astype(fmt.accumulator.dtype), array.shape)
-        return np.asarray(array * factors).astype(array.dtype)
-
-    return case.with_inputs({name: shaken(name) for name in _free(op, case) if case.input(name).format.is_computed})
-
-
 def with_values_moved(op: Op, case: Case) -> Case | None:
     """The same numbers in other places. None if most of some input stays as it was: ties would be broken alike."""
-    moved = {name: _rolled(case.inputs[name]) for name in _free(op, case)}
+    names = {*case.differentiable, *(each.name for each in op.domain.inputs if each.is_free)}
+    moved = {name: _rolled(case.inputs[name]) for name in names}
     is_still = (x.size > 1 and 2 * np.count_nonzero(x != case.inputs[name]) < x.size for name, x in moved.items())
     if not moved or any(is_still):
         return None

@@ -57,11 +57,10 @@ def widened(function):
 
 
 def test_elements_that_cross_a_kink_pass(verdict, torch):
-    def clipped(x, w):
-        return (x * w + 0.3).clamp(-1, 1)
+    def clipped(x):
+        return (x * 1.1 + 0.3).clamp(-1, 1)
 
-    inputs = torch.randn(200, 200).bfloat16() * 3, torch.randn(200).bfloat16().sign() * 1.1
-    assert not verdict(clipped, widened(clipped), *inputs).mismatches
+    assert verdict(clipped, widened(clipped), torch.randn(200, 200).bfloat16() * 3).status == "passed"
 
 
 def test_columns_that_saturate_pass(verdict, torch):
@@ -70,10 +69,10 @@ def test_columns_that_saturate_pass(verdict, torch):
     assert verdict(torch.sigmoid, widened(torch.sigmoid), x.bfloat16()).status == "passed"
 
 
-@pytest.mark.parametrize(("scale", "gain", "status"), [(1, 1, "passed"), (300, 1, "undecided"), (1, 2, "failed")])
-def test_a_case_that_one_rounding_would_upset_is_undecided(scale, gain, status, verdict, torch):
+@pytest.mark.parametrize(("scale", "gain", "status"), [(1, 1, "passed"), (1, 2, "failed"), (300, 1, "failed")])
+def test_a_fault_fails_also_where_the_case_is_ill_conditioned(scale, gain, status, verdict, torch):
     def wave(x):
         return (x * 1.3).sin()
 
     x = torch.randn(200, 200).bfloat16() * scale
-    assert verdict(lambda x: wave(x) * gain, widened(wave), x).status == status
+    assert verdict(widened(lambda x: wave(x.clamp(-100, 100)) * gain), widened(wave), x).status == status

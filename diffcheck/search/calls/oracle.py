@@ -38,7 +38,7 @@ from diffcheck.oracle.judge import Returned, Trial, summary
 from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.neighbours import Neighbours
-from diffcheck.oracle.places import with_values_moved, with_values_shaken
+from diffcheck.oracle.places import with_values_moved
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.running.gpu_errors import context
@@ -244,11 +244,8 @@ class CallOracle(Triage[Op]):
         glance = Glance(op, case, self.precision, results, partial(self._with_values_moved, case), is_final=is_final)
         verdict = self._judged(trial, glance, excuses)
         is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
-        if is_final and is_of_values and verdict.mismatches:
-            if not is_within_reach(op, case, "cpu"):
-                verdict = self._unless_ill_conditioned(verdict, glance)
-            elif not quick:
-                verdict = self._cleared_in_shadow(trial, excuses) or verdict
+        if is_final and is_of_values and verdict.mismatches and not quick:
+            verdict = self._cleared_in_shadow(trial, excuses) or verdict
         is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
         if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
             note_once(self.subject.notes, _GLANCED)
@@ -261,15 +258,10 @@ class CallOracle(Triage[Op]):
         ours, theirs = Trial(self.subject, moved).first, Excuses(self._grounds, moved).theirs
         return (ours.results, theirs.results) if isinstance(ours, Outcome) and isinstance(theirs, Outcome) else ({}, {})
 
-    def _unless_ill_conditioned(self, failed: Verdict, glance: Glance) -> Verdict:
-        """For a case that is too large to simulate."""
-        shaken = Excuses(self._grounds, with_values_shaken(self.declared, glance.case)).theirs
-        if isinstance(shaken, Outcome) and all(glance.may_be_rounding(x, shaken.results) for x in failed.mismatches):
-            return Verdict(Status.UNDECIDED)
-        return failed
-
     def _cleared_in_shadow(self, trial: Trial, excuses: Excuses) -> Verdict | None:
         """A glance can't tell where all of a result cancels, and two sound kernels differ by as much as is left."""
+        if not is_within_reach(self.declared, trial.case, "cpu"):
+            return None
         try:
             closer = Expectation(self.declared, trial.case, self.precision, _SECOND_LOOK)
             closer.neighbours = Neighbours()
