@@ -178,6 +178,7 @@ class Blockwise:
             if failed and isinstance(expectation, _Part):  # the other blocks only tell how far the failure reaches
                 expectation.samples = GLANCE_SAMPLES if failed_blocks < _WIDESPREAD else 0
                 part = expectation.compare(got, failed)
+                verdict.compared &= failed | self.blocks.summed
             else:
                 part = expectation.compare(got, only)
             failed_blocks += bool(part.mismatches)

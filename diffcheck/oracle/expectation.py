@@ -38,7 +38,7 @@ from .neighbours import Neighbours
 from .reach import Reach, is_beyond
 
 _MOST_WRONG = 8  # results; a module may have hundreds, and seeking an excuse for each takes minutes
-_OF_AN_INTEGER = 2.0**-4
+OF_AN_INTEGER = 2.0**-4
 
 
 # Given an expectation, one result's comparison and its failing elements: each excuse, with the elements that it covers.
@@ -48,6 +48,15 @@ Excuser: TypeAlias = Callable[["Expectation", Comparison, Array], Iterable[tuple
 
 def no_excuse(expectation: "Expectation", comparison: Comparison, failing: Array) -> Iterable[tuple[str | None, Array]]:
     return ()
+
+
+def wrong_count(got: Iterable[Slot], like: Iterable[Slot]) -> Mismatch | None:
+    ours, theirs = (sum(not slot.is_gradient for slot in each) for each in (got, like))
+    return None if ours == theirs else Mismatch(Kind.SHAPE, OUTPUT_COUNT, f"got {ours}, expected {theirs}")
+
+
+def missing(gradient: Slot) -> Mismatch:
+    return Mismatch(Kind.MISSING, gradient, "there is none, but the output depends on it")
 
 
 def wrong_form(slot: Slot, got: Array, like: Array, fmt: Format) -> Mismatch | None:
@@ -137,7 +146,7 @@ class Expectation:
     def _storing(self, slot: Slot, values: Array) -> Array:
         """What it costs: next to nothing for integers and results of 8 bits, which the truth rounds too."""
         if not is_float(values):
-            return np.full(values.shape, _OF_AN_INTEGER)
+            return np.full(values.shape, OF_AN_INTEGER)
         is_exact = not self.formula.format_of(self.case, slot).is_computed
         return own_roundoff(values, FORMATS["float32"] if is_exact else self._format(slot))
 
@@ -226,9 +235,8 @@ class Expectation:
         return np.zeros(self.truth[slot].shape) if values is None else np.asarray(values, np.float64)
 
     def _wrong_forms(self, results: Returned) -> list[Mismatch]:
-        counts = [sum(not slot.is_gradient for slot in each) for each in (results, self.truth)]
-        if counts[0] != counts[1]:
-            return [Mismatch(Kind.SHAPE, OUTPUT_COUNT, f"got {counts[0]}, expected {counts[1]}")]
+        if count := wrong_count(results, self.truth):
+            return [count]
         wrong = []
         for slot, truth in self.truth.items():
             if (got := results.get(slot)) is None:
@@ -236,7 +244,7 @@ class Expectation:
                 if slot in results and (np.abs(truth) > FAILS_AT * self._least[slot]).any():
                     self.allowance.complete()
                     if (np.abs(truth) > FAILS_AT * self.allowance.bounds[slot]).any():
-                        wrong.append(Mismatch(Kind.MISSING, slot, "there is none, but the output depends on it"))
+                        wrong.append(missing(slot))
             elif (mismatch := wrong_form(slot, got, truth, self._format(slot))) is not None:
                 wrong.append(mismatch)
         return wrong

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,22 +11,17 @@ from diffcheck.core.slot import Slot
 from diffcheck.native.namespace import Namespace
 from diffcheck.native.precision import Precision
 from diffcheck.native.processors import HOST, Processor
-from diffcheck.native.rounding import JITTER, error_growth
+from diffcheck.native.rounding import JITTER
 from diffcheck.ops.declaration import Op
 from diffcheck.strategies.formats import FORMATS, Array, Format, is_float
 
 from .allowance import CONSTANT, FAILS_AT, Results, own_roundoff, widen
 from .expectation import Expectation
 from .judge import Returned
-from .places import Gross, recurring
 from .sieve import strays
 
-_CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
-_OF_A_SUM = 0.0025  # of a gradient's largest element: what a few such terms may add to one that sums them
-_IN_A_WRONG_SLICE = 1 / 16  # of an element's size: its allowance there
+CROSSING = 0.01  # of the elements: so many may lie on the other side of a kink or a boundary
 _SAMPLED, _FEW_SAMPLED = 2**16, 500
-
-Again = Callable[[], tuple[Returned, Returned]]
 
 
 def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int, on: Processor) -> bool:
@@ -38,7 +33,7 @@ def _is_close(ours: Array, theirs: Array, fmt: Format, terms: int, on: Processor
     typical = float(np.abs(theirs.flat[:: theirs.size // _FEW_SAMPLED | 1].astype(dtype)).mean()) + fmt.tiny
     tight = CONSTANT * JITTER * (fmt.roundoff + fmt.accumulator.roundoff * math.sqrt(terms) * 2)
     worst, number = strays(ours, theirs, typical, tight, dtype, on)
-    return worst <= max(CONSTANT * math.sqrt(fmt.roundoff), tight) and number <= _CROSSING * theirs.size
+    return worst <= max(CONSTANT * math.sqrt(fmt.roundoff), tight) and number <= CROSSING * theirs.size
 
 
 def agree(case: Case, ours: Outcome, standards: Sequence[Callable[[], Returned]], on: Processor = HOST) -> bool:
@@ -59,18 +54,23 @@ def _sampled_sizes(values: Array) -> Array:
     return np.abs(widen(values.flat[:: values.size // _SAMPLED + 1]))
 
 
-def _floor(case: Case, precision: Precision, slot: Slot, values: Array, *, is_final: bool) -> float:
-    """What each element of a result is allowed beside its own roundoff."""
-    sizes = np.abs(values) if is_final else _sampled_sizes(values)
-    sizes = sizes[np.isfinite(sizes)]
-    scale = np.asarray(sizes.max(initial=0) if is_final or not sizes.size else np.quantile(sizes, 0.75))
+def arithmetic_of(case: Case, precision: Precision) -> Format:
+    """TF32 and fast math are no coarser than float16."""
     stated = FORMATS["float16" if precision.names else "float64"]
-    arithmetic = max(case.arithmetic, stated, key=lambda each: each.roundoff)
-    # A gradient, or a result that is reduced, may be a sum over all of an input.
-    longest = max(max(x.size // values.size, *x.shape, 1) for x in case.args)
-    growth = error_growth(np, longest) if is_final else longest**0.5 / 2
-    crossing = _OF_A_SUM * scale if is_final and slot.is_gradient else 0
-    return float(crossing + own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator))
+    return replace(case.arithmetic, roundoff=max(case.arithmetic.roundoff, stated.roundoff))
+
+
+def longest_sum(case: Case, result: Array) -> int:
+    """A gradient, or a result that is reduced, may be a sum over all of an input."""
+    return max(max(x.size // max(result.size, 1), *x.shape, 1) for x in case.args)
+
+
+def _floor(case: Case, precision: Precision, values: Array) -> float:
+    """What each element of a result is allowed beside its own roundoff."""
+    sizes, arithmetic = _sampled_sizes(values), arithmetic_of(case, precision)
+    sizes = sizes[np.isfinite(sizes)]
+    scale, growth = np.asarray(np.quantile(sizes, 0.75) if sizes.size else 0.0), longest_sum(case, values) ** 0.5 / 2
+    return float(own_roundoff(scale, arithmetic) + own_roundoff(scale * growth, arithmetic.accumulator))
 
 
 def passes_in_parts(op: Op, case: Case, precision: Precision, ours: Outcome, theirs: Returned, on: Processor) -> bool:
@@ -81,7 +81,7 @@ def passes_in_parts(op: Op, case: Case, precision: Precision, ours: Outcome, the
             return False
         if (fmt := op.format_of(case, slot)).dtype != like.dtype or not fmt.is_computed:
             return False
-        floor, relative = _floor(case, precision, slot, like, is_final=False), CONSTANT * JITTER * fmt.roundoff
+        floor, relative = _floor(case, precision, like), CONSTANT * JITTER * fmt.roundoff
         largest = _sampled_sizes(like).max()
         if not largest > FAILS_AT * (relative * largest + floor):
             return False
@@ -92,16 +92,10 @@ def passes_in_parts(op: Op, case: Case, precision: Precision, ours: Outcome, the
 
 
 class Glance(Expectation):
-    """Errors count against a result's typical size. If this is the last word, they count against its largest.
+    """Errors count against a result's typical size. What fails here needs a closer look."""
 
-    `again` gives the subject's and the standard's results with the values in other places. An error that stays in its
-    place gets none of the last word's leniency.
-    """
-
-    def __init__(
-        self, op: Op, case: Case, precision: Precision, theirs: Returned, again: Again, *, is_final: bool
-    ) -> None:
-        self._theirs, self._again, self._is_final, self._has_jumps = theirs, cache(again), is_final, bool(op.jumps)
+    def __init__(self, op: Op, case: Case, precision: Precision, theirs: Returned) -> None:
+        self._theirs = theirs
         super().__init__(op, case, precision, samples=0)
 
     def _evaluate(self, xp: Namespace) -> Results:
@@ -112,32 +106,4 @@ class Glance(Expectation):
         least = super()._storing(slot, values)
         if not is_float(values) or not values.size:
             return least
-        return np.asarray(least + _floor(self.case, self._precision, slot, values, is_final=self._is_final))
-
-    def _distance(self, slot: Slot, got: Array, expected: Array, ignored: Array | np.bool_) -> Array:
-        """Nothing tells here which elements stand at a kink. So in a last word, a few may differ."""
-        error = super()._distance(slot, got, expected, ignored)
-        if not self._is_final:
-            return error
-        may_jump = slot.is_gradient or self._has_jumps
-        is_rare = may_jump and (error > self._least[slot]).sum() <= _CROSSING * error.size
-        may_differ = is_rare & np.isfinite(got)
-        if is_float(expected) and expected.ndim and expected.size:
-            may_differ &= ~self._staying(slot, error, expected, is_rare=is_rare)
-        return np.where(may_differ | ~np.isfinite(expected), 0, error)
-
-    def _staying(self, slot: Slot, error: Array, expected: Array, *, is_rare: bool) -> Array:
-        """The elements that are wrong whatever their values. In a wrong slice, their allowance is narrowed."""
-        failing = is_rare & (error > FAILS_AT * self._least[slot])
-        gross = Gross.among(error, expected, self.case.arithmetic)
-        if not failing.any() and not any(each.any() for each in gross.slices):
-            return np.asarray(False)
-        ours, theirs = (each.get(slot) for each in self._again())
-        if ours is None or theirs is None or not ours.shape == theirs.shape == expected.shape:
-            return np.asarray(False)
-        theirs = widen(theirs)
-        other_error = np.abs(ours - theirs)
-        in_slices = gross.also_in(Gross.among(other_error, theirs, self.case.arithmetic))
-        staying = in_slices | recurring(failing, other_error > FAILS_AT * self._storing(slot, theirs))
-        self.allowance.bounds[slot] = np.where(in_slices, np.abs(expected) * _IN_A_WRONG_SLICE, self._least[slot])
-        return np.asarray(staying)
+        return np.asarray(least + _floor(self.case, self._precision, values))

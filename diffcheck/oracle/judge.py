@@ -18,6 +18,7 @@ _REPEATED_UP_TO = 20_000  # elements; beyond that a second run costs a slow kern
 _STEADY_AFTER, _THEN_EVERY = 40, 5
 
 Returned: TypeAlias = Mapping[Slot, Array | None]  # a subject's results
+Run: TypeAlias = Callable[[Case], Returned]  # it gives no results where the function raises
 Compare: TypeAlias = Callable[[Returned], Verdict]
 
 

@@ -93,6 +93,7 @@ class Measurement:
     is_irregular: bool = False  # some result is not finite where the truth is
     # For a costly case, whose readings are thinned: a real kernel, which is the baseline until a closer look.
     stand_in: Baseline | None = None
+    can_look_closer: bool = True
     _baselines: dict[str, Callable[[], Baseline]] = field(init=False)
     _is_close: bool = False
 
@@ -121,7 +122,7 @@ class Measurement:
 
     def look_closer(self) -> None:
         """For a suspect. From now on no baseline is a stand-in."""
-        if not self._is_close:
+        if self.can_look_closer and not self._is_close:
             self._is_close = True
             self._leave_out_kinks()
 

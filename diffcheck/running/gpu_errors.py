@@ -45,3 +45,8 @@ def loses_the_context(message: str) -> bool:
 
 def is_failed_launch(message: str) -> bool:
     return _FAILED_LAUNCH.search(message) is not None
+
+
+def lacks_memory(error: Exception) -> bool:
+    """Also where Python or NumPy was refused it."""
+    return is_out_of_memory(error) or isinstance(error, MemoryError)

@@ -13,7 +13,7 @@ from diffcheck.errors import out_of_memory
 from diffcheck.findings.finding import Finding
 from diffcheck.findings.picture import picture
 from diffcheck.oracle.judge import crash
-from diffcheck.running.gpu_errors import ContextLost, is_of_the_host, is_out_of_memory
+from diffcheck.running.gpu_errors import ContextLost, is_of_the_host, lacks_memory
 from diffcheck.strategies.realistic import ROUNDED_ONCE
 
 from .accuracy.survey import Survey
@@ -33,10 +33,6 @@ _TIGHT = "ordinary cases like this keep landing outside the allowance, so the us
 _CONTEXT_LOST = "it destroyed the GPU context, so the case is not shrunk; isolating the function lets it shrink"
 _NOT_SHRUNK = "the check was interrupted, so the case is not shrunk"
 _NO_MEMORY = "the memory ran out, so the case is not shrunk"
-
-
-def _lacks_memory(error: Exception) -> bool:
-    return is_out_of_memory(error) or isinstance(error, MemoryError)
 
 
 def share(dtype: str) -> int:
@@ -138,7 +134,7 @@ class _Exploration:
             try:
                 assessment = self._search.oracle.screen(draw.case)
             except Exception as error:
-                if not _lacks_memory(error):
+                if not lacks_memory(error):
                     raise
                 assessment = Assessment(draw.case, Verdict(Status.UNSUPPORTED, reason="the memory ran out"))
             self._count(draw, assessment, is_further=True)
@@ -185,7 +181,7 @@ class _Exploration:
             self.keep(replace(self._search.oracle.write_up(found), diagnosis=(*symptoms, _NOT_SHRUNK)))
             raise
         except Exception as error:
-            if not _lacks_memory(error):
+            if not lacks_memory(error):
                 raise
             shrunk, finding, diagnosis = found, self._search.oracle.write_up(found), (_NO_MEMORY,)
         if shrunk.case.tight:
@@ -222,7 +218,7 @@ def explore(
             exploration.keep(lost_context_finding(oracle, lost))
             reported.findings = _MAX_FINDINGS  # nothing more can run
         except Exception as error:
-            if not _lacks_memory(error):
+            if not lacks_memory(error):
                 raise
             check.is_out_of_memory = True
             is_host = check.device == "cpu" or is_of_the_host(error)

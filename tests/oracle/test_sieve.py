@@ -114,7 +114,7 @@ def test_what_passes_in_parts_passes_at_a_glance(dtype, on):
     place, outcomes = (19, np.abs(theirs[OUTPUT][19]).argmax()), []
     for factor in (*(1 + count * case.format.roundoff for count in (2, 10, 30, 100, 1000, 10_000)), np.nan, np.inf):
         ours = changed(theirs, OUTPUT, place, factor)
-        glance = Glance(op, case, STRICT, theirs, lambda: ({}, {}), is_final=False).compare(ours)
+        glance = Glance(op, case, STRICT, theirs).compare(ours)
         outcomes.append(passes_in_parts(op, case, STRICT, Outcome(ours), theirs, on))
         assert outcomes[-1] == (glance.status == "passed")
     assert outcomes[0] and not any(outcomes[-3:])
@@ -138,3 +138,12 @@ def test_an_overflow_of_the_comparison_passes_nothing(on):
     ours = Outcome(changed(theirs, OUTPUT, ..., 0.5))
     assert not passes_in_parts(op, case, replace(STRICT, tf32=True), ours, theirs, on)
     assert not agree(case, ours, [lambda: theirs], on)
+
+
+def test_results_that_later_blocks_leave_out_do_not_count_as_compared():
+    x, upstream = np.random.default_rng(0).normal(size=(2, ROWS, 1024))
+    op, case, right = right_results("softmax", "float32", x=x, upstream=upstream, options={"axis": -1})
+    gradient = Slot.gradient("x")
+    for row, compared in ((0, {gradient}), (-1, {OUTPUT, gradient})):
+        verdict = Blockwise(op, case, STRICT, 4).compare(changed(right, gradient, row, 2))
+        assert verdict.mismatches and verdict.compared == compared

@@ -5,8 +5,12 @@ import pytest
 from helpers import assess, make_case
 
 from diffcheck import Limits, Spec, check
+from diffcheck.checking.prepare import Request
+from diffcheck.checking.searches import searches
+from diffcheck.core.protocols import Budget
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops import CATALOGUE
+from diffcheck.search.triage import quietly
 
 FLOAT32 = {"dtypes": "float32", "examples": 80}
 GEOMETRY = {"options": {"groups": 1}}
@@ -130,3 +134,21 @@ def test_scores_that_a_backward_computes_again_may_round_differently(got, status
         return y.astype(np.float32), lambda g: (np.full_like(by_q, got), by_k, by_v)
 
     assert assess(kernel, case).verdict.status == status
+
+
+def test_a_mean_loss_excuses_no_more_than_one_row_would(torch):
+    def loss(logits, target):
+        return torch.nn.functional.cross_entropy(logits, target)
+
+    def without_small_gradients(logits, target):
+        return loss(logits.where(logits > -2, logits.detach()), target)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 512), torch.randint(512, (256,))
+    inputs[0][range(256), inputs[1]] = 0
+    (prepared,) = searches(
+        Request(without_small_gradients, loss, inputs=inputs, limits=Limits(sizes="example")), Budget(2)
+    )
+    source, oracle = prepared.search
+    with quietly():
+        assert oracle.assess(next(source.draws("float32", Budget(2))).case).errors

@@ -13,6 +13,12 @@ def is_costly(op: Op, case: Case) -> bool:
     return op.work_of(case) > MOST_WORK or is_large(op, case)
 
 
+def is_measurable(op: Op, case: Case, device: str) -> bool:
+    """By the accuracy test. Out of reach, a user's reference in float32 is still true enough for a half type."""
+    is_rerun = op.shadow is not None and op.knows == "gradients" and case.format.is_half
+    return is_rerun or is_within_reach(op, case, device)
+
+
 def is_within_reach(op: Op, case: Case, device: str) -> bool:
     """Whether its whole truth can be worked out a few times."""
     most_work = _MOST_COSTLY_WORK * (_ON_A_GPU if device == "cuda" else 1)

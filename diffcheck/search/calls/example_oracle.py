@@ -10,14 +10,13 @@ from diffcheck.core.verdict import Assessment, Key, Status, Verdict
 from diffcheck.errors import Refused
 from diffcheck.findings.excuses import BEYOND_THE_EXAMPLE, REFERENCE_NAN
 from diffcheck.oracle.judge import Trial, summary
-from diffcheck.oracle.slopes import Consistency
 from diffcheck.running.blame import causes
 from diffcheck.strategies.recipes import is_within
 from diffcheck.strategies.spec import Input
 
 from .examples import has_its_shapes
 from .excuses import Excuses
-from .oracle import CallOracle, Referenced
+from .oracle import CallOracle, Judge
 from .rare import has_rare_options
 from .slicing import dimension_sizes
 
@@ -42,7 +41,7 @@ class ExampleOracle(CallOracle):
             return is_within(each, case.format, array)
         return np.array_equal(each.with_traits(array, dimension_sizes(self.declared.domain, case)), array)
 
-    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
+    def _judged(self, trial: Trial, expectation: Judge, excuses: Excuses) -> Verdict:
         error = trial.first
         if (
             isinstance(error, Exception)

@@ -1,5 +1,6 @@
 """The excuses that one call of an op can have."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +17,9 @@ from diffcheck.native.rounding import HEADROOM, error_growth
 from diffcheck.ops.declaration import Op
 from diffcheck.oracle.allowance import GLANCE_SAMPLES, own_roundoff, widen
 from diffcheck.oracle.comparison import Comparison
-from diffcheck.oracle.expectation import Expectation
-from diffcheck.oracle.judge import Trial
+from diffcheck.oracle.expectation import Excuser, Expectation
+from diffcheck.oracle.judge import Returned, Trial
+from diffcheck.oracle.jumps import Jumps
 from diffcheck.running.isolation import UNASKED_TIMEOUT, Isolated
 from diffcheck.running.subject import Subject
 from diffcheck.search.excuses import Covered, FaultModel, dies_alike, explained_by, left_in_doubt_by
@@ -39,6 +41,12 @@ class Grounds:
     deviations: Sequence[Deviation]
     baseline: Subject | None  # the framework's own op, or the user's reference as they would run it
     is_reference: bool  # which of the two
+
+    def run_subject(self, case: Case) -> Returned:
+        return outcome.results if isinstance(outcome := Trial(self.subject, case).first, Outcome) else {}
+
+    def run_baseline(self, case: Case) -> Returned:
+        return outcome.results if isinstance(outcome := Excuses(self, case).theirs, Outcome) else {}
 
 
 class Excuses:
@@ -79,8 +87,19 @@ class Excuses:
             for each, beside in [*((each, each) for each in modelled), *pairs]
         ]
 
-    def of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-        """An `Excuser`."""
+    def excuser(self, case: Case, *, strict: bool) -> Excuser:
+        """`case` is as the reference gets it."""
+        jumps = Jumps(self._grounds.op, case)
+
+        def of_elements(expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
+            if self._grounds.is_reference and not comparison.slot.is_tangent:
+                yield None, jumps.could_explain(comparison)
+            if not strict:
+                yield from self._of_elements(expectation, comparison, failing)
+
+        return of_elements
+
+    def _of_elements(self, expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
         covering = self.covering(comparison.slot)
         models = self.models(covering)
         yield from explained_by(models, expectation, comparison, failing, self.samples)
@@ -134,7 +153,9 @@ class Excuses:
         sizes = (np.abs(widen(x)) for x in self._case.args if is_float(x))
         factor = max(each.max(initial=1, where=np.isfinite(each)) for each in sizes)
         outputs = (y for slot, y in expectation.truth.items() if slot.role is Role.OUTPUT)
-        terms = (np.abs(widen(g) * y) for g, y in zip(self._case.upstream, outputs, strict=True) if is_float(y))
+        rows = math.prod(self._case.args[0].shape[:-1])  # of a total over them, as a mean loss is, each has its share
+        pairs = zip(self._case.upstream, outputs, strict=True)
+        terms = (np.abs(widen(g) * y) * min(y.size / max(rows, 1), 1) for g, y in pairs if is_float(y))
         largest = np.asarray(max((each.max(initial=0, where=np.isfinite(each)) for each in terms), default=0.0))
         bound = comparison.fails_at * own_roundoff(
             largest * (factor if factor <= _MODERATE else 0), self._case.arithmetic.accumulator

@@ -19,10 +19,11 @@ from diffcheck.oracle.finite_differences import flattened
 from diffcheck.oracle.judge import Returned, Trial
 from diffcheck.oracle.measurement import Baseline, Maker, Measurement, Reading, Rivals, rounded_run
 from diffcheck.oracle.thinning import kept_along, thinned
+from diffcheck.oracle.variants import in_a_wider_dtype, shaken
 from diffcheck.strategies.formats import FORMATS, Array, Shape, is_float
 from diffcheck.strategies.realistic import STEPWISE
 
-from .costly import is_costly, is_within_reach
+from .costly import is_costly, is_measurable, is_within_reach
 from .excuses import Excuses, Grounds
 from .mixing import mixed_magnitudes
 from .user_reference import choices_in, in_expected_dtype
@@ -104,7 +105,7 @@ def _readings(op: Op, case: Case, results: Returned, truth: Results, *, is_thinn
             return None
         if is_float(expected) and fmt.is_computed:
             left_out = op.exempt(case, slot, expected.shape) | (is_out_of_range and slot.is_gradient)
-            judged = np.where(seen(np.broadcast_to(left_out, expected.shape)), np.nan, seen(expected))
+            judged = np.where(seen(np.broadcast_to(left_out, expected.shape)), np.nan, widen(seen(expected)))
             readings[slot] = Reading(
                 np.zeros(judged.shape) if got is None else widen(seen(got)),
                 judged,
@@ -116,15 +117,25 @@ def _readings(op: Op, case: Case, results: Returned, truth: Results, *, is_thinn
     return readings
 
 
-def _stand_in(case: Case, theirs: Outcome, truth: Results) -> Baseline:
-    fitting = {
-        slot: x for slot, y in truth.items() if (x := theirs.results.get(slot)) is not None and x.shape == y.shape
-    }
+def _stand_in(case: Case, theirs: Returned, truth: Results) -> Baseline:
+    fitting = {slot: x for slot, y in truth.items() if (x := theirs.get(slot)) is not None and x.shape == y.shape}
     return Baseline(fitting, case.arithmetic.roundoff, case.arithmetic.is_half).thinned()
 
 
 def _thinned(make: Maker) -> Baseline | None:
     return (whole := make()) and whole.thinned()
+
+
+def _by_reruns(grounds: Grounds, case: Case, results: Returned) -> Measurement | None:
+    """On shaken inputs the reference is about as noisy as a stepwise kernel, and breaks ties as often."""
+    op, wide = grounds.op, in_a_wider_dtype(case, grounds.run_baseline)
+    truth = {slot: each for slot, each in wide.items() if each is not None}
+    if not truth or (readings := _readings(op, case, results, truth, is_thinned=True)) is None:
+        return None
+    stand_in = _stand_in(case, grounds.run_baseline(shaken(op, case, case.arithmetic.roundoff, 0)), truth)
+    if not stand_in.results.keys() >= readings.keys():
+        return None
+    return Measurement(case, readings, op, case, grounds.precision, stand_in=stand_in, can_look_closer=False)
 
 
 def measured(
@@ -134,13 +145,15 @@ def measured(
     op, excuses, device = grounds.op, Excuses(grounds, case), grounds.subject.device
     if any(each.could_kill(grounds.subject, case) for each in grounds.deviations) or op.knows == "shapes":
         return None
-    if (is_thinned := is_costly(op, case)) and not (is_within_reach(op, case, device) and grounds.baseline):
+    if (is_thinned := is_costly(op, case)) and not (is_measurable(op, case, device) and grounds.baseline):
         return None
     if not isinstance(outcome := Trial(grounds.subject, case).first, Outcome):
         return None
     results = outcome.results
     if grounds.is_reference:
         results = in_expected_dtype(op, results, case, lambda: excuses.theirs)
+    if is_thinned and not is_within_reach(op, case, device):
+        return _by_reruns(grounds, case, results)
     following = replace(case, choices=choices_in(results)) if grounds.is_reference else case
 
     def work_out() -> Results:
@@ -154,7 +167,7 @@ def measured(
     if is_thinned:
         if not isinstance(excuses.theirs, Outcome):
             return None
-        stand_in = _stand_in(case, excuses.theirs, truth)
+        stand_in = _stand_in(case, excuses.theirs.results, truth)
     given = following if op.knows == "gradients" else following.with_upstream()
     shapes = {slot: each.shape for slot, each in truth.items()}
     makers: dict[Hashable, Maker] = {}

@@ -31,27 +31,23 @@ from diffcheck.ops.declaration import CATALOGUE, Op
 from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.blocks import Blocks, is_large
 from diffcheck.oracle.blockwise import Blockwise
-from diffcheck.oracle.comparison import Comparison
-from diffcheck.oracle.expectation import Excuser, Expectation
+from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.glance import Glance, passes_in_parts
 from diffcheck.oracle.judge import Returned, Trial, summary
-from diffcheck.oracle.jumps import Jumps
 from diffcheck.oracle.measurement import Measurement
 from diffcheck.oracle.neighbours import Neighbours
-from diffcheck.oracle.places import with_values_moved
+from diffcheck.oracle.reruns import QUICK_SHAKES, SHAKES, Reruns
 from diffcheck.oracle.slopes import AnchoredExpectation, Consistency, ForwardExpectation
 from diffcheck.oracle.tangents import TangentExpectation
 from diffcheck.running.gpu_errors import context
 from diffcheck.running.isolation import UNASKED_TIMEOUT, Hang, Isolated, ProcessDied
 from diffcheck.running.registry import find_backend, native_backend, why_unavailable
 from diffcheck.running.subject import Subject
-from diffcheck.search.excuses import Covered
 from diffcheck.search.pool import Evidence
 from diffcheck.search.triage import Triage, wants_more_samples
-from diffcheck.strategies.formats import Array
 from diffcheck.strategies.triggers import LONG
 
-from .costly import is_costly, is_within_reach
+from .costly import is_costly
 from .excuses import Excuses, Grounds
 from .explain import Explanation
 from .measure import measured
@@ -59,18 +55,23 @@ from .peers import peer_values
 from .properties import nans_gone_astray, needless_sharing, noted
 from .rare import is_rare, is_refusal, with_usual_ids
 from .screening import passes_at_once
+from .second_look import after_a_second_look
 from .user_reference import choices_in, in_expected_dtype, is_undefined, unjudged_hazards
 
 Referenced: TypeAlias = Expectation | Blockwise
+Judge: TypeAlias = Referenced | Consistency | Reruns
 
 _MOST_SHADOWED, _LARGEST_SHADOWED = 40_000, 2**22  # steps of a user's reference, and elements of the inputs
 _MOST_SAMPLED = 3000  # steps; beyond, a failure rests on the glance and on a few samples
 _SIZABLE = 2**20  # elements of a case whose copies and passes count
-_SECOND_LOOK = 2  # samples
 _PLAINLY = 4.0  # times what a glance allows
 _GLANCED = (
     "The costliest cases were compared with the reference in their own dtype, relative to the size of each result. "
     "That is coarser for small elements."
+)
+_RERUN = (
+    "Some cases were too costly to simulate. Their allowance is how far the reference moves when its inputs are shaken "
+    "by a rounding."
 )
 
 
@@ -200,7 +201,7 @@ class CallOracle(Triage[Op]):
         ):
             expectation = self._expectation(replace(case, choices=choices))
         if isinstance(expectation, Referenced):
-            expectation.excuser = self._excuser(expectation, excuses)
+            expectation.excuser = excuses.excuser(expectation.case, strict=self.strict)
         verdict = self._judged(trial, expectation, excuses)
         quick |= self.declared.work_of(case) > _MOST_SAMPLED
         if wants_more_samples(verdict, reported) and not quick and isinstance(expectation, Referenced):
@@ -216,21 +217,9 @@ class CallOracle(Triage[Op]):
             noted(verdict, needless_sharing(self._grounds, case, trial.last), FRESH_OUTPUTS, self.require)
         return verdict
 
-    def _excuser(self, referenced: Referenced, excuses: Excuses) -> Excuser:
-        jumps = Jumps(self.declared, referenced.case)
-
-        def excuser(expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
-            if self._has_own_reference and not comparison.slot.is_tangent:
-                yield None, jumps.could_explain(comparison)
-            if not self.strict:
-                yield from excuses.of_elements(expectation, comparison, failing)
-
-        return excuser
-
     def _at_a_glance(self, case: Case, excuses: Excuses, *, quick: bool) -> Verdict | None:
         """None if it takes the shadow to tell."""
         op = self.declared
-        is_final = op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED
         if not isinstance(theirs := excuses.theirs, Outcome):
             return Verdict(Status.UNSUPPORTED, reason=f"the reference raises {summary(theirs)}") if theirs else None
         if case.upstream and op.knows != "gradients":
@@ -241,36 +230,25 @@ class CallOracle(Triage[Op]):
         if isinstance(ours, Outcome) and passes_in_parts(op, case, self.precision, ours, results, self._comparer(case)):
             note_once(self.subject.notes, _GLANCED)
             return Verdict(Status.PASSED, has_evidence=True, compared=set(results), exercised=set(results))
-        glance = Glance(op, case, self.precision, results, partial(self._with_values_moved, case), is_final=is_final)
-        verdict = self._judged(trial, glance, excuses)
-        is_of_values = verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
-        if is_final and is_of_values and verdict.mismatches and not quick:
-            verdict = self._cleared_in_shadow(trial, excuses) or verdict
+        if op.work_of(case) > _MOST_SHADOWED or case.size > _LARGEST_SHADOWED:
+            return self._by_reruns(trial, results, excuses, quick=quick)
+        verdict = self._judged(trial, Glance(op, case, self.precision, results), excuses)
         is_plain = quick and any(each.excess > _PLAINLY for each in verdict.mismatches)  # enough to guide shrinking
-        if is_final or is_plain or verdict.status is Status.PASSED or not is_of_values:
+        if is_plain or verdict.status is Status.PASSED or not _is_of_values(verdict):
             note_once(self.subject.notes, _GLANCED)
             return verdict
         return None
 
-    def _with_values_moved(self, case: Case) -> tuple[Returned, Returned]:
-        if (moved := with_values_moved(self.declared, case)) is None:
-            return {}, {}
-        ours, theirs = Trial(self.subject, moved).first, Excuses(self._grounds, moved).theirs
-        return (ours.results, theirs.results) if isinstance(ours, Outcome) and isinstance(theirs, Outcome) else ({}, {})
+    def _by_reruns(self, trial: Trial, theirs: Returned, excuses: Excuses, *, quick: bool) -> Verdict:
+        note_once(self.subject.notes, _RERUN)
+        grounds, case, shakes = self._grounds, trial.case, QUICK_SHAKES if quick else SHAKES
+        reruns = Reruns(self.declared, case, self.precision, theirs, grounds.run_subject, grounds.run_baseline, shakes)
+        verdict = self._judged(trial, reruns, excuses)
+        if quick or not verdict.mismatches or not _is_of_values(verdict) or not isinstance(trial.last, Outcome):
+            return verdict
+        return after_a_second_look(grounds, case, verdict, trial.last.results, theirs, strict=self.strict)
 
-    def _cleared_in_shadow(self, trial: Trial, excuses: Excuses) -> Verdict | None:
-        """A glance can't tell where all of a result cancels, and two sound kernels differ by as much as is left."""
-        if not is_within_reach(self.declared, trial.case, "cpu"):
-            return None
-        try:
-            closer = Expectation(self.declared, trial.case, self.precision, _SECOND_LOOK)
-            closer.neighbours = Neighbours()
-            verdict = self._judged(trial, closer, excuses)
-        except Refused:
-            return None
-        return None if verdict.mismatches else verdict
-
-    def _judged(self, trial: Trial, expectation: Referenced | Consistency, excuses: Excuses) -> Verdict:
+    def _judged(self, trial: Trial, expectation: Judge, excuses: Excuses) -> Verdict:
         if isinstance(trial.first, Exception):
             if isinstance(excuses.theirs, Unsupported):
                 return Verdict(Status.UNSUPPORTED, reason=str(excuses.theirs))
@@ -310,7 +288,11 @@ class CallOracle(Triage[Op]):
         return replace(finding, peers=dict(peer_values(self.declared, self.subject, case, mismatch)))
 
 
-def _rightly_calls_it_singular(error: Exception, expectation: Referenced | Consistency) -> bool:
+def _is_of_values(verdict: Verdict) -> bool:
+    return verdict.status is not Status.UNSUPPORTED and all(map(is_numeric, verdict.mismatches))
+
+
+def _rightly_calls_it_singular(error: Exception, expectation: Judge) -> bool:
     says_so = "LinAlgError" in type(error).__name__ or "is not invertible" in str(error)
     if not says_so or not isinstance(expectation, Expectation):
         return False

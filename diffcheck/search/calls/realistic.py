@@ -24,7 +24,7 @@ from diffcheck.strategies.signatures import Signature, draw_signature
 from diffcheck.strategies.spec import BATCH, SpecError
 from diffcheck.strategies.triggers import Extent
 
-from .costly import MOST_WORK, is_costly, is_within_reach
+from .costly import MOST_WORK, is_costly, is_measurable
 from .generate import build_case
 from .slicing import dimension_sizes, take
 
@@ -123,7 +123,7 @@ def realistic_series(op: Op, dtype: str, budget: Budget, subject: Subject, *, gr
             continue
         empty = {name: np.broadcast_to(0.0, shape) for name, shape in recipe.signature.shapes.items()}
         if is_costly(op, blank := Case.of(op.name, dtype, empty, recipe.signature.options)):
-            is_tried = setting.name == USUAL and is_within_reach(op, blank, device)
+            is_tried = setting.name == USUAL and is_measurable(op, blank, device)
             case = partial(_case, op, recipe, setting, gradients)
             yield Series(setting.name, case if is_tried else None, (STEPWISE,), shows_resolution=True, is_costly=True)
         else:
