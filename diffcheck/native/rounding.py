@@ -64,6 +64,10 @@ class Jump(Enum):
 
 JUMPS = {name: jump for jump in Jump for name in jump.value.split()}
 _SATURATING = frozenset({"exp", "exp2", "expit", "logistic", "sigmoid", "tanh"})
+_KINKED = frozenset(
+    """abs absolute amax amin clamp clamp_max clamp_min clip hardtanh leaky_relu max max_pool2d_with_indices maximum min
+    minimum reduce_max reduce_min reduce_window_max relu select_n sort top_k topk where""".split()
+)
 
 
 class Rounder:
@@ -76,6 +80,7 @@ class Rounder:
         self.number, self.sample, self.overflowed = number, SAMPLES[number], False
         self.is_opaque = False  # it met a routine whose steps can't be seen
         self.saturates = False  # it met a function that can
+        self.has_kinks = False  # it met a function whose gradient can jump
         self.jumps: set[Jump] = set()  # met so far
         self.steps = self.elements = 0  # rounded so far
         self.largest = 0  # elements in any array of the run so far
@@ -123,6 +128,7 @@ class Rounder:
 
     def saw_step(self, name: str) -> None:
         self.saturates |= name in _SATURATING
+        self.has_kinks |= name in _KINKED
         if name in JUMPS:
             self.jumps.add(JUMPS[name])
 

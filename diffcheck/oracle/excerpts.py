@@ -18,7 +18,7 @@ from diffcheck.strategies.formats import Array, Shape
 from .allowance import own_roundoff, widen
 from .judge import Returned, Run
 
-_LARGEST = 2**22  # elements of its inputs
+_LARGEST, _WITH_PARAMETERS = 2**22, 2**25  # elements of its inputs
 
 
 class Excerpt(NamedTuple):
@@ -47,7 +47,8 @@ class _Row(NamedTuple):
         vectors = {slot for slot, x in values.items() if x.array.ndim <= depth and x.format.is_computed}
         for whole in dict.fromkeys((parameters, parameters | vectors)):
             cut = {slot: x if slot in whole else replace(x, array=self.of(x.array)) for slot, x in values.items()}
-            if (smaller := replace(case, values=cut)).size <= min(_LARGEST, case.size - 1):
+            smaller, spared = replace(case, values=cut), sum(values[slot].array.size for slot in parameters)
+            if smaller.size <= min(_LARGEST + spared, _WITH_PARAMETERS, case.size - 1):
                 yield smaller
 
 

@@ -2,15 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import assess, make_case
+from helpers import assess, example_verdict, make_case
 
 from diffcheck import Limits, Spec, check
-from diffcheck.checking.prepare import Request
-from diffcheck.checking.searches import searches
-from diffcheck.core.protocols import Budget
 from diffcheck.native.namespace import Namespace
 from diffcheck.ops import CATALOGUE
-from diffcheck.search.triage import quietly
 
 FLOAT32 = {"dtypes": "float32", "examples": 80}
 GEOMETRY = {"options": {"groups": 1}}
@@ -146,9 +142,19 @@ def test_a_mean_loss_excuses_no_more_than_one_row_would(torch):
     torch.manual_seed(0)
     inputs = torch.randn(256, 512), torch.randint(512, (256,))
     inputs[0][range(256), inputs[1]] = 0
-    (prepared,) = searches(
-        Request(without_small_gradients, loss, inputs=inputs, limits=Limits(sizes="example")), Budget(2)
-    )
-    source, oracle = prepared.search
-    with quietly():
-        assert oracle.assess(next(source.draws("float32", Budget(2))).case).errors
+    assert example_verdict(without_small_gradients, loss, *inputs).mismatches
+
+
+@pytest.mark.parametrize(
+    ("scale", "gain", "status"), [(1e-25, 1, "undecided"), (1e-9, 1, "passed"), (1e-9, 2, "failed")]
+)
+def test_scores_that_underflow_are_ties(scale, gain, status, torch):
+    def best(q, k):
+        return (q @ k.T).amax(-1)
+
+    def first_best(q, k):
+        return (q @ (k * gain - k.detach() * (gain - 1)).T).max(-1).values
+
+    torch.manual_seed(0)
+    inputs = torch.randn(8).repeat(40, 1) * scale, torch.randn(30, 8) * scale
+    assert example_verdict(first_best, best, *inputs, upstream=np.ones(40)).status == status

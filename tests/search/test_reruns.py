@@ -1,18 +1,18 @@
-"""Cases too large to simulate, beside a user's reference. Here the limits are lowered, so that small ones count."""
+"""Cases too large to simulate, beside a user's reference. Here the limits are lowered, so that small ones count.
+
+A quick verdict rests on the reruns alone.
+"""
 
 import re
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from helpers import example_verdict as verdict
 from helpers import only_finding
 
 from diffcheck import Intended, Limits, check
-from diffcheck.checking.prepare import Request
-from diffcheck.checking.searches import searches
-from diffcheck.core.protocols import Budget
 from diffcheck.ops.declaration import Op
-from diffcheck.search.triage import quietly
 
 AS_GIVEN = Limits(sizes="example")
 
@@ -23,16 +23,6 @@ def all_is_out_of_reach(torch, monkeypatch):
         monkeypatch.setattr(f"diffcheck.search.calls.{name}", 0)
     monkeypatch.setattr(Op, "is_slow_on", lambda op, case: True)
     torch.manual_seed(0)
-
-
-def verdict(function, reference, *inputs, upstream=None, quick=False, limits=AS_GIVEN):
-    """Of the example. A quick one rests on the reruns alone."""
-    (prepared,) = searches(Request(function, reference, inputs=inputs, limits=limits), Budget(2))
-    source, oracle = prepared.search
-    case = next(source.draws(prepared.dtypes[0], Budget(2))).case
-    with quietly():
-        case = case if upstream is None else case.with_upstream([case.format.round(upstream)])
-        return oracle.assess(case, quick=quick).verdict
 
 
 def without_a_gradient_at(place, x):
@@ -144,6 +134,14 @@ def test_a_case_without_rows_is_simulated_whole_if_that_is_within_reach(lost, st
     assert verdict(kernel, widened(total), x).status == "failed"
     monkeypatch.setattr("diffcheck.search.calls.costly._MOST_COSTLY_WORK", 70_000)
     assert verdict(kernel, widened(total), x).status == status
+
+
+@pytest.mark.parametrize(("error", "status"), [(1e-4, "undecided"), (1e-2, "failed")])
+def test_a_weights_gradient_that_keeps_half_its_digits_is_undecided(error, status, torch):
+    def kernel(x, w):
+        return rms_norm(x, w + (w - w.detach()) * error)
+
+    assert verdict(kernel, rms_norm, torch.randn(100, 200), torch.randn(200)).status == status
 
 
 def test_no_row_is_cut_out_of_rows_that_affect_each_other(torch):

@@ -4,7 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from diffcheck import Limits
+from diffcheck.checking.prepare import Request
+from diffcheck.checking.searches import searches
 from diffcheck.core.case import Case
+from diffcheck.core.protocols import Budget
 from diffcheck.core.slot import UPSTREAM, Slot
 from diffcheck.findings.deviation import Deviation, StepDeviation, all_deviations
 from diffcheck.ops import CATALOGUE
@@ -103,3 +107,14 @@ def with_gradient(x, change):
     if same.requires_grad:
         same.register_hook(lambda g: change(g.float()).to(g.dtype))
     return same
+
+
+def example_verdict(function, reference, *inputs, upstream=None, quick=False, limits=None):
+    """On the example alone."""
+    limits = limits or Limits(sizes="example")
+    (prepared,) = searches(Request(function, reference, inputs=inputs, limits=limits), Budget(2))
+    source, oracle = prepared.search
+    case = next(source.draws(prepared.dtypes[0], Budget(2))).case
+    with quietly():
+        case = case if upstream is None else case.with_upstream([case.format.round(upstream)])
+        return oracle.assess(case, quick=quick).verdict

@@ -27,6 +27,7 @@ from diffcheck.strategies.formats import Array, is_float
 
 from .mixing import mixed_magnitudes
 from .rare import with_usual_ids
+from .user_reference import underflows
 
 _MODERATE = 1e4  # beyond, a gradient that vanishes is more likely to have overflowed
 
@@ -94,6 +95,12 @@ class Excuses:
         def of_elements(expectation: Expectation, comparison: Comparison, failing: Array) -> Covered:
             if self._grounds.is_reference and not comparison.slot.is_tangent:
                 yield None, jumps.could_explain(comparison)
+                if (
+                    comparison.slot.is_gradient
+                    and underflows(expectation.truth, case)
+                    and expectation.witness.has_kinks
+                ):
+                    yield None, np.isfinite(comparison.got)  # all that became 0 is a tie, or stands at a kink
             if not strict:
                 yield from self._of_elements(expectation, comparison, failing)
 

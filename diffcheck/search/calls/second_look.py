@@ -3,14 +3,17 @@
 Reruns don't round a step that the reference takes in a wider dtype, and they know of no excuse.
 """
 
+from collections.abc import Set
 from dataclasses import replace
 
-from diffcheck.core.case import Case, Outcome
+import numpy as np
+
+from diffcheck.core.case import Case
 from diffcheck.core.slot import Slot
-from diffcheck.core.verdict import Status, Verdict
+from diffcheck.core.verdict import Mismatch, Status, Verdict
 from diffcheck.errors import Refused
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
-from diffcheck.oracle.excerpts import Excerpt, excerpt_at
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
+from diffcheck.oracle.excerpts import excerpt_at
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Returned
 from diffcheck.oracle.neighbours import Neighbours
@@ -19,47 +22,49 @@ from .costly import is_within_reach
 from .excuses import Excuses, Grounds
 from .user_reference import in_expected_dtype
 
-_OF_A_WHOLE = 2  # samples
+_CHEAP = 2**20  # elements of a case that can have every sample
 
 
-def _holds(grounds: Grounds, excerpt: Excerpt, slot: Slot, *, strict: bool) -> bool:
-    op, case = excerpt.op, excerpt.case
-    excuses = Excuses(replace(grounds, op=op), case)
-    results = in_expected_dtype(op, excerpt.results, case, lambda: excuses.theirs)
+def _in_shadow(
+    grounds: Grounds, case: Case, results: Returned, only: Set[Slot] | None, *, strict: bool
+) -> Verdict | None:
+    """None if the reference can't be run so."""
+    op, excuses = grounds.op, Excuses(grounds, case)
+    results = in_expected_dtype(op, results, case, lambda: excuses.theirs)
     try:
         expectation = Expectation(op, case, grounds.precision, QUICK_SAMPLES)
         expectation.neighbours, expectation.excuser = Neighbours(), excuses.excuser(case, strict=strict)
-        wrong = expectation.compare(results, {slot}).mismatches
-        if wrong and not wrong[0].is_settled:
+        verdict = expectation.compare(results, only)
+        if verdict.mismatches and not any(each.is_settled for each in verdict.mismatches) and case.size <= _CHEAP:
             expectation.samples = excuses.samples = FULL_SAMPLES
-            wrong = expectation.compare(results, {slot}).mismatches
-    except Refused:
-        return True
-    return bool(wrong)
-
-
-def _in_shadow(grounds: Grounds, case: Case, ours: Returned, theirs: Returned) -> Verdict | None:
-    if not is_within_reach(grounds.op, case, "cpu"):
-        return None
-    try:
-        expectation = Expectation(grounds.op, case, grounds.precision, _OF_A_WHOLE)
-        expectation.neighbours = Neighbours()
-        return expectation.compare(in_expected_dtype(grounds.op, ours, case, lambda: Outcome(theirs)))
+            verdict = expectation.compare(results, only)
     except Refused:
         return None
+    return verdict
+
+
+def _may_have_cancelled(case: Case, wrong: Mismatch, ours: Returned, theirs: Returned) -> bool:
+    """Whether a weight's gradient keeps half the digits of its largest element. Only a shadow sees its terms' size."""
+    got, like = ours.get(wrong.slot), theirs.get(wrong.slot)
+    if got is None or like is None or not wrong.slot.is_gradient or wrong.slot.name == next(iter(case.inputs)):
+        return False
+    error = np.abs(widen(got[wrong.failing]) - widen(like[wrong.failing])).max()
+    return bool(error <= float(np.abs(like).max()) * case.arithmetic.accumulator.roundoff**0.5)
 
 
 def after_a_second_look(
     grounds: Grounds, case: Case, failed: Verdict, ours: Returned, theirs: Returned, *, strict: bool
 ) -> Verdict:
     """At the row of each worst element or, where no row can be cut out, at the whole case."""
-    has_cleared = False
+    has_cleared, undecided = False, Verdict(Status.UNDECIDED, compared=failed.compared)
     for wrong in failed.mismatches:
-        if excerpt := excerpt_at(grounds.op, case, wrong, ours, theirs, grounds.run_baseline):
-            if _holds(grounds, excerpt, wrong.slot, strict=strict):
+        if part := excerpt_at(grounds.op, case, wrong, ours, theirs, grounds.run_baseline):
+            verdict = _in_shadow(replace(grounds, op=part.op), part.case, part.results, {wrong.slot}, strict=strict)
+            if verdict is None or verdict.mismatches:
                 return replace(failed, mismatches=sorted(failed.mismatches, key=lambda each: each is not wrong))
             has_cleared = True
     if has_cleared:  # the other rows may be as sound, or not
-        return Verdict(Status.UNDECIDED, compared=failed.compared)
-    whole = _in_shadow(grounds, case, ours, theirs)
-    return failed if whole is None or whole.mismatches else whole
+        return undecided
+    if is_within_reach(grounds.op, case, "cpu") and (whole := _in_shadow(grounds, case, ours, None, strict=strict)):
+        return failed if whole.mismatches else whole
+    return undecided if all(_may_have_cancelled(case, each, ours, theirs) for each in failed.mismatches) else failed

@@ -37,6 +37,12 @@ def is_undefined(truth: Results) -> bool:
     return any(y.size and np.isnan(y).all() for slot, y in truth.items() if slot.role is Role.OUTPUT)
 
 
+def underflows(truth: Results, case: Case) -> bool:
+    """Whether all outputs are too small for a normal number, without being 0."""
+    sizes = (np.abs(y).max(initial=0) for slot, y in truth.items() if slot.role is Role.OUTPUT and is_float(y))
+    return bool(0 < max(sizes, default=0) < case.arithmetic.tiny)
+
+
 def at_first(kind: Kind, slot: Slot, where: Array, got: Array, says: str) -> Mismatch:
     index = tuple(map(int, np.unravel_index(np.argmax(where), where.shape)))
     place = f" at {list(index)}" if index else ""
