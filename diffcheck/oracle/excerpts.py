@@ -19,6 +19,7 @@ from .allowance import own_roundoff, widen
 from .judge import Returned, Run
 
 _LARGEST, _WITH_PARAMETERS = 2**22, 2**25  # elements of its inputs
+_FEWEST = 16  # elements of a result; fewer may be the same by chance, as saturated ones are
 
 
 class Excerpt(NamedTuple):
@@ -76,12 +77,14 @@ def _pinned(op: Op, whole: Case, smaller: Case) -> Op:
     return _at(op, tuple(x.shape for x in smaller.args), tuple(sizes.items()), tuple(whole.options.items()))
 
 
-def excerpt_at(op: Op, case: Case, wrong: Mismatch, ours: Returned, theirs: Returned, reference: Run) -> Excerpt | None:
-    """The smallest with the worst element, for which the reference returns what it did there in the whole case."""
+def excerpts_at(
+    op: Op, case: Case, wrong: Mismatch, ours: Returned, theirs: Returned, reference: Run
+) -> Iterator[Excerpt]:
+    """Those with the worst element, the smallest first, whose outputs by the reference are as in the whole case."""
     outputs = {slot: y for slot, y in theirs.items() if y is not None and not slot.is_gradient}
-    for depth in range(len(wrong.index), 0, -1):
-        row = _Row(wrong.failing.shape[:depth], wrong.index[:depth])
-        if any(y.shape[:depth] != row.sizes for y in outputs.values()):
+    for depth in range(len(shape := wrong.failing.shape), 0, -1):
+        row, is_too_fine = _Row(shape[:depth], wrong.index[:depth]), depth > 1 and math.prod(shape[depth:]) < _FEWEST
+        if is_too_fine or any(y.shape[:depth] != row.sizes for y in outputs.values()):
             continue
         for smaller in row.cases(op, case):
             count, pairs = math.prod(row.sizes), zip(case.inputs.items(), smaller.args, strict=True)
@@ -89,5 +92,4 @@ def excerpt_at(op: Op, case: Case, wrong: Mismatch, ours: Returned, theirs: Retu
             results = {} if wrong.slot in shared else reference(smaller)
             if results and all(_is_mostly_same(results.get(slot), row.of(y), case) for slot, y in outputs.items()):
                 own = {slot: x if x is None else row.of(x) for slot, x in ours.items() if slot not in shared}
-                return Excerpt(_pinned(op, case, smaller), smaller, {**results, **own})
-    return None
+                yield Excerpt(_pinned(op, case, smaller), smaller, {**results, **own})

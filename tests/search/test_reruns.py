@@ -144,6 +144,28 @@ def test_a_weights_gradient_that_keeps_half_its_digits_is_undecided(error, statu
     assert verdict(kernel, rms_norm, torch.randn(100, 200), torch.randn(200)).status == status
 
 
+def test_one_saturated_element_is_not_taken_for_a_row(torch):
+    def signs(x):
+        return (x * 0.1).cumsum(-1).tanh()
+
+    x = torch.randn(2048, 256).bfloat16() * 1e10
+    assert verdict(signs, widened(signs), x, quick=True).status == "failed"
+    assert verdict(signs, widened(signs), x).status == "undecided"
+
+
+def test_a_head_is_tried_where_one_query_of_it_seems_to_stand_alone(torch):
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    def fused(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], scale=1)[0]
+
+    q, k, v = (torch.randn(2, 64, 32) * 5 + 80 for _ in range(3))
+    v = v[:, :1].repeat(1, 64, 1)  # so any query gets the same from its own key alone
+    assert verdict(fused, attention, q, k, v, quick=True).status == "failed"
+    assert verdict(fused, attention, q, k, v).status == "undecided"
+
+
 def test_no_row_is_cut_out_of_rows_that_affect_each_other(torch):
     def centred(x):
         return x - x.mean(0)

@@ -13,7 +13,7 @@ from diffcheck.core.slot import Slot
 from diffcheck.core.verdict import Mismatch, Status, Verdict
 from diffcheck.errors import Refused
 from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
-from diffcheck.oracle.excerpts import excerpt_at
+from diffcheck.oracle.excerpts import Excerpt, excerpts_at
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Returned
 from diffcheck.oracle.neighbours import Neighbours
@@ -43,6 +43,11 @@ def _in_shadow(
     return verdict
 
 
+def _passes(grounds: Grounds, excerpt: Excerpt, slot: Slot, *, strict: bool) -> bool:
+    verdict = _in_shadow(replace(grounds, op=excerpt.op), excerpt.case, excerpt.results, {slot}, strict=strict)
+    return verdict is not None and not verdict.mismatches
+
+
 def _may_have_cancelled(case: Case, wrong: Mismatch, ours: Returned, theirs: Returned) -> bool:
     """Whether a weight's gradient keeps half the digits of its largest element. Only a shadow sees its terms' size."""
     got, like = ours.get(wrong.slot), theirs.get(wrong.slot)
@@ -58,11 +63,14 @@ def after_a_second_look(
     """At the row of each worst element or, where no row can be cut out, at the whole case."""
     has_cleared, undecided = False, Verdict(Status.UNDECIDED, compared=failed.compared)
     for wrong in failed.mismatches:
-        if part := excerpt_at(grounds.op, case, wrong, ours, theirs, grounds.run_baseline):
-            verdict = _in_shadow(replace(grounds, op=part.op), part.case, part.results, {wrong.slot}, strict=strict)
-            if verdict is None or verdict.mismatches:
-                return replace(failed, mismatches=sorted(failed.mismatches, key=lambda each: each is not wrong))
-            has_cleared = True
+        # One that passes is enough: the reference may agree with itself by chance on one that is cut too fine.
+        excerpts = excerpts_at(grounds.op, case, wrong, ours, theirs, grounds.run_baseline)
+        passes = (_passes(grounds, each, wrong.slot, strict=strict) for each in excerpts)
+        if (first := next(passes, None)) is None:
+            continue
+        if not first and not any(passes):
+            return replace(failed, mismatches=sorted(failed.mismatches, key=lambda each: each is not wrong))
+        has_cleared = True
     if has_cleared:  # the other rows may be as sound, or not
         return undecided
     if is_within_reach(grounds.op, case, "cpu") and (whole := _in_shadow(grounds, case, ours, None, strict=strict)):
