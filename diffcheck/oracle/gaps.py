@@ -75,7 +75,7 @@ class Gaps:
             errors[self._exempt[part] & np.isfinite(got)] = 0
         if not is_float(self._like):
             return like, errors, np.full(like.shape, OF_AN_INTEGER)
-        summed = own_roundoff((sizes + _typical(sizes)) * self._growth, fmt.accumulator)
+        summed = own_roundoff(np.maximum(sizes, _typical(sizes)) * self._growth, fmt.accumulator)
         return like, errors, own_roundoff(sizes, fmt) + summed + self._floor
 
     def narrow(self, rerun: Array | None) -> None:

@@ -36,7 +36,9 @@ class _Comparison:
         case, fmt = self._case, self._op.format_of(self._case, slot)
         ours, theirs = (np.zeros(case.inputs[slot.name].shape, fmt.dtype) if x is None else x for x in (got, like))
         arithmetic = replace(self._arithmetic, max=fmt.max, subnormal=fmt.subnormal)
-        growth = error_growth(np, longest_sum(case, theirs))
+        # Terms may be added one by one along an axis. No sound kernel adds all elements of a large array so.
+        longest_axis = max(max(x.shape, default=1) for x in case.args)
+        growth = max(error_growth(np, longest_axis), longest_sum(case, theirs) ** 0.5 / 2)
         return Gaps(ours, theirs, arithmetic, growth, self._op.exempt(case, slot, theirs.shape))
 
     def refine(self) -> bool:

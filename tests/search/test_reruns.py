@@ -166,6 +166,11 @@ def test_a_head_is_tried_where_one_query_of_it_seems_to_stand_alone(torch):
     assert verdict(fused, attention, q, k, v).status == "undecided"
 
 
+def test_a_total_of_millions_of_terms_is_still_judged(torch):
+    found = verdict(lambda x: x.square().mean() + 0.02, lambda x: x.square().mean(), torch.randn(2048, 1024))
+    assert [str(each.slot) for each in found.mismatches] == ["output"]
+
+
 def test_no_row_is_cut_out_of_rows_that_affect_each_other(torch):
     def centred(x):
         return x - x.mean(0)
