@@ -1,8 +1,8 @@
 """Counts what is lost where a user's reference is too large to simulate, and is run again instead.
 
 Run: python benchmarks/unsimulated.py [simulated] [rerun]
-The limits are lowered, so that arrays of some 30,000 elements can be checked in both ways. Some of the sound kernels fail
-for a real cause, such as an overflow in float16.
+The limits are lowered, so that arrays of some 30,000 elements can be checked in both ways. Some of the sound kernels
+fail for a real cause, such as an overflow in float16.
 """
 
 import math
