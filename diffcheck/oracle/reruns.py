@@ -30,6 +30,7 @@ class _Comparison:
     def __init__(self, judge: "Reruns", case: Case, ours: Returned, theirs: Returned) -> None:
         self._op, self._case, self._arithmetic = judge.op, case, arithmetic_of(case, judge.precision)
         self.gaps = {slot: self._gaps(slot, ours.get(slot), like) for slot, like in theirs.items()}
+        self.outputs = [each for slot, each in self.gaps.items() if not slot.is_gradient]
         self._reruns = _reruns(judge.op, case, self._arithmetic.roundoff, judge.shakes, judge.reference)
 
     def _gaps(self, slot: Slot, got: Array | None, like: Array | None) -> Gaps:
@@ -95,15 +96,15 @@ class Reruns:
 
     def _judged(self, own: _Comparison, slot: Slot) -> Verdict:
         gaps, fails_at = own.gaps[slot], 1.0 if self.case.tight else FAILS_AT
-        outputs = [each for name, each in own.gaps.items() if not name.is_gradient]
         if _passes(gaps):  # a gradient may rightly cancel to nothing, but then an output says too little
             return Verdict(Status.UNDECIDED if gaps.is_swamped and not slot.is_gradient else Status.PASSED)
         # Backward rules start from the output, so they are out of range with it.
-        if slot.is_gradient and any(each.is_out_of_range for each in outputs):
+        if slot.is_gradient and any(each.is_out_of_range for each in own.outputs):
             return Verdict(Status.OUT_OF_RANGE)
         if gaps.has_lost_numbers:
-            return Verdict(Status.OUT_OF_RANGE) if gaps.is_out_of_range else _failed(gaps.mismatch(slot, fails_at))
-        if any(each.is_swamped for each in (gaps, *outputs)):
+            is_beyond = slot.is_gradient and gaps.is_out_of_range  # an output's row can have a second look
+            return Verdict(Status.OUT_OF_RANGE) if is_beyond else _failed(gaps.mismatch(slot, fails_at))
+        if any(each.is_swamped for each in (gaps, *own.outputs)):
             return Verdict(Status.UNDECIDED)
         may_jump = slot.is_gradient or self.op.jumps
         if gaps.share(fails_at) > CROSSING or (gaps.worst > FAILS_AT and not may_jump):
@@ -128,6 +129,8 @@ class Reruns:
             verdict.has_evidence |= gaps.has_evidence
             if part.status is Status.PASSED and gaps.is_exercised and not gaps.is_swamped:
                 verdict.exercised.add(slot)
+        if verdict.status is Status.PASSED and not any(each.has_evidence for each in own.outputs):
+            verdict.status = Status.UNDECIDED
         return verdict
 
 

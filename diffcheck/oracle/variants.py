@@ -44,7 +44,7 @@ def shaken(op: Op, case: Case, roundoff: float, number: int) -> Case:
         if not (fmt := case.values[slot].format).is_computed:
             continue
         rows, wide = as_rows(array), fmt.accumulator.dtype
-        result, step = np.empty_like(rows), JITTER * roundoff * 1.01
+        result, step = np.empty_like(rows), JITTER * roundoff
         factors = np.array([1 - step, 1 + step], wide)
         of_columns = factors[rng.integers(2, size=rows.shape[1], dtype=np.uint8)]
         for part in in_parts(rows):

@@ -156,7 +156,7 @@ def test_a_result_that_cancels_throughout_is_not_failed_at_a_glance(gain, fails,
     monkeypatch.setitem(vars(oracle.declared), "most_work", 0)
     shifted = {name: case.format.round(x.astype(float) + 200) for name, x in case.inputs.items()}
     case = case.with_inputs(shifted).with_upstream([np.ones_like(case.upstream[0])])
-    assert bool(oracle.assess(case).errors) == fails
+    assert bool(oracle.assess(case, quick=True).errors) == bool(oracle.assess(case).errors) == fails
 
 
 def test_a_large_kernel_that_is_slightly_off_is_measured_after_its_first_case(monkeypatch):

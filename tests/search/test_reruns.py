@@ -69,7 +69,7 @@ def test_elements_that_cross_a_kink_pass_and_so_does_their_sum(torch):
 def test_columns_that_saturate_do_not_fail(torch):
     x = torch.full((200, 200), 5.5) + torch.randn(200, 200) / 20
     x[:, :1], x[:, -20:] = 0, x[:, -20:] + 0.9  # there the sigmoid rounds to 1, and its gradient to 0
-    assert verdict(torch.sigmoid, widened(torch.sigmoid), x.bfloat16()).status in ("passed", "undecided")
+    assert verdict(torch.sigmoid, widened(torch.sigmoid), x.bfloat16()).status == "undecided"
 
 
 @pytest.mark.parametrize(("scale", "gain", "status"), [(1, 1, "passed"), (1, 2, "failed"), (300, 1, "undecided")])
@@ -136,12 +136,22 @@ def test_a_case_without_rows_is_simulated_whole_if_that_is_within_reach(lost, st
     assert verdict(kernel, widened(total), x).status == status
 
 
-@pytest.mark.parametrize(("error", "status"), [(1e-4, "undecided"), (1e-2, "failed")])
-def test_a_weights_gradient_that_keeps_half_its_digits_is_undecided(error, status, torch):
+@pytest.mark.parametrize("error", [1e-4, 1e-2])
+def test_a_weights_gradient_that_is_slightly_off_fails(error, torch):
     def kernel(x, w):
         return rms_norm(x, w + (w - w.detach()) * error)
 
-    assert verdict(kernel, rms_norm, torch.randn(100, 200), torch.randn(200)).status == status
+    assert verdict(kernel, rms_norm, torch.randn(100, 200), torch.randn(200)).status == "failed"
+
+
+def test_a_reference_that_gives_no_number_is_no_pass(torch):
+    assert verdict(lambda x: x * 2, lambda x: (x - 100).sqrt(), torch.randn(100, 100)).status == "undecided"
+
+
+def test_outputs_near_the_largest_number_excuse_no_nan_beside_them(torch):
+    x = torch.randn(100, 100).half()
+    x[0, 0], x[-1, -1] = 20, 40_000
+    assert verdict(lambda x: x * x.exp() / (1 + x.exp()), lambda x: x * x.sigmoid(), x).status == "failed"
 
 
 def test_one_saturated_element_is_not_taken_for_a_row(torch):

@@ -6,13 +6,11 @@ Reruns don't round a step that the reference takes in a wider dtype, and they kn
 from collections.abc import Set
 from dataclasses import replace
 
-import numpy as np
-
 from diffcheck.core.case import Case
 from diffcheck.core.slot import Slot
-from diffcheck.core.verdict import Mismatch, Status, Verdict
+from diffcheck.core.verdict import Status, Verdict
 from diffcheck.errors import Refused
-from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES, widen
+from diffcheck.oracle.allowance import FULL_SAMPLES, QUICK_SAMPLES
 from diffcheck.oracle.excerpts import Excerpt, excerpts_at
 from diffcheck.oracle.expectation import Expectation
 from diffcheck.oracle.judge import Returned
@@ -48,20 +46,11 @@ def _passes(grounds: Grounds, excerpt: Excerpt, slot: Slot, *, strict: bool) -> 
     return verdict is not None and not verdict.mismatches
 
 
-def _may_have_cancelled(case: Case, wrong: Mismatch, ours: Returned, theirs: Returned) -> bool:
-    """Whether a weight's gradient keeps half the digits of its largest element. Only a shadow sees its terms' size."""
-    got, like = ours.get(wrong.slot), theirs.get(wrong.slot)
-    if got is None or like is None or not wrong.slot.is_gradient or wrong.slot.name == next(iter(case.inputs)):
-        return False
-    error = np.abs(widen(got[wrong.failing]) - widen(like[wrong.failing])).max()
-    return bool(error <= float(np.abs(like).max()) * case.arithmetic.accumulator.roundoff**0.5)
-
-
 def after_a_second_look(
     grounds: Grounds, case: Case, failed: Verdict, ours: Returned, theirs: Returned, *, strict: bool
 ) -> Verdict:
     """At the row of each worst element or, where no row can be cut out, at the whole case."""
-    has_cleared, undecided = False, Verdict(Status.UNDECIDED, compared=failed.compared)
+    has_cleared = False
     for wrong in failed.mismatches:
         # One that passes is enough: the reference may agree with itself by chance on one that is cut too fine.
         excerpts = excerpts_at(grounds.op, case, wrong, ours, theirs, grounds.run_baseline)
@@ -72,7 +61,6 @@ def after_a_second_look(
             return replace(failed, mismatches=sorted(failed.mismatches, key=lambda each: each is not wrong))
         has_cleared = True
     if has_cleared:  # the other rows may be as sound, or not
-        return undecided
-    if is_within_reach(grounds.op, case, "cpu") and (whole := _in_shadow(grounds, case, ours, None, strict=strict)):
-        return failed if whole.mismatches else whole
-    return undecided if all(_may_have_cancelled(case, each, ours, theirs) for each in failed.mismatches) else failed
+        return Verdict(Status.UNDECIDED, compared=failed.compared)
+    whole = _in_shadow(grounds, case, ours, None, strict=strict) if is_within_reach(grounds.op, case, "cpu") else None
+    return failed if whole is None or whole.mismatches else whole
