@@ -9,9 +9,9 @@ from diffcheck.strategies.formats import Array, Format, is_float
 
 from .allowance import CONSTANT, FAILS_AT, own_roundoff
 from .expectation import OF_AN_INTEGER
+from .neighbours import typical_by_row
 from .variants import as_rows, in_parts
 
-_OF_A_ROW, _SHORTEST_ROW = 256, 16  # elements that stand for a row; shorter ones count as one
 _CEILING = 1e30
 
 
@@ -20,11 +20,8 @@ def _count(mask: Array) -> int:
 
 
 def _typical(sizes: Array) -> Array:
-    """The median of each row. It is 0 where most are not finite."""
-    rows = sizes if sizes.shape[1] >= _SHORTEST_ROW else sizes.reshape(1, -1)
-    few = rows[:, :: rows.shape[1] // _OF_A_ROW | 1]
-    middle = few.shape[1] // 2
-    return np.asarray(np.nan_to_num(np.partition(few, middle)[:, middle : middle + 1], posinf=0))
+    """It is 0 where most of a row is not finite."""
+    return np.asarray(np.nan_to_num(typical_by_row(sizes), posinf=0))
 
 
 def _largest(rows: Array, fmt: Format) -> float:

@@ -38,6 +38,11 @@ def _medians(rows: Array) -> Array:
     return np.partition(rows, middle)[:, middle : middle + 1]
 
 
+def typical_by_row(sizes: Array) -> Array:
+    """The median of a sample of each row, as a column. Short rows count as one."""
+    return _medians(_thinned(_as_rows(sizes)))
+
+
 class Neighbours:
     """One or two samples say little of one element, but much of thousands that are computed alike."""
 
